@@ -1,0 +1,148 @@
+//! The description of one entry of an archive.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// What a [`Member`] is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A regular file. No other kind has contents.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link to [`Member::link_target`].
+    Symlink,
+    /// Another name for the earlier member [`Member::link_target`].
+    HardLink,
+}
+
+/// One entry of an archive, without its contents.
+///
+/// Paths are bytes, since archives hold names in any encoding.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Member {
+    path: Vec<u8>,
+    kind: Kind,
+    size: u64,
+    link_target: Vec<u8>,
+    mode: u32,
+    uid: u64,
+    gid: u64,
+    user: Vec<u8>,
+    group: Vec<u8>,
+    mtime: i64,
+}
+
+impl Member {
+    fn new(path: Vec<u8>, kind: Kind, mode: u32) -> Self {
+        let (link_target, user, group) = Default::default();
+        Self { path, kind, size: 0, link_target, mode, uid: 0, gid: 0, user, group, mtime: 0 }
+    }
+
+    /// A regular file of `size` bytes, with mode 0600.
+    pub fn file(path: impl Into<Vec<u8>>, size: u64) -> Self {
+        Self { size, ..Self::new(path.into(), Kind::File, 0o600) }
+    }
+
+    /// A directory, with mode 0700.
+    pub fn directory(path: impl Into<Vec<u8>>) -> Self {
+        Self::new(path.into(), Kind::Directory, 0o700)
+    }
+
+    /// A symbolic link to `target`.
+    pub fn symlink(path: impl Into<Vec<u8>>, target: impl Into<Vec<u8>>) -> Self {
+        Self { link_target: target.into(), ..Self::new(path.into(), Kind::Symlink, 0o777) }
+    }
+
+    /// Another name for the earlier member `target`.
+    pub fn hard_link(path: impl Into<Vec<u8>>, target: impl Into<Vec<u8>>) -> Self {
+        Self { link_target: target.into(), ..Self::new(path.into(), Kind::HardLink, 0o600) }
+    }
+
+    /// Renames the member.
+    pub fn with_path(self, path: impl Into<Vec<u8>>) -> Self {
+        Self { path: path.into(), ..self }
+    }
+
+    /// Sets the size of a regular file. Other kinds keep a size of zero.
+    pub fn with_size(self, size: u64) -> Self {
+        Self { size: if self.kind == Kind::File { size } else { 0 }, ..self }
+    }
+
+    /// Sets the permission bits.
+    pub fn with_mode(self, mode: u32) -> Self {
+        Self { mode: mode & 0o7777, ..self }
+    }
+
+    /// Sets the numeric owner and group.
+    pub fn with_owner(self, uid: u64, gid: u64) -> Self {
+        Self { uid, gid, ..self }
+    }
+
+    /// Sets the names of the owner and group.
+    pub fn with_owner_names(self, user: impl Into<Vec<u8>>, group: impl Into<Vec<u8>>) -> Self {
+        Self { user: user.into(), group: group.into(), ..self }
+    }
+
+    /// Sets the modification time, in seconds since 1970.
+    pub fn with_mtime(self, mtime: i64) -> Self {
+        Self { mtime, ..self }
+    }
+
+    /// The path within the archive, with `/` between components and none at the end.
+    pub fn path(&self) -> &[u8] {
+        &self.path
+    }
+
+    /// The same as [`path`](Self::path), for file system calls and messages.
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.path))
+    }
+
+    /// What the member is.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// The length of the contents in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Where a link points. Empty for other kinds.
+    pub fn link_target(&self) -> &[u8] {
+        &self.link_target
+    }
+
+    /// The permission bits.
+    pub fn mode(&self) -> u32 {
+        self.mode
+    }
+
+    /// The numeric owner.
+    pub fn uid(&self) -> u64 {
+        self.uid
+    }
+
+    /// The numeric group.
+    pub fn gid(&self) -> u64 {
+        self.gid
+    }
+
+    /// The owner's name, which may be empty.
+    pub fn user(&self) -> &[u8] {
+        &self.user
+    }
+
+    /// The group's name, which may be empty.
+    pub fn group(&self) -> &[u8] {
+        &self.group
+    }
+
+    /// The modification time, in seconds since 1970.
+    pub fn mtime(&self) -> i64 {
+        self.mtime
+    }
+}

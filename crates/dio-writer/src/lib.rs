@@ -1,0 +1,1 @@
+//! Writes files through a ring of aligned buffers, with io_uring and direct I/O.

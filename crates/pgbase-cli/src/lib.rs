@@ -1,0 +1,1 @@
+//! The pgbase command: fast, checked PostgreSQL physical backups.

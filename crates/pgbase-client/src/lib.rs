@@ -1,0 +1,1 @@
+//! Takes physical backups from a PostgreSQL server over the replication protocol.

@@ -1,0 +1,1 @@
+//! The Source, Target and Store seams of pgbase, and the driver that joins them.

@@ -1,0 +1,1 @@
+//! PostgreSQL's backup formats: manifest, label, control file and WAL.

@@ -1,0 +1,1 @@
+//! Throwaway PostgreSQL clusters, loop mounts and a scripted server for tests.

@@ -1,0 +1,1 @@
+//! Assemble your own PostgreSQL physical backup tool.

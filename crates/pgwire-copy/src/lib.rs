@@ -1,0 +1,1 @@
+//! Frames and unframes PostgreSQL COPY streams on borrowed buffers.
