@@ -1,0 +1,87 @@
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::buffer::{Buffer, DEFAULT_CAPACITY};
+use crate::{Decoder, Event, Result};
+
+/// Reads [`Event`]s from tokio's [`AsyncRead`], and buffers as [`Reader`](crate::Reader) does.
+///
+/// Its futures are cancel-safe: dropping one, as `select!` does, loses no bytes.
+#[derive(Debug)]
+pub struct AsyncReader<R> {
+    inner: R,
+    buffer: Buffer,
+}
+
+impl<R> AsyncReader<R> {
+    /// Reads what a server sends, through a buffer of 256 KiB.
+    pub fn new(inner: R) -> Self {
+        Self::with_capacity(DEFAULT_CAPACITY, inner)
+    }
+
+    /// Reads what a server sends, through a buffer of `capacity` bytes.
+    pub fn with_capacity(capacity: usize, inner: R) -> Self {
+        Self::with_decoder(capacity, Decoder::new(), inner)
+    }
+
+    /// Reads with the given decoder, such as [`Decoder::frontend`], through a buffer of `capacity` bytes.
+    pub fn with_decoder(capacity: usize, decoder: Decoder, inner: R) -> Self {
+        Self { inner, buffer: Buffer::new(capacity, decoder) }
+    }
+
+    /// See [`Decoder::set_message_limit`].
+    pub fn set_message_limit(&mut self, bytes: usize) {
+        self.buffer.decoder.set_message_limit(bytes);
+    }
+
+    /// The underlying stream.
+    pub fn get_ref(&self) -> &R {
+        &self.inner
+    }
+
+    /// The underlying stream, for writing to it or setting its options. Reading from it breaks the framing.
+    pub fn get_mut(&mut self) -> &mut R {
+        &mut self.inner
+    }
+
+    /// Gives the stream back. Whatever [`buffered`](Self::buffered) shows is lost.
+    pub fn into_inner(self) -> R {
+        self.inner
+    }
+
+    /// Bytes that have been read and not yet decoded.
+    pub fn buffered(&self) -> &[u8] {
+        self.buffer.pending()
+    }
+
+    /// The next event if it has already been read. Does no I/O, and fails as [`Decoder::decode`] does.
+    #[inline]
+    pub fn buffered_event(&mut self) -> Result<Option<Event<'_>>> {
+        self.buffer.event()
+    }
+}
+
+impl<R: AsyncRead + Unpin> AsyncReader<R> {
+    /// The next event, after as many reads as it takes. Cancel-safe.
+    ///
+    /// Fails as [`fill`](Self::fill) and [`Decoder::decode`] do.
+    pub async fn next_event(&mut self) -> Result<Event<'_>> {
+        while !self.buffer.has_event()? {
+            self.fill().await?;
+        }
+        self.buffer.promised_event()
+    }
+
+    /// Reads once into all the free room, and returns the number of bytes read. Cancel-safe.
+    ///
+    /// Call it when [`buffered_event`](Self::buffered_event) gives `None`. It returns 0, without reading, only if the
+    /// buffer is full of events. The end of input is [`Error::Eof`](crate::Error::Eof), and a failed read
+    /// [`Error::Io`](crate::Error::Io).
+    pub async fn fill(&mut self) -> Result<usize> {
+        let room = self.buffer.room()?;
+        if room.is_empty() {
+            return Ok(0);
+        }
+        let count = self.inner.read(room).await?;
+        self.buffer.received(count)
+    }
+}
