@@ -1,1 +1,61 @@
-//! Throwaway PostgreSQL clusters, loop mounts and a scripted server for tests.
+//! Real PostgreSQL servers, real file systems and faulty networks for tests.
+//!
+//! ```no_run
+//! use pgbase_testkit::{Postgres, Run, Scratch};
+//!
+//! let Some(postgres) = Postgres::newest() else { return };
+//! let source = postgres.cluster().start();
+//! source.pgbench_init(1);
+//!
+//! let scratch = Scratch::new();
+//! let backup = scratch.join("backup");
+//! source.command("pg_basebackup").args(["-c", "fast", "-D"]).arg(&backup).run();
+//! postgres.verify_backup(&backup).unwrap();
+//! postgres.boot(&backup).assert_pgbench_consistent();
+//! ```
+//!
+//! Everything here blocks, and panics with the cause when set-up fails. What a machine may lack (a
+//! server version, the right to mount) comes as an `Option`: `None` means that [`skip`] has given
+//! the reason, and the test should return. Servers, mounts and directories go away on drop, and
+//! also when the process exits or is killed, so they can be shared through a `static`.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `PGBASE_PG_BIN` | PostgreSQL `bin` directories to try first, separated by `:` |
+//! | `PGBASE_TEST_CACHE` | Where servers are installed; by default `/var/tmp/pgbase-testkit-UID` |
+//! | `TMPDIR` | Where clusters and scratch files go |
+//! | `CI` | When set, a test fails where it would skip |
+//!
+//! PostgreSQL refuses to run as root, so root's servers run as `nobody`, who must be able to reach
+//! all three places.
+
+#![forbid(unsafe_code)]
+
+mod account;
+mod backup;
+mod builder;
+mod cache;
+mod cluster;
+mod listener;
+mod mount;
+mod pgbench;
+mod postgres;
+mod process;
+mod proxy;
+mod scratch;
+mod scripted;
+mod server;
+mod skip;
+
+pub use account::{give_to_server, is_root};
+pub use backup::Unpacked;
+pub use builder::ClusterBuilder;
+pub use cluster::Cluster;
+pub use mount::{FileSystem, Mount};
+pub use pgbench::Load;
+pub use postgres::{MAJORS, Missing, NEWEST, Postgres};
+pub use process::{Run, clean_command, find_program, wait_until};
+pub use proxy::{Fault, Proxy};
+pub use scratch::{Scratch, noise};
+pub use scripted::{ScriptedServer, Session};
+pub use skip::{require_program, skip};

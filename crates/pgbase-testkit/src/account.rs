@@ -1,0 +1,34 @@
+//! The user that servers run as: this one, or `nobody` in place of root.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::Run;
+
+/// User and group ids, where they differ from this process's.
+static SERVER_IDS: LazyLock<Option<(u32, u32)>> = LazyLock::new(|| {
+    let id = |flag| Command::new("id").args([flag, "nobody"]).run().parse().expect("a numeric id");
+    is_root().then(|| (id("-u"), id("-g")))
+});
+
+/// Whether this process runs as root, which permissions do not stop.
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Makes a file or a tree belong to the user that servers run as. Links are not followed.
+#[track_caller]
+pub fn give_to_server(path: impl AsRef<Path>) {
+    if let Some((user, group)) = *SERVER_IDS {
+        Command::new("chown").args(["-RhP", &format!("{user}:{group}")]).arg(path.as_ref()).run();
+    }
+}
+
+pub(crate) fn run_as_server(command: &mut Command) {
+    if let Some((user, group)) = *SERVER_IDS {
+        // That user may not be allowed into our working directory.
+        command.uid(user).gid(group).current_dir("/");
+    }
+}

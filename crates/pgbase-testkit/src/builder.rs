@@ -1,0 +1,152 @@
+//! Making a data directory.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::cache::Cache;
+use crate::{Cluster, Postgres, Run, Scratch, give_to_server};
+
+/// Small and quick, since many run at once and none has to survive a power cut.
+const SETTINGS: &str = "
+fsync = off
+shared_buffers = 16MB
+max_connections = 30
+autovacuum = off
+jit = off
+min_wal_size = 32MB
+wal_init_zero = off
+wal_retrieve_retry_interval = 100ms
+log_replication_commands = on
+";
+
+/// Describes a new [`Cluster`].
+///
+/// By default it has data checksums, UTF-8 and the C locale, trusts every local connection, has
+/// the superuser `postgres`, and runs without `fsync` and autovacuum.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClusterBuilder {
+    postgres: Postgres,
+    initdb_args: Vec<String>,
+    checksums: bool,
+    fresh: bool,
+    settings: String,
+    hba: String,
+    data_dir: Option<PathBuf>,
+}
+
+impl ClusterBuilder {
+    pub(crate) fn new(postgres: &Postgres) -> Self {
+        Self {
+            postgres: postgres.clone(),
+            initdb_args: Vec::new(),
+            checksums: true,
+            fresh: false,
+            settings: SETTINGS.to_owned(),
+            hba: String::new(),
+            data_dir: None,
+        }
+    }
+
+    /// Adds an argument for `initdb`, such as `--wal-segsize=1`.
+    pub fn initdb_arg(mut self, argument: &str) -> Self {
+        self.initdb_args.push(argument.to_owned());
+        self
+    }
+
+    /// Turns page checksums on or off.
+    pub fn data_checksums(mut self, on: bool) -> Self {
+        self.checksums = on;
+        self
+    }
+
+    /// Really runs `initdb`. Otherwise its output is copied from a cache, and clusters made with
+    /// the same arguments share a system identifier.
+    pub fn own_system_identifier(mut self) -> Self {
+        self.fresh = true;
+        self
+    }
+
+    /// Adds a line to `postgresql.conf`. The value is quoted for you.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings += &setting_line(name, value);
+        self
+    }
+
+    /// Adds a line to `pg_hba.conf`, ahead of those that trust everyone.
+    pub fn hba(mut self, line: &str) -> Self {
+        self.hba += &format!("{line}\n");
+        self
+    }
+
+    /// Puts the data directory at a path that does not exist yet, such as one in a
+    /// [`Mount`](crate::Mount). It is then the caller's to remove.
+    pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.data_dir = Some(path.into());
+        self
+    }
+
+    /// Makes the cluster, and waits until it accepts connections.
+    #[track_caller]
+    pub fn start(self) -> Cluster {
+        let home = Scratch::new();
+        let data_dir = self.data_dir.clone().unwrap_or_else(|| home.join("data"));
+        let made = match Cache::open() {
+            Ok(cache) if !self.fresh => self.copy_template(&cache, &data_dir),
+            _ => self.initdb(&data_dir),
+        };
+        made.unwrap_or_else(|why| panic!("{why}"));
+
+        append(&data_dir.join("postgresql.conf"), &self.settings);
+        let hba = data_dir.join("pg_hba.conf");
+        let trusting = fs::read_to_string(&hba).expect("pg_hba.conf");
+        fs::write(&hba, self.hba + &trusting).expect("pg_hba.conf");
+        Cluster::launch(&self.postgres, &data_dir, home).unwrap_or_else(|why| panic!("{why}"))
+    }
+
+    fn arguments(&self) -> Vec<&str> {
+        let mut arguments = vec!["--no-sync", "--username=postgres", "--auth=trust"];
+        arguments.extend(["--encoding=UTF8", "--locale=C"]);
+        if self.checksums {
+            arguments.push("--data-checksums");
+        } else if self.postgres.major() >= 18 {
+            arguments.push("--no-data-checksums");
+        }
+        arguments.extend(self.initdb_args.iter().map(String::as_str));
+        arguments
+    }
+
+    fn initdb(&self, data_dir: &Path) -> Result<(), String> {
+        fs::create_dir(data_dir).map_err(|error| format!("{}: {error}", data_dir.display()))?;
+        give_to_server(data_dir);
+        let mut initdb = self.postgres.server_command("initdb");
+        initdb.args(self.arguments()).arg(data_dir).try_run().map(drop)
+    }
+
+    fn copy_template(&self, cache: &Cache, data_dir: &Path) -> Result<(), String> {
+        let server = self.postgres.bin_dir().join("postgres");
+        let built = server.metadata().and_then(|metadata| metadata.modified()).ok();
+        let mut key = DefaultHasher::new();
+        (server, built, self.arguments()).hash(&mut key);
+        let name = format!("initdb-{}-{:016x}", self.postgres.major(), key.finish());
+        let template = cache.get_or_create(&name, |entry| {
+            fs::create_dir(entry).map_err(|error| format!("{}: {error}", entry.display()))?;
+            crate::scratch::set_mode(entry, 0o755);
+            self.initdb(&entry.join("data"))
+        })?;
+        Command::new("cp").arg("-RPp").arg(template.join("data")).arg(data_dir).try_run().map(drop)
+    }
+}
+
+pub(crate) fn setting_line(name: &str, value: &str) -> String {
+    format!("{name} = '{}'\n", value.replace('\\', r"\\").replace('\'', "''"))
+}
+
+pub(crate) fn append(path: &Path, text: &str) {
+    let file = fs::OpenOptions::new().append(true).open(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .unwrap_or_else(|error| panic!("could not append to {}: {error}", path.display()));
+}

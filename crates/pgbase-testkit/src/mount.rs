@@ -1,0 +1,110 @@
+//! Small real file systems.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Run, Scratch, find_program, is_root, skip};
+
+/// A kind of file system for a [`Mount`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileSystem {
+    /// XFS with reflinks; never smaller than 300 MiB.
+    Xfs,
+    /// btrfs; never smaller than 128 MiB.
+    Btrfs,
+    /// ext4 with 4 KiB blocks, none of them reserved; never smaller than 16 MiB.
+    Ext4,
+    /// tmpfs.
+    Tmpfs,
+}
+
+/// How to make a file system in an image.
+struct Recipe {
+    program: &'static str,
+    arguments: &'static [&'static str],
+    package: &'static str,
+    least_megabytes: u64,
+}
+
+impl FileSystem {
+    /// Every kind.
+    pub const ALL: [Self; 4] = [Self::Xfs, Self::Btrfs, Self::Ext4, Self::Tmpfs];
+
+    fn recipe(self) -> Option<Recipe> {
+        let (program, arguments, package, least_megabytes): (_, &[_], _, _) = match self {
+            Self::Xfs => ("mkfs.xfs", &["-q", "-m", "reflink=1"], "xfsprogs", 300),
+            Self::Btrfs => ("mkfs.btrfs", &["-q", "-m", "single"], "btrfs-progs", 128),
+            Self::Ext4 => ("mkfs.ext4", &["-qF", "-b4096", "-m0"], "e2fsprogs", 16),
+            Self::Tmpfs => return None,
+        };
+        Some(Recipe { program, arguments, package, least_megabytes })
+    }
+}
+
+/// An empty file system on a sparse loop file, which is unmounted and removed on drop.
+#[derive(Debug)]
+pub struct Mount {
+    path: PathBuf,
+    _scratch: Scratch,
+}
+
+impl Mount {
+    /// Mounts a file system of this many MiB, or [`skip`]s: it takes root, the `mkfs` program,
+    /// and a kernel that has the file system.
+    #[track_caller]
+    pub fn new(kind: FileSystem, megabytes: u64) -> Option<Self> {
+        Self::with_options(kind, megabytes, &[])
+    }
+
+    /// As [`new`](Self::new), with mount options such as `compress=zstd`.
+    #[track_caller]
+    pub fn with_options(kind: FileSystem, megabytes: u64, options: &[&str]) -> Option<Self> {
+        let mounted = Self::try_new(kind, megabytes, options);
+        if let Err(why) = &mounted {
+            skip(format_args!("cannot mount {kind:?}: {why}"));
+        }
+        mounted.ok()
+    }
+
+    /// As [`with_options`](Self::with_options), but returns the reason instead of skipping.
+    pub fn try_new(kind: FileSystem, megabytes: u64, options: &[&str]) -> Result<Self, String> {
+        if !is_root() {
+            return Err("only root can".into());
+        }
+        let scratch = Scratch::new();
+        // The clean-up after a killed process looks for mounts by this name.
+        let path = scratch.join("mnt");
+        fs::create_dir(&path).map_err(|error| error.to_string())?;
+
+        let mut mount = Command::new("mount");
+        if let Some(Recipe { program, arguments, package, least_megabytes }) = kind.recipe() {
+            let mkfs = find_program(program)
+                .ok_or_else(|| format!("{program} was not found; install the package {package}"))?;
+            let image = scratch.join("image");
+            File::create(&image)
+                .and_then(|file| file.set_len(megabytes.max(least_megabytes) << 20))
+                .map_err(|error| format!("{}: {error}", image.display()))?;
+            Command::new(mkfs).args(arguments).arg(&image).try_run()?;
+            // A loop device set up this way frees itself at the unmount.
+            mount.args(["-o", "loop"]).arg(image);
+        } else {
+            mount.args(["-t", "tmpfs", "-o", &format!("size={megabytes}m"), "tmpfs"]);
+        }
+        mount.args(options.iter().flat_map(|option| ["-o", option])).arg(&path).try_run()?;
+        let _ = fs::remove_dir(path.join("lost+found"));
+        Ok(Self { path, _scratch: scratch })
+    }
+
+    /// The root of the file system.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        // Lazily, since a failed test may have left a file open.
+        let _ = Command::new("umount").arg("-l").arg(&self.path).try_run();
+    }
+}

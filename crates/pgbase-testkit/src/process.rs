@@ -1,0 +1,105 @@
+//! Running programs, waiting for them, and cleaning up after this process dies.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// How long anything may take before it counts as hung. Generous, for loaded machines.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Runs a [`Command`] to its end.
+pub trait Run {
+    /// Returns the standard output without its final newlines, or else the command, its exit
+    /// status and all that it printed.
+    fn try_run(&mut self) -> Result<String, String>;
+
+    /// As [`try_run`](Run::try_run), but panics on failure.
+    #[track_caller]
+    fn run(&mut self) -> String {
+        match self.try_run() {
+            Ok(output) => output,
+            Err(failure) => panic!("{failure}"),
+        }
+    }
+}
+
+impl Run for Command {
+    fn try_run(&mut self) -> Result<String, String> {
+        let output = self.output();
+        let name = format!("{:?} {:?}", self.get_program(), self.get_args().collect::<Vec<_>>());
+        let output = output.map_err(|error| format!("could not run {name}: {error}"))?;
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        if output.status.success() {
+            return Ok(stdout.trim_end_matches('\n').to_owned());
+        }
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        Err(format!("{name} failed ({}):\n{stdout}{stderr}", output.status))
+    }
+}
+
+/// A command that speaks English and sees none of the user's PostgreSQL settings, so that it
+/// cannot be steered to a server that the test did not start.
+pub fn clean_command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"PG") {
+            command.env_remove(name);
+        }
+    }
+    command.env("LC_ALL", "C").env("PGPASSFILE", "/nonexistent/pgpass").stdin(Stdio::null());
+    command
+}
+
+/// Looks for a program on `PATH` and in the system directories that a user's `PATH` may lack.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    directories.map(|directory| directory.join(name)).find(|file| {
+        file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+    })
+}
+
+/// Polls until `done`, and panics naming `what` if two minutes pass first.
+#[track_caller]
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        let pause = start.elapsed() / 8;
+        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(200)));
+    }
+}
+
+/// A shell script that runs if this process ends, however it ends, before the value is dropped.
+///
+/// The shell reads from a pipe that only this process holds. Unlike the parent-death signal, that
+/// is portable, and is not tied to the thread that spawned it.
+#[derive(Debug)]
+pub(crate) struct LastWill(Child);
+
+impl LastWill {
+    /// The script sees `argument` as `$1`.
+    pub(crate) fn new(script: &str, argument: impl AsRef<OsStr>) -> Self {
+        let shell = Command::new("/bin/sh")
+            .args(["-c", &format!("read -r _\n{script}"), "pgbase-testkit-cleanup"])
+            .arg(argument)
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // Out of reach of Ctrl-C and of a runner that kills the test's process group.
+            .process_group(0)
+            .spawn();
+        Self(shell.expect("could not start /bin/sh"))
+    }
+}
+
+impl Drop for LastWill {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
