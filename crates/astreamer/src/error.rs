@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The operating system refused something.
-    #[error("could not {action}{}: {cause}", quoted(path))]
+    #[error("{}{cause}", attempt(action, path, cause))]
     #[non_exhaustive]
     Io {
         /// What was tried, such as "write".
@@ -29,12 +29,110 @@ pub enum Error {
         /// Where the range ends.
         expected: u64,
     },
+    /// A [`Compression`](crate::Compression) is misspelled, or asks for what cannot be done.
+    #[error("invalid compression: {0}")]
+    InvalidCompression(String),
+    /// The codec's Cargo feature is off.
+    #[error("this build has no {0} support (the \"{0}\" feature of astreamer is off)")]
+    CodecNotBuilt(crate::Codec),
+    /// Compressed input is damaged, or needs something that the decoder refuses.
+    #[error("could not decompress {codec} data: {reason}")]
+    #[non_exhaustive]
+    CorruptStream {
+        /// The format that was expected.
+        codec: crate::Codec,
+        /// What is wrong.
+        reason: String,
+    },
+    /// Compressed input is empty, or ends inside a frame.
+    #[error("the {0} data is truncated")]
+    TruncatedStream(crate::Codec),
+    /// A [`Collect`](crate::Collect) was given more than its limit.
+    #[error("the stream is longer than the limit of {0} bytes")]
+    CollectLimit(usize),
+    /// The writing end of a [`pipe`](crate::pipe()) was dropped without being finished.
+    #[error("the stream was aborted before its end")]
+    Aborted,
+    /// The reading end of a [`pipe`](crate::pipe()) was dropped.
+    #[error("the reader stopped before the end of the stream")]
+    ReaderGone,
+    /// A chain was used again after it had returned an error.
+    #[error("the stream has already failed")]
+    AlreadyFailed,
+    /// The input is not a tar archive, or is a damaged one.
+    #[error("invalid tar archive at byte {offset}: {problem}")]
+    #[non_exhaustive]
+    InvalidTar {
+        /// Where in the archive the fault is, or the header that has it.
+        offset: u64,
+        /// What is wrong.
+        problem: String,
+    },
+    /// A tar archive stops before the end of its end marker.
+    #[error("the tar archive is truncated at byte {offset}, {}", place(member))]
+    #[non_exhaustive]
+    TruncatedTar {
+        /// How many bytes came.
+        offset: u64,
+        /// The member whose contents are cut short, if any is.
+        member: Option<PathBuf>,
+    },
+    /// A stage cannot handle a member, such as a device or a sparse file.
+    #[error("cannot handle member {path:?}: {problem}")]
+    #[non_exhaustive]
+    UnsupportedMember {
+        /// The member.
+        path: PathBuf,
+        /// Why not.
+        problem: String,
+    },
+    /// Extracting a member could reach outside the root.
+    #[error("refusing to extract {path:?}: {problem}")]
+    #[non_exhaustive]
+    UnsafePath {
+        /// The member, or the target of a hard link.
+        path: PathBuf,
+        /// What makes it unsafe.
+        problem: String,
+    },
+    /// A member was given more or less data than its size.
+    #[error("member {path:?} has a size of {expected} bytes, but was given {given}")]
+    #[non_exhaustive]
+    WrongSize {
+        /// The member.
+        path: PathBuf,
+        /// Its size.
+        expected: u64,
+        /// How many bytes came.
+        given: u64,
+    },
+    /// The calls on a [`MemberSink`](crate::MemberSink) came in the wrong order.
+    #[error("a member sink was called out of order: {0}")]
+    OutOfOrder(&'static str),
     /// A [`CancelToken`](crate::CancelToken) was set.
     #[error("cancelled")]
     Cancelled,
     /// An error of a stage from another crate. See [`Error::downcast_ref`].
     #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+/// What goes before the cause of an [`Error::Io`].
+#[cfg_attr(not(feature = "dio-writer"), expect(unused_variables))]
+fn attempt(action: &str, path: &Option<PathBuf>, cause: &io::Error) -> String {
+    // The ring's message already says what it tried, and on which file.
+    #[cfg(feature = "dio-writer")]
+    if cause.get_ref().is_some_and(|inner| inner.is::<dio_writer::Error>()) {
+        return String::new();
+    }
+    format!("could not {action}{}: ", quoted(path))
+}
+
+fn place(member: &Option<PathBuf>) -> String {
+    match member {
+        Some(path) => format!("inside {path:?}"),
+        None => "without a whole end marker".into(),
+    }
 }
 
 fn quoted(path: &Option<PathBuf>) -> String {
@@ -61,10 +159,11 @@ impl Error {
         Self::Io { action, path: Some(path.into()), cause: cause.into() }
     }
 
-    /// Gets back the error that a stage gave to [`Error::other`].
+    /// Gets back the error that a stage gave to [`Error::other`], or put inside an `io::Error`.
     pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
         match self {
             Self::Other(error) => error.downcast_ref(),
+            Self::Io { cause, .. } => cause.get_ref()?.downcast_ref(),
             _ => None,
         }
     }

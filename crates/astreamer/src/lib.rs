@@ -2,12 +2,57 @@
 
 #![forbid(unsafe_code)]
 
+mod adapters;
+mod archive;
+mod blackhole;
 mod cancel;
+#[cfg(feature = "checksum")]
+mod checksum;
+mod codec;
+mod collect;
+#[cfg(feature = "checksum")]
+mod digest;
+mod durable;
 mod error;
+mod extract;
+mod file_writer;
+mod filter;
+mod inject;
 mod member;
+mod member_path;
+mod offload;
+mod pipe;
+mod progress;
+#[cfg(feature = "dio-writer")]
+mod ring;
+mod send;
 mod sink;
+mod tally;
+mod tee;
+mod throttle;
+mod wait;
 
+pub use adapters::{SinkWriter, WriteSink, pump};
+pub use archive::{TarParser, TarWriter};
+pub use blackhole::Blackhole;
 pub use cancel::CancelToken;
+#[cfg(feature = "checksum")]
+pub use checksum::Checksum;
+pub use codec::{Codec, Compression, compress, decompress, decompress_any};
+pub use collect::{Collect, Collected};
+#[cfg(feature = "checksum")]
+pub use digest::{Algorithm, Digest, Hasher};
+pub use durable::{SyncMethod, sync_directories, sync_path, sync_tree};
 pub use error::{Error, Result};
+pub use extract::Extractor;
+pub use file_writer::{FileWriter, OpenWriter, StdWriter};
+pub use filter::Filter;
+pub use inject::{Append, Inject};
 pub use member::{Kind, Member};
+pub use offload::Offload;
+pub use pipe::{PipeReader, PipeSink, pipe};
+pub use progress::Progress;
+pub use send::{send_bytes, send_file};
 pub use sink::{ByteSink, Flush, MemberSink, read_range};
+pub use tee::Tee;
+pub use throttle::{RateLimit, Throttle};
