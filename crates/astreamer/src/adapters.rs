@@ -1,0 +1,146 @@
+//! Joins chains to `std::io::Read` and `Write`.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+
+use crate::{ByteSink, CancelToken, Error, Flush, Result};
+
+/// Ends a chain in any [`Write`], without buffering. `finish` flushes the writer and drops it.
+///
+/// A `Write` has no way to reach stable storage, so a [`Flush::Durable`] fails unless
+/// [`with_sync`](Self::with_sync) gave it one.
+pub struct WriteSink<W> {
+    writer: W,
+    sync: Option<fn(&mut W) -> io::Result<()>>,
+}
+
+impl<W: Write + Send> WriteSink<W> {
+    /// Writes to `writer`, and blocks when it does.
+    pub fn new(writer: W) -> Self {
+        Self { writer, sync: None }
+    }
+
+    /// Sets what a durable flush does after flushing, such as `|file| file.sync_all()`.
+    pub fn with_sync(self, sync: fn(&mut W) -> io::Result<()>) -> Self {
+        Self { sync: Some(sync), ..self }
+    }
+}
+
+impl<W> fmt::Debug for WriteSink<W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WriteSink").finish_non_exhaustive()
+    }
+}
+
+impl<W: Write + Send> ByteSink for WriteSink<W> {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).map_err(|error| Error::from_io("write the output", error))
+    }
+
+    fn flush(&mut self, how: Flush) -> Result<()> {
+        self.writer.flush().map_err(|error| Error::from_io("write the output", error))?;
+        let synced = match (how, self.sync) {
+            (Flush::PassOn, _) => Ok(()),
+            (Flush::Durable, Some(sync)) => sync(&mut self.writer),
+            (Flush::Durable, None) => {
+                Err(io::Error::new(io::ErrorKind::Unsupported, "the writer has no way to sync"))
+            }
+        };
+        synced.map_err(|error| Error::from_io("sync the output", error))
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.flush(Flush::PassOn)
+    }
+}
+
+/// A [`Write`] that feeds a chain. Dropping it without [`finish`](Self::finish) aborts the chain.
+///
+/// [`Error::from_io`] gets the chain's error back from the `io::Error` of a call. The first error
+/// aborts the chain, and later calls fail with [`Error::AlreadyFailed`].
+pub struct SinkWriter {
+    sink: Option<Box<dyn ByteSink>>,
+}
+
+impl SinkWriter {
+    /// Writes to `sink`, without buffering, and blocks when it does.
+    pub fn new(sink: Box<dyn ByteSink>) -> Self {
+        Self { sink: Some(sink) }
+    }
+
+    /// Finishes the chain.
+    pub fn finish(self) -> Result<()> {
+        self.into_inner()?.finish()
+    }
+
+    /// Gives the chain back unfinished. Fails if a call on it has failed.
+    pub fn into_inner(self) -> Result<Box<dyn ByteSink>> {
+        self.sink.ok_or(Error::AlreadyFailed)
+    }
+
+    fn call(&mut self, call: impl FnOnce(&mut dyn ByteSink) -> Result<()>) -> io::Result<()> {
+        let mut sink = self.sink.take().ok_or(Error::AlreadyFailed)?;
+        call(&mut *sink)?;
+        self.sink = Some(sink);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for SinkWriter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SinkWriter").field("failed", &self.sink.is_none()).finish_non_exhaustive()
+    }
+}
+
+impl Write for SinkWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.call(|sink| sink.write(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.call(|sink| sink.flush(Flush::PassOn))
+    }
+}
+
+/// Writes all that `reader` has to `sink`, and returns the number of bytes. Does not finish `sink`.
+///
+/// Blocks, and looks at `cancel` before each read. Fails when either side does.
+pub fn pump(mut reader: impl Read, sink: &mut dyn ByteSink, cancel: &CancelToken) -> Result<u64> {
+    let mut buffer = vec![0; 256 << 10];
+    let mut total = 0;
+    loop {
+        cancel.check()?;
+        match reader.read(&mut buffer) {
+            Ok(0) => return Ok(total),
+            Ok(read) => {
+                sink.write(&buffer[..read])?;
+                total += read as u64;
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(Error::from_io("read the input", error)),
+        }
+    }
+}
+
+impl Error {
+    /// Like [`Error::io`], but if `error` was made from one of ours, gives that back unchanged.
+    pub fn from_io(action: &'static str, error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::io(action, error))
+    }
+}
+
+/// Keeps the message and the kind. [`Error::from_io`] is the way back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match &error {
+            // `Interrupted` would invite a retry, and a chain that has failed takes no more calls.
+            Error::Io { cause, .. } if cause.kind() != Kind::Interrupted => cause.kind(),
+            Error::CorruptStream { .. } => Kind::InvalidData,
+            Error::TruncatedStream(_) | Error::ShortSource { .. } => Kind::UnexpectedEof,
+            Error::ReaderGone => Kind::BrokenPipe,
+            _ => Kind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,101 @@
+//! Threads that do jobs in any order and give them back in the order of submission.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use crate::wait::receive;
+use crate::{CancelToken, Error, Result};
+
+pub(super) trait Job: Send + 'static {
+    fn run(&mut self) -> Result<()>;
+}
+
+type Outcome<J> = thread::Result<Result<J>>;
+type Task<J> = (J, Sender<Outcome<J>>);
+
+pub(super) struct Pool<J> {
+    max_threads: usize,
+    threads: Vec<JoinHandle<()>>,
+    submit: Option<Sender<Task<J>>>,
+    queue: Arc<Mutex<Receiver<Task<J>>>>,
+    /// Oldest first.
+    outcomes: VecDeque<Receiver<Outcome<J>>>,
+    stop: CancelToken,
+}
+
+impl<J: Job> Pool<J> {
+    /// Threads start as work arrives, so a short stream does not pay for all of them.
+    pub(super) fn new(max_threads: usize, cancel: &CancelToken) -> Self {
+        let (submit, queue) = channel();
+        Self {
+            max_threads,
+            threads: Vec::new(),
+            submit: Some(submit),
+            queue: Arc::new(Mutex::new(queue)),
+            outcomes: VecDeque::new(),
+            stop: cancel.child(),
+        }
+    }
+
+    /// Whether enough is queued to keep the threads busy while the caller is not running.
+    pub(super) fn is_full(&self) -> bool {
+        self.outcomes.len() > 3 * self.max_threads
+    }
+
+    /// With no threads, does the job before it returns.
+    pub(super) fn submit(&mut self, mut job: J) -> Result<()> {
+        self.stop.check()?;
+        let (done, outcome) = channel();
+        self.outcomes.push_back(outcome);
+        if self.threads.len() < self.max_threads.min(self.outcomes.len()) {
+            self.spawn()?;
+        }
+        // Neither send can fail: both receivers are ours.
+        match &self.submit {
+            Some(submit) if self.max_threads > 0 => drop(submit.send((job, done))),
+            _ => drop(done.send(Ok(job.run().map(|()| job)))),
+        }
+        Ok(())
+    }
+
+    /// The oldest job, if there is one and it is done, or if `wait` says to block until it is.
+    pub(super) fn take(&mut self, wait: bool) -> Result<Option<J>> {
+        let Some(oldest) = self.outcomes.front() else { return Ok(None) };
+        let outcome = match oldest.try_recv() {
+            Ok(outcome) => outcome,
+            // A thread drops a job only when told to stop.
+            Err(_) if wait => receive(oldest, &self.stop)?.ok_or(Error::Cancelled)?,
+            Err(_) => return Ok(None),
+        };
+        self.outcomes.pop_front();
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).map(Some)
+    }
+
+    fn spawn(&mut self) -> Result<()> {
+        let (queue, stop) = (Arc::clone(&self.queue), self.stop.clone());
+        let work = move || {
+            let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+            while let Ok((mut job, done)) = next()
+                && !stop.is_cancelled()
+            {
+                let _ = done.send(catch_unwind(AssertUnwindSafe(|| job.run().map(|()| job))));
+            }
+        };
+        let thread = thread::Builder::new().name("compress".into()).spawn(work);
+        self.threads.push(thread.map_err(|error| Error::io("start a compression thread", error))?);
+        Ok(())
+    }
+}
+
+impl<J> Drop for Pool<J> {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        self.submit = None;
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}

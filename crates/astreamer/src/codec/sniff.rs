@@ -1,0 +1,129 @@
+//! Finds a stream's codec from its first bytes.
+
+use std::mem;
+
+use super::is_skippable_frame;
+use crate::{Blackhole, ByteSink, Codec, Error, Flush, Result, decompress};
+
+const MAGIC: usize = 4;
+const SKIPPABLE_HEADER: usize = 8;
+const TAR_HEADER: usize = 512;
+
+/// A stage that finds the codec from the content and then works as [`decompress`] does.
+///
+/// Other input passes through unchanged, and so does input that starts with a tar header, whatever
+/// the first name in it looks like. Up to 512 bytes are held back until that is clear, across a
+/// flush too. If the codec's feature is off, a write or `finish` gives [`Error::CodecNotBuilt`].
+pub fn decompress_any(next: Box<dyn ByteSink>) -> Box<dyn ByteSink> {
+    Box::new(Sniffer { state: State::Start, held: Vec::new(), next })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Start,
+    /// In or after a leading skippable frame, which does not tell lz4 from zstd.
+    Skipping {
+        left: usize,
+    },
+    Decided,
+}
+
+struct Sniffer {
+    state: State,
+    held: Vec<u8>,
+    next: Box<dyn ByteSink>,
+}
+
+impl Sniffer {
+    /// How many bytes to hold before looking again.
+    fn wanted(&self) -> usize {
+        let skippable = is_skippable_frame(&self.held);
+        match self.state {
+            State::Start if skippable || Codec::detect(&self.held).is_some() => TAR_HEADER,
+            State::Skipping { .. } if skippable => SKIPPABLE_HEADER,
+            _ => MAGIC,
+        }
+    }
+
+    fn decide(&mut self) -> Result<()> {
+        let held = mem::take(&mut self.held);
+        let (codec, skippable) = (Codec::detect(&held), is_skippable_frame(&held));
+        match (self.state, codec) {
+            (State::Start, _) if is_tar_header(&held) => {}
+            (State::Start, _) if skippable => {
+                self.state = State::Skipping { left: 0 };
+                return self.write(&held);
+            }
+            (State::Start, None) => {}
+            (State::Start, Some(codec)) | (_, Some(codec @ (Codec::Lz4 | Codec::Zstd))) => {
+                self.next = decompress(codec, mem::replace(&mut self.next, Box::new(Blackhole)))?;
+            }
+            _ if skippable => {
+                let left = u32::from_le_bytes([held[4], held[5], held[6], held[7]]) as usize;
+                self.state = State::Skipping { left };
+                return Ok(());
+            }
+            _ => return Err(Codec::Zstd.corrupt("no lz4 or zstd frame follows a skippable one")),
+        }
+        self.state = State::Decided;
+        if held.is_empty() { Ok(()) } else { self.next.write(&held) }
+    }
+}
+
+/// Whether `bytes` is a block whose checksum field holds the sum of its bytes.
+fn is_tar_header(bytes: &[u8]) -> bool {
+    const FIELD: std::ops::Range<usize> = 148..156;
+    if bytes.len() != TAR_HEADER {
+        return false;
+    }
+    let stated = str::from_utf8(&bytes[FIELD]).ok().and_then(|field| {
+        i32::from_str_radix(field.trim_start().split([' ', '\0']).next()?, 8).ok()
+    });
+    let sum = |value: fn(u8) -> i32| {
+        let blanked = |(at, &byte)| if FIELD.contains(&at) { b' ' } else { byte };
+        bytes.iter().enumerate().map(blanked).map(value).sum()
+    };
+    // Some old programs add the bytes as signed.
+    stated == Some(sum(i32::from)) || stated == Some(sum(|byte| byte.cast_signed().into()))
+}
+
+impl ByteSink for Sniffer {
+    fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            match &mut self.state {
+                State::Decided => return self.next.write(bytes),
+                State::Skipping { left } if *left > 0 => {
+                    let skipped = bytes.len().min(*left);
+                    *left -= skipped;
+                    bytes = &bytes[skipped..];
+                }
+                _ => {
+                    let missing = self.wanted() - self.held.len();
+                    let (piece, rest) = bytes.split_at(missing.min(bytes.len()));
+                    self.held.extend_from_slice(piece);
+                    bytes = rest;
+                    if self.held.len() == self.wanted() {
+                        self.decide()?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, how: Flush) -> Result<()> {
+        self.next.flush(how)
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        if self.state == State::Start {
+            self.decide()?;
+        }
+        match self.state {
+            State::Skipping { left } if left > 0 || !self.held.is_empty() => {
+                Err(Error::TruncatedStream(Codec::Zstd))
+            }
+            _ => self.next.finish(),
+        }
+    }
+}
