@@ -1,5 +1,5 @@
-//! Composable push stages for archive streams: tar, compression, checksums, extraction.
-
+// The example needs zstd, so it is tested only with that feature.
+#![cfg_attr(any(not(doctest), feature = "zstd"), doc = include_str!("../README.md"))]
 #![forbid(unsafe_code)]
 
 mod adapters;

@@ -76,7 +76,8 @@ fn judge(codec: Codec, options: &str, input: &[u8]) -> Option<Vec<u8>> {
     match command.arg("-c").args(options.split_whitespace()).arg(file.path()).output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             assert!(std::env::var_os("CI").is_none(), "the {codec} program is not installed");
-            writeln!(std::io::stderr(), "skipped: the {codec} program is not installed").unwrap();
+            // Not `eprintln!`, which the test harness would hide.
+            let _ = writeln!(std::io::stderr(), "skipped: the {codec} program is not installed");
             None
         }
         output => {
