@@ -43,13 +43,13 @@ pub fn sync_tree(root: impl AsRef<Path>, method: SyncMethod, cancel: &CancelToke
     match method {
         #[cfg(target_os = "linux")]
         SyncMethod::Syncfs => sync_file_systems(root.as_ref(), cancel),
-        _ => sync_each(root.as_ref(), Visit::Everything, cancel),
+        _ => sync_each(root.as_ref(), Visit::Everything, cancel, sync),
     }
 }
 
 /// Like [`sync_tree`], but syncs only the directories, for when the files were synced as they closed.
 pub fn sync_directories(root: impl AsRef<Path>, cancel: &CancelToken) -> Result<()> {
-    sync_each(root.as_ref(), Visit::Directories, cancel)
+    sync_each(root.as_ref(), Visit::Directories, cancel, sync)
 }
 
 /// Blocks until one file or directory is on stable storage, following a symbolic link to it.
@@ -71,7 +71,12 @@ fn sync(file: &File, path: &Path) -> Result<()> {
     }
 }
 
-fn sync_each(root: &Path, visit: Visit, cancel: &CancelToken) -> Result<()> {
+fn sync_each(
+    root: &Path,
+    visit: Visit,
+    cancel: &CancelToken,
+    sync: impl Fn(&File, &Path) -> Result<()> + Send + Sync + Copy,
+) -> Result<()> {
     // The bound on the queue is also the bound on open files.
     let (queue, jobs) = sync_channel(THREADS);
     let jobs = Mutex::new(jobs);
@@ -183,4 +188,72 @@ fn open(parent: BorrowedFd<'_>, name: &Path, flags: OFlags, shown: &Path) -> Res
     }
     .map(File::from)
     .map_err(|errno| Error::file("open", shown, errno))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    /// Returns the tree, and its directories and its files in order.
+    fn sample() -> (tempfile::TempDir, Vec<PathBuf>, Vec<PathBuf>) {
+        let top = tempfile::tempdir().unwrap();
+        let directories = ["root", "root/a", "root/a/b"].map(|name| top.path().join(name));
+        let files: Vec<_> = (100..300).map(|n| directories[n % 3].join(n.to_string())).collect();
+        std::fs::create_dir_all(&directories[2]).unwrap();
+        files.iter().for_each(|file| std::fs::write(file, "x").unwrap());
+        symlink(top.path(), directories[1].join("loop")).unwrap();
+        symlink("nowhere", directories[1].join("dangling")).unwrap();
+        UnixListener::bind(directories[0].join("socket")).unwrap();
+        (top, directories.into(), files)
+    }
+
+    #[test]
+    fn each_file_and_directory_is_synced_once() {
+        let (_top, directories, files) = sample();
+        let everything = [&directories[..], &files].concat();
+        for (visit, mut expected) in
+            [(Visit::Directories, directories.clone()), (Visit::Everything, everything)]
+        {
+            let seen = Mutex::new(Vec::new());
+            sync_each(&directories[0], visit, &CancelToken::new(), |_, path| {
+                seen.lock().unwrap().push(path.to_owned());
+                Ok(())
+            })
+            .unwrap();
+            let mut seen = seen.into_inner().unwrap();
+            seen.sort();
+            expected.sort();
+            assert_eq!(seen, expected);
+        }
+    }
+
+    #[test]
+    fn a_failed_sync_is_the_result_and_is_not_retried() {
+        let (_top, directories, files) = sample();
+        let (cancel, attempts) = (CancelToken::new(), Mutex::new(0));
+        let result = sync_each(&directories[0], Visit::Everything, &cancel, |_, path| {
+            if path != files[7] {
+                return Ok(());
+            }
+            *attempts.lock().unwrap() += 1;
+            Err(Error::file("sync", path, Errno::IO))
+        });
+        assert!(matches!(result, Err(Error::Io { path: Some(path), .. }) if path == files[7]));
+        assert_eq!(attempts.into_inner().unwrap(), 1);
+        assert!(!cancel.is_cancelled());
+    }
+
+    #[test]
+    fn cancelling_midway_is_not_success() {
+        let (_top, directories, _) = sample();
+        let cancel = CancelToken::new();
+        let result = sync_each(&directories[0], Visit::Everything, &cancel, |_, _| {
+            cancel.cancel();
+            Ok(())
+        });
+        assert!(matches!(result, Err(Error::Cancelled)));
+    }
 }

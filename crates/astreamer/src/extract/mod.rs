@@ -86,7 +86,8 @@ impl Extractor {
 
     /// Whether members get their modification times, by the time `finish` returns. Off by default.
     ///
-    /// This calls [`OpenWriter::drain`] in `finish`, and once for every few thousand files.
+    /// This calls [`OpenWriter::drain`] in `finish`, and once for every few thousand files. A file gets
+    /// its time after it is closed, so a sync at closing does not cover the time.
     pub fn preserve_mtime(self, preserve_mtime: bool) -> Self {
         Self { preserve_mtime, ..self }
     }

@@ -1,0 +1,12 @@
+//! The stages that take or give members, judged by GNU tar, the tar crate and PostgreSQL.
+
+#[cfg(feature = "checksum")]
+mod checksum;
+mod edit;
+mod escape;
+mod extract;
+mod files;
+mod judges;
+mod parse;
+mod support;
+mod write;
