@@ -1,0 +1,106 @@
+//! Aligned buffers, cut from anonymous mappings so that untouched ones cost nothing.
+
+use std::ffi::c_void;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+struct Mapping {
+    start: *mut c_void,
+    len: usize,
+}
+
+// SAFETY: the mapping is plain memory, and its bytes are reached only through `Buffer`s.
+unsafe impl Send for Mapping {}
+// SAFETY: as above; a shared `Mapping` gives no access of its own.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn new(len: usize) -> io::Result<Arc<Self>> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
+        Ok(Arc::new(Self { start, len }))
+    }
+
+    /// Huge pages make a write one segment to pin and send instead of hundreds. Only a hint.
+    fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range is this mapping, and the advice does not change its contents.
+        let _ = unsafe { mm::madvise(self.start, self.len, mm::Advice::LinuxHugepage) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: every `Buffer` holds the mapping, so none is left.
+        let _ = unsafe { mm::munmap(self.start, self.len) };
+    }
+}
+
+/// Sole access to a page-aligned part of a mapping. Moving it does not move the bytes.
+pub(crate) struct Buffer {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    len: usize,
+    slot: Option<u16>,
+}
+
+impl Buffer {
+    /// A ring's buffers, each of `size` bytes, which must be whole pages.
+    pub fn ring(count: u16, size: usize) -> io::Result<Vec<Self>> {
+        let total = size.checked_mul(count.into()).and_then(|total| total.checked_add(HUGE_PAGE));
+        let mapping = Mapping::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
+        if size * usize::from(count) >= HUGE_PAGE {
+            mapping.prefer_huge_pages();
+        }
+        let first = mapping.start.addr().next_multiple_of(HUGE_PAGE) - mapping.start.addr();
+        let buffer = |slot| Self {
+            mapping: Arc::clone(&mapping),
+            offset: first + usize::from(slot) * size,
+            len: size,
+            slot: Some(slot),
+        };
+        Ok((0..count).map(buffer).collect())
+    }
+
+    /// A buffer outside the ring, freed when dropped.
+    pub fn spare(len: usize) -> io::Result<Self> {
+        Ok(Self { mapping: Mapping::new(len)?, offset: 0, len, slot: None })
+    }
+
+    /// Its place in the ring; `None` for a spare.
+    pub fn slot(&self) -> Option<u16> {
+        self.slot
+    }
+
+    /// Keeps the memory mapped for good, for when the kernel may never let go of it.
+    #[cfg(target_os = "linux")]
+    pub fn leak_mapping(&self) {
+        std::mem::forget(Arc::clone(&self.mapping));
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.mapping.start.cast::<u8>().wrapping_add(self.offset)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies in the live, zero-initialised mapping and overlaps no other buffer.
+        unsafe { slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` excludes other borrows of this range.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}

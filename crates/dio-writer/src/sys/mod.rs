@@ -1,0 +1,47 @@
+//! Everything that faces the kernel, and all of the crate's `unsafe`.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::IntoRawFd;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+#[cfg(target_os = "linux")]
+mod linux;
+mod memory;
+#[cfg(not(target_os = "linux"))]
+mod portable;
+#[cfg(target_os = "linux")]
+mod uring;
+
+pub(crate) use memory::Buffer;
+#[cfg(not(target_os = "linux"))]
+pub(crate) use portable::*;
+#[cfg(target_os = "linux")]
+pub(crate) use {linux::*, uring::Uring};
+
+/// What a file system is good for.
+pub(crate) struct Survey {
+    /// Why direct I/O is not the default here, if it is not.
+    pub against_direct: Option<&'static str>,
+    pub preallocate: bool,
+}
+
+/// The unit of direct writes. Whole pages, so that no page is both cached and written around.
+pub(crate) fn block_size() -> usize {
+    rustix::param::page_size().max(4096)
+}
+
+pub(crate) fn limit(resource: Resource) -> u64 {
+    getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+/// Closes with a result: NFS, for one, reports failed writes only here.
+pub(crate) fn close(file: File) -> io::Result<()> {
+    // SAFETY: `into_raw_fd` gives up the descriptor, so this is its only close.
+    match unsafe { rustix::io::try_close(file.into_raw_fd()) } {
+        Ok(()) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
