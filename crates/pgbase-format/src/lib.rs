@@ -1,1 +1,23 @@
-//! PostgreSQL's backup formats: manifest, label, control file and WAL.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod control;
+mod error;
+mod history;
+mod incremental;
+mod label;
+mod lsn;
+pub mod manifest;
+mod native;
+mod segment;
+pub mod tablespace_map;
+mod wal_check;
+
+pub use control::{ClusterState, ControlFile};
+pub use error::{Error, Result};
+pub use history::{TimelineEnd, TimelineHistory};
+pub use incremental::IncrementalHeader;
+pub use label::BackupLabel;
+pub use lsn::{Lsn, WalRange};
+pub use segment::{WalSegment, WalSegmentSize};
+pub use wal_check::{WalCheck, WalFault, WalFaultKind};

@@ -1,0 +1,174 @@
+use std::fmt;
+
+use crate::native::{u32_at, u64_at};
+use crate::{Error, Lsn, Result, WalSegmentSize};
+
+const WHAT: &str = "control file";
+
+/// What a cluster was doing when its control file was written. It displays in `pg_controldata`'s words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClusterState {
+    /// Being created.
+    StartingUp,
+    /// Stopped cleanly as a primary.
+    ShutDown,
+    /// Stopped cleanly as a standby.
+    ShutDownInRecovery,
+    /// Writing its shutdown checkpoint.
+    ShuttingDown,
+    /// Replaying its own WAL after a crash.
+    InCrashRecovery,
+    /// Running as a standby, or restoring from an archive.
+    InArchiveRecovery,
+    /// Running as a primary.
+    InProduction,
+}
+
+impl ClusterState {
+    /// In the order of their stored numbers.
+    const ALL: [(Self, &str); 7] = [
+        (Self::StartingUp, "starting up"),
+        (Self::ShutDown, "shut down"),
+        (Self::ShutDownInRecovery, "shut down in recovery"),
+        (Self::ShuttingDown, "shutting down"),
+        (Self::InCrashRecovery, "in crash recovery"),
+        (Self::InArchiveRecovery, "in archive recovery"),
+        (Self::InProduction, "in production"),
+    ];
+}
+
+impl fmt::Display for ClusterState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::ALL[*self as usize].1)
+    }
+}
+
+/// What a backup tool needs from `global/pg_control`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ControlFile {
+    system_identifier: u64,
+    version: u32,
+    catalog_version: u32,
+    state: ClusterState,
+    checkpoint: Lsn,
+    redo: Lsn,
+    timeline: u32,
+    block_size: u32,
+    blocks_per_segment: u32,
+    wal_page_size: u32,
+    wal_segment_size: WalSegmentSize,
+    checksum_version: u32,
+}
+
+impl ControlFile {
+    /// The size of the file on disk.
+    pub const SIZE: usize = 8192;
+
+    /// Reads the file's contents, of which the first 512 bytes are enough.
+    ///
+    /// Fails on a version other than those of PostgreSQL 13 to 18, on impossible values, and with
+    /// [`Error::ChecksumMismatch`] on a wrong CRC. A read that races with a running server's write can give that
+    /// error, and is worth repeating.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let too_short = || Error::invalid(WHAT, format!("it has only {} bytes", bytes.len()));
+        let version = u32_at(bytes.get(..12).ok_or_else(too_short)?, 8);
+        let crc_offset = match (version, version.swap_bytes()) {
+            (1300 | 1700, _) => 288,
+            (1800, _) => 292,
+            (_, 1300 | 1700 | 1800) => {
+                return Err(Error::invalid(WHAT, "its server has the opposite byte order"));
+            }
+            _ => return Err(Error::UnsupportedVersion { what: WHAT, version: version.into() }),
+        };
+        let bytes = bytes.get(..crc_offset + 4).ok_or_else(too_short)?;
+        if crc_fast::crc32_iscsi(&bytes[..crc_offset]) != u32_at(bytes, crc_offset) {
+            return Err(Error::ChecksumMismatch { what: WHAT });
+        }
+
+        let field = |name: &str, offset, possible: fn(u32) -> bool| match u32_at(bytes, offset) {
+            value if possible(value) => Ok(value),
+            value => Err(Error::invalid(WHAT, format!("its {name} cannot be {value}"))),
+        };
+        let state = field("state", 16, |state| (state as usize) < ClusterState::ALL.len())?;
+        Ok(Self {
+            system_identifier: u64_at(bytes, 0),
+            version,
+            catalog_version: u32_at(bytes, 12),
+            state: ClusterState::ALL[state as usize].0,
+            checkpoint: Lsn(u64_at(bytes, 32)),
+            redo: Lsn(u64_at(bytes, 40)),
+            timeline: u32_at(bytes, 48),
+            block_size: field("block size", 216, is_page_size)?,
+            blocks_per_segment: field("number of blocks per segment", 220, |blocks| blocks > 0)?,
+            wal_page_size: field("WAL page size", 224, is_page_size)?,
+            wal_segment_size: WalSegmentSize::new(u32_at(bytes, 228).into())?,
+            checksum_version: u32_at(bytes, 252),
+        })
+    }
+
+    /// The number that a cluster shares with its standbys and backups, and with nothing else.
+    pub fn system_identifier(&self) -> u64 {
+        self.system_identifier
+    }
+
+    /// The version of the file's layout: 1300 on PostgreSQL 13 to 16, 1700 on 17, 1800 on 18.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// The catalog version, which differs between major versions.
+    pub fn catalog_version(&self) -> u32 {
+        self.catalog_version
+    }
+
+    /// What the cluster was doing.
+    pub fn state(&self) -> ClusterState {
+        self.state
+    }
+
+    /// The position of the latest checkpoint record.
+    pub fn checkpoint(&self) -> Lsn {
+        self.checkpoint
+    }
+
+    /// Where replay from that checkpoint starts.
+    pub fn redo(&self) -> Lsn {
+        self.redo
+    }
+
+    /// That checkpoint's timeline.
+    pub fn timeline(&self) -> u32 {
+        self.timeline
+    }
+
+    /// The size of a data page, in bytes.
+    pub fn block_size(&self) -> u32 {
+        self.block_size
+    }
+
+    /// The most blocks that one file of a relation holds.
+    pub fn blocks_per_segment(&self) -> u32 {
+        self.blocks_per_segment
+    }
+
+    /// The size of a WAL page, in bytes.
+    pub fn wal_page_size(&self) -> u32 {
+        self.wal_page_size
+    }
+
+    /// The size of a WAL file.
+    pub fn wal_segment_size(&self) -> WalSegmentSize {
+        self.wal_segment_size
+    }
+
+    /// The version of data page checksums, or 0 if they are off.
+    pub fn checksum_version(&self) -> u32 {
+        self.checksum_version
+    }
+}
+
+/// Whether a server can be built with data or WAL pages of this size.
+pub(crate) fn is_page_size(bytes: u32) -> bool {
+    bytes.is_power_of_two() && (1 << 10..=64 << 10).contains(&bytes)
+}

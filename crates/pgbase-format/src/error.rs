@@ -1,0 +1,48 @@
+use std::io;
+
+/// The result of this crate's parsers.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why input was refused. It names the format; the caller knows the file.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The input breaks the format's rules, or a limit of this crate.
+    #[error("invalid {what}: {problem}")]
+    Invalid {
+        /// The format or value.
+        what: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The input does not match the checksum that it carries.
+    #[error("{what} is damaged: it does not match its own checksum")]
+    ChecksumMismatch {
+        /// The format.
+        what: &'static str,
+    },
+    /// The input is in a version of its format that this crate does not know.
+    #[error("{what} has the unsupported version {version}")]
+    UnsupportedVersion {
+        /// The format.
+        what: &'static str,
+        /// The version that the input states.
+        version: u64,
+    },
+    /// The manifest's reader failed.
+    #[error("could not read the backup manifest: {0}")]
+    Io(io::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { what, problem: problem.into() }
+    }
+}
+
+/// Quotes input for a message: escaped, and cut if long.
+pub(crate) fn quote(text: impl AsRef<[u8]>) -> String {
+    let text = text.as_ref();
+    let shown = &text[..text.len().min(120)];
+    format!("\"{}{}\"", shown.escape_ascii(), if shown.len() < text.len() { "..." } else { "" })
+}
