@@ -1,0 +1,72 @@
+//! Putting the disk and the page cache into a known state between runs.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+
+/// Removes a file or a tree, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(format!("could not remove {}: {error}", path.display()).into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Syncs, and waits until the device under `path` is quiet. A file system mounted with `discard`
+/// goes on trimming deleted files after the sync, which the next run would pay for.
+pub fn settle(path: &Path) -> Result<()> {
+    rustix::fs::sync();
+    let device = fs::metadata(path)?.dev();
+    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+    // The counters include time spent busy, so they move while any request is in flight.
+    let counters = || fs::read(format!("/sys/dev/block/{major}:{minor}/stat")).ok();
+    let start = Instant::now();
+    loop {
+        let before = counters();
+        std::thread::sleep(Duration::from_millis(300));
+        if counters() == before {
+            return Ok(());
+        }
+        if start.elapsed() > Duration::from_secs(20) {
+            eprintln!("warning: something else keeps the disk busy");
+            return Ok(());
+        }
+    }
+}
+
+/// The total length of the files at or under `path`; 0 if it is absent.
+pub fn size(path: &Path) -> Result<u64> {
+    let mut total = 0;
+    for_each_file(path, &mut |file| {
+        total += file.metadata()?.len();
+        Ok(())
+    })?;
+    Ok(total)
+}
+
+/// Reads a tree into the page cache.
+pub fn warm(path: &Path) -> Result<()> {
+    let mut read = |file: &Path| io::copy(&mut File::open(file)?, &mut io::sink()).map(drop);
+    Ok(for_each_file(path, &mut read)?)
+}
+
+/// Files that vanish meanwhile, as a running server's do, are passed over.
+fn for_each_file(path: &Path, visit: &mut dyn FnMut(&Path) -> io::Result<()>) -> io::Result<()> {
+    let visited = fs::symlink_metadata(path).and_then(|metadata| {
+        if metadata.is_dir() {
+            fs::read_dir(path)?.try_for_each(|entry| for_each_file(&entry?.path(), visit))
+        } else if metadata.is_file() {
+            visit(path)
+        } else {
+            Ok(())
+        }
+    });
+    visited.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
