@@ -15,6 +15,8 @@ pub use checksum::{Checksum, ChecksumAlgorithm};
 pub use reader::{Summary, read};
 pub use writer::Writer;
 
+#[doc(no_inline)]
+pub use crate::Error;
 use crate::error::quote;
 
 const WHAT: &str = "backup manifest";

@@ -43,7 +43,8 @@ const MAX_TAILS: usize = 1024;
 ///
 /// # Limits
 ///
-/// - Bytes that no CRC covers and replay ignores, such as padding, are not checked.
+/// - Bytes that no CRC covers and replay ignores, such as padding, are not checked. Nor is the length of a file:
+///   a stored segment must also have its full size.
 /// - After a fault the chain is picked up at the next page, so damage just before a range, on its first page, fails it.
 /// - It remembers 256 timelines, the 256 longest stretches of sound records on each, and the last 1,024 segment ends:
 ///   a few kilobytes for a small backup, and never 16 MiB. What it has forgotten can fail a range but not pass one.
@@ -147,7 +148,7 @@ impl WalCheck {
             return cover_by_heir(last.start().0);
         };
         tail.map_or(Ok(()), |tail| head.join(tail))?;
-        cover_by_heir(head_end)
+        if head_end < range.end.0 { cover_by_heir(head_end) } else { Ok(()) }
     }
 
     fn cover_by_own(&self, range: &WalRange, end: u64) -> Result<(), WalFault> {

@@ -142,7 +142,7 @@ impl Scanner {
             Err(kind) => return self.lose(address, kind),
         };
         if self.state != State::Lost
-            && let Err(kind) = self.carry_on(identity, page)
+            && let Err(kind) = self.carry_on(address, identity, page)
         {
             self.lose(address, kind);
         }
@@ -163,7 +163,12 @@ impl Scanner {
     }
 
     /// Checks a sound page against the pages before it.
-    fn carry_on(&mut self, identity: Identity, page: Page) -> Result<(), WalFaultKind> {
+    fn carry_on(
+        &mut self,
+        address: u64,
+        identity: Identity,
+        page: Page,
+    ) -> Result<(), WalFaultKind> {
         self.identity.map_or(Ok(()), |earlier| identity.follows(earlier))?;
         if page.timeline < self.page_timeline {
             return Err(WalFaultKind::PageTimeline(page.timeline));
@@ -174,6 +179,12 @@ impl Scanner {
             (State::Skipping(left), Opening::Rest(size)) if size == left => {}
             // Replay drops the unfinished record too. The next record's link shows that no whole one went with it.
             (State::InRecord, Opening::Overwrite) => self.state = State::BetweenRecords,
+            (State::Skipping(_), Opening::Overwrite) => {
+                if let Some(head) = self.head.as_mut().filter(|_| self.on_first_chain) {
+                    (head.opening, head.end) = (Opening::Overwrite, Some(address));
+                }
+                self.find_chain(address, identity, page);
+            }
             _ => return Err(WalFaultKind::Continuation),
         }
         Ok(())
