@@ -1,1 +1,20 @@
-//! Assemble your own PostgreSQL physical backup tool.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+/// The sink traits and the stages between them, for writing stages and targets of your own.
+pub use astreamer as stream;
+pub use astreamer::{ByteSink, Codec, Compression, Member, MemberSink, SyncMethod};
+pub use dio_writer::{Choice as EngineChoice, Engine};
+pub use pgbase_client::{
+    Checkpoint, ClientError, Config, ServerError, ServerSource, ServerTarget, Slot, WalMethod,
+    WalStreaming,
+};
+pub use pgbase_core::{
+    Archive, Backup, BackupEnd, BackupInfo, BlackholeStore, BlackholeTarget, CancelToken,
+    CheckError, Checked, Context, DirectoryStore, DirectoryTarget, DiskOptions, Error, Event,
+    Intake, Layout, ManifestOptions, NewObject, Phase, Progress, Receipt, Report, Request, Result,
+    Source, StageContext, Store, StreamTarget, Tablespace, TablespaceMapping, TarTarget, Target,
+    TargetError, Task, WalDelivery, extract,
+};
+pub use pgbase_format::manifest::ChecksumAlgorithm;
+pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};

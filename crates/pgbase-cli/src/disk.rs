@@ -1,0 +1,51 @@
+//! The flags that say how files are written.
+
+use clap::ValueEnum;
+use pgbase::{DiskOptions, Engine, SyncMethod};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Io {
+    Auto,
+    Uring,
+    Threads,
+    Buffered,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Sync {
+    Fsync,
+    Syncfs,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Disk")]
+pub struct Args {
+    /// Write engine; auto chooses for each file system, unless DIO_WRITER_ENGINE is set
+    #[arg(long, value_name = "ENGINE", default_value = "auto")]
+    io: Io,
+
+    /// Do not wait for the output to be safely on disk
+    #[arg(short = 'N', long)]
+    no_sync: bool,
+
+    /// How the output is synced
+    #[arg(long, value_name = "METHOD", default_value = "fsync")]
+    sync_method: Sync,
+}
+
+impl Args {
+    pub fn options(&self) -> DiskOptions {
+        let options = DiskOptions::new().engine(match self.io {
+            Io::Auto => None,
+            Io::Uring => Some(Engine::Uring),
+            Io::Threads => Some(Engine::Threads),
+            Io::Buffered => Some(Engine::Buffered),
+        });
+        match self.sync_method {
+            _ if self.no_sync => options.no_sync(),
+            Sync::Fsync => options.sync_method(SyncMethod::Fsync),
+            Sync::Syncfs => options.sync_method(SyncMethod::Syncfs),
+        }
+    }
+}

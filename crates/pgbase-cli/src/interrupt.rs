@@ -1,0 +1,23 @@
+//! Turns Ctrl-C and its kin into a cancellation, so that a run cleans up after itself.
+
+use pgbase::{CancelToken, Error, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+/// A token that the first signal cancels. A second signal ends the process at once.
+pub fn cancel_on_signal() -> Result<CancelToken> {
+    let failed = |cause| Error::io("watch for signals", cause);
+    let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(failed)?;
+    let cancel = CancelToken::new();
+    let token = cancel.clone();
+    let watch = move || {
+        for signal in signals.forever() {
+            if token.is_cancelled() {
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+            token.cancel();
+        }
+    };
+    std::thread::Builder::new().name("signals".into()).spawn(watch).map_err(failed)?;
+    Ok(cancel)
+}

@@ -1,1 +1,0 @@
-//! The pgbase command: fast, checked PostgreSQL physical backups.

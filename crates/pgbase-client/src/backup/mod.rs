@@ -1,0 +1,166 @@
+//! `BASE_BACKUP` as a [`Source`].
+
+mod incremental;
+mod options;
+mod receive;
+
+use std::fmt;
+use std::io::Read;
+use std::path::PathBuf;
+
+use astreamer::Compression;
+use pgbase_core::{
+    Backup, BackupEnd, BackupInfo, BlackholeTarget, Context, Intake, Request, Result, Source,
+    WalDelivery,
+};
+
+pub use options::{Checkpoint, ServerTarget, WalMethod};
+
+use crate::{BackupWal, ClientError, Config, Connection, Mode};
+use incremental::PriorManifest;
+use options::Options;
+
+/// A running primary or standby, PostgreSQL 13 to 18, backed up over the replication protocol.
+///
+/// The defaults are `pg_basebackup`'s: a spread checkpoint, WAL streamed under a temporary slot, and
+/// page checksums verified by the server. Its failures are [`ClientError`]s.
+pub struct ServerSource {
+    config: Config,
+    options: Options,
+    prior_manifest: Option<PriorManifest>,
+    running: Option<Running>,
+}
+
+struct Running {
+    connection: Connection,
+    wal: Option<BackupWal>,
+    info: BackupInfo,
+}
+
+impl ServerSource {
+    /// A source for the server that `config` names. Does not connect yet.
+    pub fn new(config: Config) -> Self {
+        Self { config, options: Options::default(), prior_manifest: None, running: None }
+    }
+
+    /// Sets the text in `backup_label`: one line of at most 1024 bytes.
+    pub fn label(mut self, label: impl Into<Vec<u8>>) -> Self {
+        self.options.label = label.into();
+        self
+    }
+
+    /// Sets how fast the starting checkpoint is made.
+    pub fn checkpoint(mut self, checkpoint: Checkpoint) -> Self {
+        self.options.checkpoint = checkpoint;
+        self
+    }
+
+    /// Sets how the backup gets its WAL.
+    pub fn wal(mut self, method: WalMethod) -> Self {
+        self.options.wal = method;
+        self
+    }
+
+    /// Has the server compress the archives, which needs PostgreSQL 15. Streamed WAL is not covered.
+    pub fn server_compression(mut self, compression: Compression) -> Self {
+        self.options.compression = Some(compression);
+        self
+    }
+
+    /// Limits the rate of the archives to 32 to 1,048,576 KiB a second. Streamed WAL is not covered.
+    pub fn max_rate(mut self, kibibytes_per_second: u32) -> Self {
+        self.options.max_rate = Some(kibibytes_per_second);
+        self
+    }
+
+    /// Says whether the server first adds up its files, so that progress has a total. On by default.
+    pub fn estimate_size(mut self, estimate_size: bool) -> Self {
+        self.options.estimate_size = estimate_size;
+        self
+    }
+
+    /// Says whether the server verifies page checksums, and fails the backup for a bad one.
+    pub fn verify_page_checksums(mut self, verify: bool) -> Self {
+        self.options.verify_page_checksums = verify;
+        self
+    }
+
+    /// Sends only what changed since the backup whose manifest is at `path`. Needs PostgreSQL 17
+    /// with `summarize_wal` on.
+    pub fn incremental(self, path: impl Into<PathBuf>) -> Self {
+        Self { prior_manifest: Some(PriorManifest::File(path.into())), ..self }
+    }
+
+    /// The same as [`incremental`](Self::incremental), for a manifest that is not a local file.
+    pub fn incremental_from_reader(self, manifest: impl Read + Send + 'static) -> Self {
+        Self { prior_manifest: Some(PriorManifest::Reader(Box::new(manifest))), ..self }
+    }
+
+    /// A backup that the server keeps, which needs PostgreSQL 15 and a WAL method other than
+    /// streaming. No data arrives here, so none is checked and stages see nothing.
+    pub fn back_up_on_server(mut self, target: ServerTarget) -> Backup {
+        self.options.server_target = Some(target);
+        Backup::new(self, BlackholeTarget).unchecked()
+    }
+}
+
+impl Source for ServerSource {
+    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo> {
+        let options = &self.options;
+        options.validate()?;
+        let mut connection = Connection::open(&self.config, Mode::Replication, context)?;
+        options.validate_for(&connection)?;
+        let group_access = connection.has_group_access()?;
+        let segment_size = connection.wal_segment_size()?;
+        let system_identifier = connection.system_identifier()?;
+
+        let incremental = self.prior_manifest.is_some();
+        if let Some(manifest) = self.prior_manifest.take() {
+            manifest.upload(&mut connection, system_identifier)?;
+        }
+        let (wal, delivery) = match &options.wal {
+            // Before the checkpoint, so that there is no moment in which its WAL could be recycled.
+            WalMethod::Stream(streaming) => {
+                (Some(BackupWal::reserve(&connection, streaming)?), WalDelivery::Stream)
+            }
+            WalMethod::Fetch => (None, WalDelivery::Fetch),
+            WalMethod::None => (None, WalDelivery::None),
+        };
+
+        connection.send_command(&options.command(
+            request,
+            incremental,
+            connection.major_version(),
+        ))?;
+        let manifest = request.manifest().filter(|_| options.server_target.is_none());
+        let info = receive::read_start(&mut connection)?
+            .with_system_identifier(system_identifier)
+            .with_major_version(connection.major_version())
+            .with_wal(delivery, segment_size)
+            .with_group_access(group_access)
+            .with_codec(options.compression.as_ref().map(Compression::codec))
+            .with_manifest(manifest.map(|manifest| manifest.algorithm()));
+        self.running = Some(Running { connection, wal, info: info.clone() });
+        Ok(info)
+    }
+
+    fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
+        let Running { mut connection, wal, info } =
+            self.running.ok_or_else(|| ClientError::refused("the backup was not started"))?;
+        let sent_here = self.options.server_target.is_none();
+        let mut receive = || receive::read_body(&mut connection, &info, sent_here, intake);
+        match wal {
+            Some(wal) => wal.stream_beside(&info, intake, receive),
+            None => receive(),
+        }
+    }
+}
+
+impl fmt::Debug for ServerSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerSource")
+            .field("config", &self.config)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}

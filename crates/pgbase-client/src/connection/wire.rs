@@ -1,0 +1,197 @@
+//! Messages in and out, with notices, errors and cancellation handled in one place.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use pgbase_core::{Context, Error, Result};
+use pgwire_copy::{Event, Reader};
+
+use super::transport::Transport;
+use crate::error::from_wire;
+use crate::{ClientError, ServerError};
+
+/// Half of a typical second-level cache, so that the checksum and the copy find the bytes there.
+const RECEIVE_BUFFER: usize = 512 << 10;
+/// Waking once for this much, and not for each of the server's messages, saves most of the
+/// client's system time, and the server's cost of waking it.
+const BULK_GATHER: usize = 256 << 10;
+/// The only reported settings that are kept, so that a server cannot fill memory with others.
+const KEPT_PARAMETERS: [&str; 3] =
+    ["server_version", "in_hot_standby", "default_transaction_read_only"];
+
+/// A message that is not data.
+#[derive(Debug)]
+pub(crate) enum Reply {
+    CopyOut,
+    CopyIn,
+    CopyBoth,
+    CopyDone,
+    Other { tag: u8, body: Vec<u8> },
+}
+
+impl Reply {
+    pub fn from_event(event: Event<'_>) -> Result<Self> {
+        Ok(match event {
+            Event::CopyOut(_) => Self::CopyOut,
+            Event::CopyIn(_) => Self::CopyIn,
+            Event::CopyBoth(_) => Self::CopyBoth,
+            Event::Done => Self::CopyDone,
+            Event::Other { tag, body } => Self::Other { tag, body: body.into() },
+            _ => return Err(ClientError::protocol("unexpected COPY data")),
+        })
+    }
+
+    pub fn unexpected(&self, expected: &str) -> Error {
+        let found = match self {
+            Self::Other { tag, .. } => format!("message '{}'", tag.escape_ascii()),
+            copy => format!("{copy:?}"),
+        };
+        ClientError::protocol(format_args!("expected {expected}, but got {found}"))
+    }
+}
+
+pub(crate) struct Wire {
+    reader: Reader<Box<dyn Transport>>,
+    context: Context,
+    parameters: HashMap<&'static str, String>,
+    deadline: Option<Instant>,
+}
+
+impl Wire {
+    pub fn new(transport: Box<dyn Transport>, context: &Context) -> Self {
+        let reader = Reader::with_capacity(RECEIVE_BUFFER, transport);
+        Self { reader, context: context.clone(), parameters: HashMap::new(), deadline: None }
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.parameters.get(name).map(String::as_str)
+    }
+
+    /// After `deadline`, waiting fails as a lost connection.
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.deadline = deadline;
+    }
+
+    /// Trades latency for throughput. The end of a bulk transfer is noticed one tick late.
+    pub fn set_bulk(&mut self, bulk: bool) {
+        // Only a hint: where the system refuses it, reads are just smaller.
+        let _ = self.reader.get_mut().gather(if bulk { BULK_GATHER } else { 1 });
+    }
+
+    fn may_go_on(&self) -> Result<()> {
+        self.context.cancel_token().check()?;
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Err(ClientError::ConnectionLost(ErrorKind::TimedOut.into()).into());
+        }
+        Ok(())
+    }
+
+    pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let written = self.patiently(|transport| match transport.write(bytes) {
+                Ok(0) => Err(ErrorKind::WriteZero.into()),
+                outcome => outcome,
+            })?;
+            bytes = &bytes[written..];
+        }
+        self.patiently(|transport| transport.flush())
+    }
+
+    fn patiently<T>(
+        &mut self,
+        mut call: impl FnMut(&mut dyn Transport) -> io::Result<T>,
+    ) -> Result<T> {
+        use ErrorKind::{Interrupted, TimedOut, WouldBlock};
+        loop {
+            match call(&mut **self.reader.get_mut()) {
+                Ok(value) => return Ok(value),
+                Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {
+                    self.may_go_on()?
+                }
+                Err(error) => {
+                    return Err(self
+                        .last_words()
+                        .unwrap_or(ClientError::ConnectionLost(error).into()));
+                }
+            }
+        }
+    }
+
+    /// The error that a server sent before it hung up, which says more than a broken pipe.
+    fn last_words(&mut self) -> Option<Error> {
+        let error = self.poll(|_| Ok(ControlFlow::<()>::Continue(()))).err()?;
+        matches!(error.downcast_ref(), Some(ClientError::Server(_))).then_some(error)
+    }
+
+    /// Gives `handle` the events that have arrived, reading once if there are none. Returns `None`
+    /// when they run out, or after a tick of silence.
+    pub fn poll<T>(
+        &mut self,
+        mut handle: impl FnMut(Event<'_>) -> Result<ControlFlow<T>>,
+    ) -> Result<Option<T>> {
+        let mut idle = true;
+        for attempt in 0..2 {
+            while let Some(event) = self.reader.buffered_event().map_err(from_wire)? {
+                idle = false;
+                match event {
+                    Event::Error(fields) => {
+                        return Err(ClientError::Server(ServerError::new(&fields)).into());
+                    }
+                    Event::Notice(fields) => {
+                        self.context.emit(pgbase_core::Event::Notice(&fields.to_string()))
+                    }
+                    Event::Parameter { name, value } => {
+                        if let Some(name) =
+                            KEPT_PARAMETERS.iter().find(|kept| kept.as_bytes() == name)
+                        {
+                            self.parameters
+                                .insert(name, String::from_utf8_lossy(value).into_owned());
+                        }
+                    }
+                    event => {
+                        if let ControlFlow::Break(value) = handle(event)? {
+                            return Ok(Some(value));
+                        }
+                    }
+                }
+            }
+            if !idle || attempt > 0 {
+                break;
+            }
+            self.may_go_on()?;
+            match self.reader.fill() {
+                Err(error) if !error.is_timeout() => return Err(from_wire(error)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives `handle` events until it breaks.
+    pub fn receive<T>(
+        &mut self,
+        mut handle: impl FnMut(Event<'_>) -> Result<ControlFlow<T>>,
+    ) -> Result<T> {
+        loop {
+            if let Some(value) = self.poll(&mut handle)? {
+                return Ok(value);
+            }
+        }
+    }
+
+    pub fn reply(&mut self) -> Result<Reply> {
+        self.receive(|event| Reply::from_event(event).map(ControlFlow::Break))
+    }
+
+    /// Tells the server that the session is over, if that can be done at once.
+    pub fn say_goodbye(&mut self) {
+        let transport = self.reader.get_mut();
+        let _ = transport.write(b"X\0\0\0\x04").and_then(|_| transport.flush());
+    }
+}

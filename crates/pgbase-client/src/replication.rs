@@ -1,0 +1,88 @@
+//! The small commands of the replication protocol.
+
+use std::ops::RangeInclusive;
+
+use pgbase_core::Result;
+use pgbase_format::WalSegmentSize;
+
+use crate::{ClientError, Connection};
+
+/// A newer server may have changed its formats, and a backup that cannot be checked is not taken.
+const SUPPORTED_VERSIONS: RangeInclusive<u32> = 13..=18;
+const SLOT_NAME_LIMIT: usize = 63;
+
+impl Connection {
+    pub(crate) fn require_supported_version(&self) -> Result<()> {
+        let (major, (oldest, newest)) = (self.major_version(), SUPPORTED_VERSIONS.into_inner());
+        if SUPPORTED_VERSIONS.contains(&major) {
+            return Ok(());
+        }
+        Err(ClientError::refused(format_args!(
+            "the server is PostgreSQL {major}; only versions {oldest} to {newest} are supported"
+        )))
+    }
+
+    pub(crate) fn require_version(&self, major: u32, feature: &str, instead: &str) -> Result<()> {
+        if self.major_version() >= major {
+            return Ok(());
+        }
+        Err(ClientError::refused(format_args!(
+            "{feature} needs PostgreSQL {major} or later, but the server is {}; {instead}",
+            self.major_version()
+        )))
+    }
+
+    pub(crate) fn system_identifier(&mut self) -> Result<u64> {
+        self.query_one("IDENTIFY_SYSTEM")?.get(0)
+    }
+
+    pub(crate) fn show(&mut self, setting: &'static str) -> Result<String> {
+        self.query_one(format!("SHOW {setting}"))?.get(0)
+    }
+
+    pub(crate) fn wal_segment_size(&mut self) -> Result<WalSegmentSize> {
+        let shown = self.show("wal_segment_size")?;
+        let bytes = [("MB", 20), ("GB", 30)].into_iter().find_map(|(unit, shift)| {
+            Some(u64::from(shown.strip_suffix(unit)?.parse::<u32>().ok()?) << shift)
+        });
+        bytes.and_then(|bytes| WalSegmentSize::new(bytes).ok()).ok_or_else(|| {
+            ClientError::protocol(format_args!("invalid WAL segment size {shown:?}"))
+        })
+    }
+
+    pub(crate) fn has_group_access(&mut self) -> Result<bool> {
+        let shown = self.show("data_directory_mode")?;
+        let mode = u32::from_str_radix(&shown, 8).map_err(|_| {
+            ClientError::protocol(format_args!("invalid data directory mode {shown:?}"))
+        })?;
+        Ok(mode & 0o750 == 0o750)
+    }
+
+    /// Creates a physical slot that holds WAL from the last checkpoint on.
+    pub(crate) fn create_slot(&mut self, name: &str, temporary: bool) -> Result<()> {
+        let lifetime = if temporary { " TEMPORARY" } else { "" };
+        let name = quote_slot(name)?;
+        self.query(format!("CREATE_REPLICATION_SLOT {name}{lifetime} PHYSICAL RESERVE_WAL"))
+            .map(drop)
+    }
+
+    pub(crate) fn drop_slot(&mut self, name: &str) -> Result<()> {
+        self.query(format!("DROP_REPLICATION_SLOT {}", quote_slot(name)?)).map(drop)
+    }
+
+    pub(crate) fn timeline_history(&mut self, timeline: u32) -> Result<Vec<u8>> {
+        let row = self.query_one(format!("TIMELINE_HISTORY {timeline}"))?;
+        Ok(row.bytes(1).ok_or_else(|| ClientError::protocol("no timeline history"))?.to_vec())
+    }
+}
+
+/// `name` as a command needs it. Fails for a name that no slot can have.
+pub(crate) fn quote_slot(name: &str) -> Result<String> {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
+    if (1..=SLOT_NAME_LIMIT).contains(&name.len()) && name.bytes().all(allowed) {
+        return Ok(format!("\"{name}\""));
+    }
+    Err(ClientError::refused(format_args!(
+        "invalid replication slot name {name:?}: use 1 to {SLOT_NAME_LIMIT} lower-case letters, digits and underscores"
+    )))
+}

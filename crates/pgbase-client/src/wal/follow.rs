@@ -1,0 +1,219 @@
+//! Follows a server's WAL across timelines on one connection, and keeps that connection alive.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use pgbase_core::Result;
+use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
+use pgwire_copy::wal::{Decoder, Message, Status};
+use pgwire_copy::{Event, encode};
+
+use crate::connection::{Reply, only_row};
+use crate::error::from_wire;
+use crate::replication::quote_slot;
+use crate::{ClientError, Connection};
+
+/// While the consumer is full the server's requests for a status go unread, so one is sent this
+/// often, which is within any practical `wal_sender_timeout`.
+const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
+const STALLED_RETRY: Duration = Duration::from_millis(2);
+
+/// A point in a server's history. Later timelines compare as greater.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Position {
+    pub timeline: u32,
+    pub lsn: Lsn,
+}
+
+impl Position {
+    pub fn segment_start(timeline: u32, lsn: Lsn, size: WalSegmentSize) -> Self {
+        Self { timeline, lsn: WalSegment::containing(timeline, lsn, size).start() }
+    }
+}
+
+/// WAL comes without gaps, and each timeline begins with its history and at a segment's start.
+#[derive(Debug)]
+pub(crate) enum Item {
+    History { timeline: u32, contents: Vec<u8> },
+    Wal { start: Position, bytes: Vec<u8> },
+}
+
+/// Takes what a [`Follower`] receives. No method may block.
+pub(crate) trait Consumer {
+    /// Takes `item`, or gives it back if there is no room yet.
+    fn offer(&mut self, item: Item) -> Result<Option<Item>>;
+    /// The position that the server is told is flushed, or zero.
+    fn flushed(&self) -> Lsn;
+    /// Whether the stream can end, now that all before `next` was taken.
+    fn has_enough(&self, next: Position) -> bool;
+}
+
+/// Remembers its place, so that it can go on over a new connection.
+pub(crate) struct Follower<C> {
+    consumer: C,
+    segment_size: WalSegmentSize,
+    status_interval: Option<Duration>,
+    next: Position,
+    /// The newest timeline whose history the consumer has. The first timeline has none.
+    history_through: u32,
+    last_status: Instant,
+}
+
+/// Why a copy ended.
+enum Ending {
+    Enough,
+    EndOfTimeline,
+}
+
+impl<C: Consumer> Follower<C> {
+    pub fn new(
+        consumer: C,
+        start: Position,
+        segment_size: WalSegmentSize,
+        status_interval: Option<Duration>,
+    ) -> Self {
+        Self {
+            consumer,
+            segment_size,
+            status_interval,
+            next: start,
+            history_through: 1,
+            last_status: Instant::now(),
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        self.next
+    }
+
+    /// Streams until the consumer has enough. The connection is then still in its copy.
+    pub fn follow(&mut self, connection: &mut Connection, slot: Option<&str>) -> Result<()> {
+        let slot = slot
+            .map(quote_slot)
+            .transpose()?
+            .map(|name| format!("SLOT {name} "))
+            .unwrap_or_default();
+        loop {
+            let Position { timeline, lsn } = self.next;
+            if timeline > self.history_through {
+                let mut history = Some(Item::History {
+                    timeline,
+                    contents: connection.timeline_history(timeline)?,
+                });
+                while let Some(item) = history {
+                    history = self.offer(connection, item)?;
+                }
+                self.history_through = timeline;
+            }
+            connection.send_command(
+                format!("START_REPLICATION {slot}{lsn} TIMELINE {timeline}").as_bytes(),
+            )?;
+            match connection.wire.reply()? {
+                Reply::CopyBoth => match self.copy(connection)? {
+                    Ending::Enough => return Ok(()),
+                    Ending::EndOfTimeline => send_done(connection)?,
+                },
+                // Asked to start right at a timeline's end, the server just names the next one.
+                Reply::Other { tag: b'T', .. } => {}
+                reply => return Err(reply.unexpected("the start of the WAL stream")),
+            }
+            let switch = only_row(connection.rows_until(b'Z')?)?;
+            let (next_timeline, switch_point): (u32, Lsn) = (switch.get(0)?, switch.get(1)?);
+            if next_timeline <= timeline || switch_point > self.next.lsn {
+                return Err(ClientError::protocol(format_args!(
+                    "timeline {next_timeline} at {switch_point} cannot follow timeline {timeline} at {}",
+                    self.next.lsn
+                )));
+            }
+            self.next = Position::segment_start(next_timeline, switch_point, self.segment_size);
+        }
+    }
+
+    /// Ends the copy that [`follow`](Self::follow) left open.
+    pub fn stop(&mut self, connection: &mut Connection) -> Result<()> {
+        self.send_status(connection)?;
+        send_done(connection)?;
+        connection.skip_rest_of_command()
+    }
+
+    fn copy(&mut self, connection: &mut Connection) -> Result<Ending> {
+        let mut decoder = Decoder::new();
+        self.send_status(connection)?;
+        while !self.consumer.has_enough(self.next) {
+            let mut batch = Vec::new();
+            let mut status_wanted = false;
+            let ended = connection.wire.poll(|event| {
+                let chunk = match event {
+                    Event::Data(chunk) => chunk,
+                    Event::Done => return Ok(ControlFlow::Break(())),
+                    Event::Other { tag: b'C', .. } => {
+                        let cause = std::io::Error::other("the server is shutting down");
+                        return Err(ClientError::ConnectionLost(cause).into());
+                    }
+                    event => return Err(Reply::from_event(event)?.unexpected("WAL")),
+                };
+                match decoder.decode(chunk).map_err(from_wire)? {
+                    Some(Message::Data { start, bytes, .. }) => {
+                        let expected = Lsn(self.next.lsn.0.wrapping_add(batch.len() as u64));
+                        if start != expected.0 || start.checked_add(bytes.len() as u64).is_none() {
+                            let problem =
+                                format_args!("WAL from {} came in place of {expected}", Lsn(start));
+                            return Err(ClientError::protocol(problem));
+                        }
+                        batch.extend_from_slice(bytes);
+                    }
+                    Some(Message::Keepalive { reply_requested, .. }) => {
+                        status_wanted |= reply_requested
+                    }
+                    _ => {}
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+            self.deliver(connection, batch)?;
+            if ended.is_some() {
+                return Ok(Ending::EndOfTimeline);
+            }
+            if status_wanted
+                || self.status_interval.is_some_and(|every| self.last_status.elapsed() >= every)
+            {
+                self.send_status(connection)?;
+            }
+        }
+        Ok(Ending::Enough)
+    }
+
+    fn deliver(&mut self, connection: &mut Connection, bytes: Vec<u8>) -> Result<()> {
+        let length = bytes.len() as u64;
+        let mut waiting = (length > 0).then_some(Item::Wal { start: self.next, bytes });
+        while let Some(item) = waiting {
+            waiting = self.offer(connection, item)?;
+            if waiting.is_some() && self.last_status.elapsed() >= STALLED_STATUS_INTERVAL {
+                self.send_status(connection)?;
+            }
+        }
+        self.next.lsn.0 += length;
+        Ok(())
+    }
+
+    /// Offers `item` once, and pauses if it comes back.
+    fn offer(&mut self, connection: &Connection, item: Item) -> Result<Option<Item>> {
+        let refused = self.consumer.offer(item)?;
+        if refused.is_some() {
+            connection.wire.context().cancel_token().sleep(STALLED_RETRY)?;
+        }
+        Ok(refused)
+    }
+
+    fn send_status(&mut self, connection: &mut Connection) -> Result<()> {
+        let mut message = Vec::new();
+        Status::new(self.next.lsn.0, self.consumer.flushed().0, 0).encode(&mut message);
+        self.last_status = Instant::now();
+        connection.wire.send(&message)
+    }
+}
+
+fn send_done(connection: &mut Connection) -> Result<()> {
+    let mut message = Vec::new();
+    encode::done(&mut message);
+    connection.wire.send(&message)
+}

@@ -1,0 +1,55 @@
+//! Streaming WAL from a server.
+
+mod backup;
+mod follow;
+mod segments;
+
+use std::time::Duration;
+
+pub use backup::BackupWal;
+
+/// The replication slot that keeps the server from removing WAL before it is streamed.
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Slot {
+    /// One that lasts as long as the backup.
+    #[default]
+    Temporary,
+    /// This existing slot.
+    Existing(String),
+    /// A permanent slot of this name, which is created first and stays even if the backup fails.
+    Create(String),
+    /// None, so that a busy server may remove WAL too early and fail the backup.
+    None,
+}
+
+/// How WAL is streamed beside a backup.
+#[derive(Debug, Clone)]
+pub struct WalStreaming {
+    slot: Slot,
+    status_interval: Option<Duration>,
+}
+
+impl Default for WalStreaming {
+    fn default() -> Self {
+        Self { slot: Slot::Temporary, status_interval: Some(Duration::from_secs(10)) }
+    }
+}
+
+impl WalStreaming {
+    /// A temporary slot, and a status message every ten seconds.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the slot.
+    pub fn slot(self, slot: Slot) -> Self {
+        Self { slot, ..self }
+    }
+
+    /// Sets the time between status messages. With `None`, they are sent only as needed to keep
+    /// the connection.
+    pub fn status_interval(self, status_interval: Option<Duration>) -> Self {
+        Self { status_interval, ..self }
+    }
+}

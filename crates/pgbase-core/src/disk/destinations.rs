@@ -1,0 +1,170 @@
+//! The directories of one run: reserved together, and committed or removed together.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use astreamer::{ByteSink, Error, OpenWriter, Result, SyncMethod};
+use dio_writer::Ring;
+
+use super::claim::Claim;
+use super::{DiskOptions, absolute};
+use crate::{Context, Receipt, TargetError, lock, names};
+
+/// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
+///
+/// Each must be absent or empty, and is locked against other runs. All methods block.
+#[derive(Debug)]
+pub struct Destinations {
+    options: DiskOptions,
+    context: Context,
+    ring: Ring,
+    /// The root comes first.
+    claims: Vec<Claim>,
+    /// Files below the root that get their final names at commit, in this order.
+    withheld: Mutex<Vec<String>>,
+}
+
+impl Destinations {
+    /// Reserves `root`, creating it and its parents if need be.
+    ///
+    /// Fails with a [`TargetError`] if it is not empty, and then leaves nothing behind.
+    pub fn claim(root: &Path, options: &DiskOptions, context: &Context) -> Result<Self> {
+        Ok(Self {
+            options: options.clone(),
+            context: context.clone(),
+            ring: options.ring(context.cancel_token())?,
+            claims: vec![Claim::take(&absolute(root)?)?],
+            withheld: Mutex::default(),
+        })
+    }
+
+    /// Reserves one more directory in the same way, and returns its absolute path.
+    pub fn claim_another(&mut self, path: &Path) -> Result<PathBuf> {
+        let path = absolute(path)?;
+        if let Ok(real) = path.canonicalize()
+            && self
+                .claims
+                .iter()
+                .any(|claim| claim.path().canonicalize().is_ok_and(|it| it == real))
+        {
+            return Err(TargetError::SharedDestination { path }.into());
+        }
+        self.claims.push(Claim::take(&path)?);
+        self.claims[0].mention(&path)?;
+        Ok(path)
+    }
+
+    /// The absolute path of the first directory.
+    pub fn root(&self) -> &Path {
+        self.claims[0].path()
+    }
+
+    /// The ring through which files must be written. It syncs them as they are closed, if the
+    /// options ask for that.
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// Notes that the run is about to create `relative` in the reserved `directory`. A clean-up
+    /// removes only what was noted, with all below it.
+    pub fn own(&self, directory: &Path, relative: &Path) {
+        if let Some(claim) = self.claims.iter().find(|claim| claim.path() == directory) {
+            claim.own(relative);
+        }
+    }
+
+    /// Gives `mode` to the directories that were created for the run.
+    pub fn set_mode(&self, mode: u32) -> Result<()> {
+        self.claims.iter().try_for_each(|claim| claim.set_mode_of_created(mode))
+    }
+
+    /// Does as [`set_mode`](Self::set_mode), and makes directories that existed no more open than
+    /// `mode`, as a server demands. If they belong to someone else, that is a warning.
+    pub fn set_cluster_mode(&self, mode: u32) -> Result<()> {
+        self.set_mode(mode)?;
+        let failures = self.claims.iter().filter_map(|claim| claim.tighten(mode).err());
+        failures.for_each(|error| self.context.warn(error));
+        Ok(())
+    }
+
+    /// Notes that `name` below the root is written under the returned name until commit.
+    pub fn withhold(&self, name: &str) -> String {
+        let temporary = names::unfinished(name);
+        self.claims[0].own(Path::new(&temporary));
+        lock(&self.withheld).push(name.into());
+        temporary
+    }
+
+    /// Creates a file below the root that gets `name` only at commit.
+    pub fn create_withheld(
+        &self,
+        name: &str,
+        mode: u32,
+        size: Option<u64>,
+    ) -> Result<Box<dyn ByteSink>> {
+        let path = self.root().join(self.withhold(name));
+        let file = File::options().write(true).create_new(true).mode(mode).open(&path);
+        let file = file
+            .and_then(|file| file.set_permissions(Permissions::from_mode(mode)).map(|()| file))
+            .map_err(|cause| Error::file("create", &path, cause))?;
+        self.ring.open(file, &path, size)
+    }
+
+    /// Makes everything durable, then gives the withheld files their names, and makes those durable.
+    ///
+    /// Cancelling has no effect once the first name is given. After an error, call
+    /// [`abort`](Self::abort).
+    pub fn commit(&mut self) -> Result<Receipt> {
+        self.ring.drain()?;
+        let cancel = self.context.cancel_token().clone();
+        for claim in &self.claims {
+            match self.options.sync {
+                Some(SyncMethod::Fsync) => astreamer::sync_directories(claim.path(), &cancel)?,
+                Some(method) => astreamer::sync_tree(claim.path(), method, &cancel)?,
+                None => {}
+            }
+        }
+        self.sync_each(self.claims.iter().flat_map(Claim::parents).map(PathBuf::from).collect())?;
+        cancel.check()?;
+
+        let mut changed: BTreeSet<PathBuf> =
+            self.claims.iter().map(|claim| claim.path().into()).collect();
+        for name in lock(&self.withheld).iter() {
+            let (from, to) = (self.root().join(names::unfinished(name)), self.root().join(name));
+            self.claims[0].own(Path::new(name));
+            fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
+            changed.extend(to.parent().map(PathBuf::from));
+        }
+        self.claims.iter_mut().rev().try_for_each(Claim::unlock)?;
+        self.sync_each(changed)?;
+
+        Ok(self.options.receipt(&self.ring))
+    }
+
+    fn sync_each(&self, directories: BTreeSet<PathBuf>) -> Result<()> {
+        match self.options.sync {
+            Some(_) => directories.iter().try_for_each(astreamer::sync_path),
+            None => Ok(()),
+        }
+    }
+
+    /// Removes what the run created, unless the options say to keep it.
+    pub fn abort(mut self) -> Result<()> {
+        // A commit that failed part-way must not leave what looks like a backup.
+        for name in lock(&self.withheld).iter().rev() {
+            let _absent_as_a_rule =
+                fs::rename(self.root().join(name), self.root().join(names::unfinished(name)));
+        }
+        if self.options.keep_on_failure {
+            let root = self.root();
+            self.context.warn(format_args!("the unfinished output in {root:?} is kept, as asked"));
+            return Ok(());
+        }
+        drop(self.ring);
+        let removals: Vec<_> = self.claims.iter_mut().rev().map(Claim::remove).collect();
+        removals.into_iter().collect()
+    }
+}

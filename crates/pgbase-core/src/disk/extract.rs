@@ -1,0 +1,166 @@
+//! Unpacks one tar archive, durably or not at all.
+
+use std::collections::HashSet;
+use std::fs::{self, DirBuilder, File};
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use astreamer::{Error, Extractor, Member, MemberSink, Result, SyncMethod, TarParser};
+
+use super::claim::remove_entry;
+use super::{DiskOptions, absolute};
+use crate::{Context, Receipt, lock, names};
+
+/// The topmost paths that did not exist before the run.
+type Created = Arc<Mutex<HashSet<PathBuf>>>;
+
+/// Unpacks a tar archive into `directory`, finding its compression from its content. Blocks.
+///
+/// The directory is created if need be and may hold other files, but none is replaced and nothing is
+/// written outside it. `global/pg_control` gets its name last, so that half a cluster cannot boot.
+/// After a failure, what was created is removed.
+pub fn extract(
+    archive: impl Read,
+    directory: &Path,
+    options: &DiskOptions,
+    context: &Context,
+) -> Result<Receipt> {
+    let root = absolute(directory)?;
+    let created = Created::default();
+    lock(&created).extend(
+        root.ancestors()
+            .take_while(|path| path.symlink_metadata().is_err())
+            .last()
+            .map(PathBuf::from),
+    );
+    let outcome = unpack(archive, &root, &created, options, context);
+    if outcome.is_err() && !options.keep_on_failure {
+        lock(&created)
+            .iter()
+            .filter_map(|path| remove_entry(path).err())
+            .for_each(|error| context.warn(error));
+    }
+    outcome
+}
+
+fn unpack(
+    archive: impl Read,
+    root: &Path,
+    created: &Created,
+    options: &DiskOptions,
+    context: &Context,
+) -> Result<Receipt> {
+    let cancel = context.cancel_token();
+    let ring = options.ring(cancel)?;
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(root);
+    made.map_err(|cause| Error::file("create directory", root, cause))?;
+    let extractor = Extractor::new(root, Arc::new(ring.clone()))?.preserve_mtime(true);
+    let has_control_file = Arc::new(Mutex::new(false));
+    let tracker = Tracker {
+        root: root.into(),
+        created: Arc::clone(created),
+        has_control_file: Arc::clone(&has_control_file),
+        context: context.clone(),
+        extractor,
+    };
+    let mut chain = astreamer::decompress_any(Box::new(TarParser::new(Box::new(tracker))));
+    astreamer::pump(archive, &mut *chain, cancel)?;
+    chain.finish()?;
+    ring.drain()?;
+
+    if options.sync == Some(SyncMethod::Fsync) {
+        let created = lock(created);
+        let is_directory = |path: &&PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        created
+            .iter()
+            .filter(is_directory)
+            .try_for_each(|path| astreamer::sync_directories(path, cancel))?;
+        let parents: HashSet<_> = created.iter().filter_map(|path| path.parent()).collect();
+        parents.into_iter().try_for_each(astreamer::sync_path)?;
+    } else if let Some(method) = options.sync {
+        astreamer::sync_tree(root, method, cancel)?;
+    }
+    cancel.check()?;
+    if *lock(&has_control_file) {
+        let (from, to) =
+            (root.join(names::unfinished(names::CONTROL_FILE)), root.join(names::CONTROL_FILE));
+        fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
+        lock(created).insert(to.clone());
+        to.parent().filter(|_| options.sync.is_some()).map_or(Ok(()), astreamer::sync_path)?;
+    }
+    Ok(options.receipt(&ring))
+}
+
+struct Tracker {
+    root: PathBuf,
+    created: Created,
+    has_control_file: Arc<Mutex<bool>>,
+    context: Context,
+    extractor: Extractor,
+}
+
+impl Tracker {
+    /// Notes the first part of `member` that does not exist yet, without following a link.
+    fn note_new(&self, member: &Path) {
+        let mut created = lock(&self.created);
+        let mut path = self.root.clone();
+        if path.ancestors().any(|above| created.contains(above)) {
+            return;
+        }
+        for component in member.components() {
+            let Component::Normal(name) = component else { return };
+            path.push(name);
+            if created.contains(&path) {
+                return;
+            }
+            match path.symlink_metadata() {
+                Ok(metadata) if metadata.is_dir() => {}
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    created.insert(path);
+                    return;
+                }
+                _ => return,
+            }
+        }
+    }
+}
+
+impl MemberSink for Tracker {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        if member.path() == names::TABLESPACE_MAP.as_bytes() && member.size() > 0 {
+            self.context.warn(
+                "the archive has a tablespace_map: a server started here will use the source's tablespace \
+                 directories unless you edit that file",
+            );
+        }
+        if member.path() != names::CONTROL_FILE.as_bytes() {
+            self.note_new(member.as_path());
+            return self.extractor.begin(member);
+        }
+        let control_file = self.root.join(names::CONTROL_FILE);
+        if control_file.symlink_metadata().is_ok() {
+            return Err(Error::file("create", control_file, std::io::ErrorKind::AlreadyExists));
+        }
+        *lock(&self.has_control_file) = true;
+        self.begin(&member.clone().with_path(names::unfinished(names::CONTROL_FILE)))
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extractor.data(bytes)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.extractor.data_from(file, range)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.extractor.end()
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Box::new(self.extractor).finish()
+    }
+}

@@ -1,0 +1,276 @@
+//! Assembles the chain for each archive that a source begins.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use astreamer::{Blackhole, ByteSink, Filter, Flush, Member, MemberSink, Result, TarParser, Tee};
+use pgbase_format::manifest::ChecksumAlgorithm;
+
+use super::Settings;
+use super::manifest::ManifestKeeper;
+use super::meter::{Meter, Totals};
+use super::wal::WalAudit;
+use crate::{
+    Archive, BackupEnd, BackupInfo, CheckError, Checked, Context, Event, Layout, Target,
+    WalDelivery, lock, names,
+};
+
+/// Where a stage is about to be placed.
+#[derive(Debug)]
+pub struct StageContext<'a> {
+    archive: Archive,
+    info: &'a BackupInfo,
+    context: &'a Context,
+}
+
+impl StageContext<'_> {
+    /// The archive whose members the stage will see.
+    pub fn archive(&self) -> Archive {
+        self.archive
+    }
+
+    /// What the source said about the backup.
+    pub fn info(&self) -> &BackupInfo {
+        self.info
+    }
+
+    /// The backup's cancel token and observer.
+    pub fn context(&self) -> &Context {
+        self.context
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum ArchiveState {
+    Announced,
+    Open,
+    Finished,
+}
+
+type ArchiveStates = Arc<Mutex<HashMap<Archive, ArchiveState>>>;
+
+/// What the checks before commit covered.
+pub(super) struct Verdict {
+    pub files: Checked,
+    pub wal: bool,
+}
+
+/// The driver's side of a [`Source`](crate::Source): it gives out the sinks that take a backup.
+///
+/// Several threads may use it at once. Each archive is begun once, as bytes or as members.
+pub struct Intake<'a> {
+    info: &'a BackupInfo,
+    target: &'a dyn Target,
+    settings: &'a Settings,
+    archives: ArchiveStates,
+    meter: Arc<Meter>,
+    manifest: ManifestKeeper,
+    wal: Option<WalAudit>,
+}
+
+impl<'a> Intake<'a> {
+    pub(super) fn new(
+        info: &'a BackupInfo,
+        target: &'a dyn Target,
+        settings: &'a Settings,
+    ) -> Self {
+        let archives = info.archives().map(|archive| (archive, ArchiveState::Announced)).collect();
+        Self {
+            info,
+            target,
+            settings,
+            archives: Arc::new(Mutex::new(archives)),
+            meter: Meter::new(settings.context.clone(), info.estimated_bytes()),
+            manifest: ManifestKeeper::new(info, settings),
+            wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
+        }
+    }
+
+    /// The backup's cancel token and observer. A source with several threads cancels the token
+    /// when one fails, and returns that first error.
+    pub fn context(&self) -> &Context {
+        &self.settings.context
+    }
+
+    /// Begins `archive` as a tar stream, compressed as [`BackupInfo::codec`] says unless it is the
+    /// WAL's. Fails if it was not announced, or if a stage or the target fails.
+    pub fn tar(&self, archive: Archive) -> Result<Box<dyn ByteSink>> {
+        self.open(archive)?;
+        let codec = self.info.codec().filter(|_| archive != Archive::Wal);
+        let unpack = |members| -> Result<Box<dyn ByteSink>> {
+            let parser = Box::new(TarParser::new(members));
+            match codec {
+                Some(codec) => astreamer::decompress(codec, parser),
+                None => Ok(parser),
+            }
+        };
+        let untouched = self.settings.stages.is_empty() && self.target.layout() == Layout::Tar;
+        let raw = if untouched { self.target.raw(&archive, codec)? } else { None };
+        let chain = match raw {
+            None => unpack(self.chain(archive, self.target.members(&archive)?)?)?,
+            Some(raw) if codec.is_some() && !self.manifest.needs_files() && self.wal.is_none() => {
+                raw
+            }
+            // The stored bytes are the source's; a decoded copy is checked beside them.
+            Some(raw) => {
+                Box::new(Tee::new(unpack(self.chain(archive, Box::new(Blackhole))?)?, raw))
+            }
+        };
+        Ok(Box::new(self.track(archive, chain)))
+    }
+
+    /// Begins `archive` as members. Fails if it was not announced, or if a stage or the target fails.
+    pub fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
+        self.open(archive)?;
+        let chain = self.chain(archive, self.target.members(&archive)?)?;
+        Ok(Box::new(self.track(archive, chain)))
+    }
+
+    /// Begins the source's manifest, which may come before, between or after the archives.
+    pub fn manifest(&self) -> Box<dyn ByteSink> {
+        self.manifest.receive()
+    }
+
+    /// Reports the bytes sent so far, before compression and without streamed WAL. Only archives
+    /// that the driver does not open need this.
+    pub fn progress(&self, bytes: u64) {
+        self.meter.source_reports(bytes);
+    }
+
+    /// Says that `archive` went elsewhere, as it does when a server writes its own backup.
+    ///
+    /// Fails unless the target keeps nothing, so that no target commits part of a backup.
+    pub fn sent_elsewhere(&self, archive: Archive) -> Result<()> {
+        if self.target.keeps_data() {
+            return Err(CheckError::UnfinishedArchive(archive).into());
+        }
+        self.open(archive)?;
+        lock(&self.archives).insert(archive, ArchiveState::Finished);
+        Ok(())
+    }
+
+    fn open(&self, archive: Archive) -> Result<()> {
+        match lock(&self.archives).get_mut(&archive) {
+            Some(state @ ArchiveState::Announced) => *state = ArchiveState::Open,
+            _ => return Err(CheckError::UnexpectedArchive(archive).into()),
+        }
+        self.context().emit(Event::Archive(&archive));
+        Ok(())
+    }
+
+    fn track<S: ?Sized>(&self, archive: Archive, chain: Box<S>) -> Tracked<S> {
+        Tracked { archive, archives: Arc::clone(&self.archives), chain }
+    }
+
+    /// Builds, from its end: meter, WAL check, digests, the user's stages, digests again, `last`.
+    fn chain(&self, archive: Archive, last: Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> {
+        let mut chain = self.manifest.record_stored(archive, last);
+        if archive == Archive::Base && self.target.layout() == Layout::Plain {
+            // A server rebuilds its links from the map, and so would write into the source's tablespaces.
+            let dropped = self.manifest.dropped_map_flag();
+            let keep = move |member: &Member| {
+                let is_map = member.path() == names::TABLESPACE_MAP.as_bytes();
+                if is_map {
+                    dropped.get_or_init(|| ());
+                }
+                !is_map
+            };
+            chain = Box::new(Filter::new(keep, chain));
+        }
+        let place = StageContext { archive, info: self.info, context: self.context() };
+        for factory in self.settings.stages.iter().rev() {
+            chain = factory(&place, chain)?;
+        }
+        chain = self.manifest.record_received(archive, chain);
+        if let Some(wal) = &self.wal {
+            chain = wal.watch(archive, chain);
+        }
+        Ok(self.meter.watch(archive, chain))
+    }
+
+    /// Makes sure that the source finished every archive.
+    pub(super) fn close(&self) -> Result<Totals> {
+        let states = lock(&self.archives).clone();
+        match self.info.archives().find(|archive| states[archive] != ArchiveState::Finished) {
+            Some(archive) => Err(CheckError::UnfinishedArchive(archive).into()),
+            None => Ok(self.meter.close()),
+        }
+    }
+
+    /// Checks files and WAL, and only then gives the target its manifest.
+    pub(super) fn settle(&self, end: &BackupEnd) -> Result<Verdict> {
+        let manifest = self.manifest.check(self.info, end)?;
+        if let Some(wal) = &self.wal {
+            wal.require(manifest.wal_ranges())?;
+        }
+        if let Some(options) = &self.settings.manifest {
+            self.manifest.store(manifest, options, self.target)?;
+        }
+        let files = match self.info.manifest().filter(|_| self.settings.check) {
+            None => Checked::Unchecked,
+            Some(ChecksumAlgorithm::None) => Checked::Sizes,
+            Some(_) => Checked::Checksums,
+        };
+        Ok(Verdict { files, wal: self.wal.is_some() })
+    }
+}
+
+impl fmt::Debug for Intake<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Intake").field("info", self.info).finish_non_exhaustive()
+    }
+}
+
+/// The head of a chain, which notes that the whole chain finished.
+struct Tracked<S: ?Sized> {
+    archive: Archive,
+    archives: ArchiveStates,
+    chain: Box<S>,
+}
+
+impl<S: ?Sized> Tracked<S> {
+    fn finish_with(self, finish: impl FnOnce(Box<S>) -> Result<()>) -> Result<()> {
+        finish(self.chain)?;
+        lock(&self.archives).insert(self.archive, ArchiveState::Finished);
+        Ok(())
+    }
+}
+
+impl ByteSink for Tracked<dyn ByteSink> {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.chain.write(bytes)
+    }
+
+    fn flush(&mut self, how: Flush) -> Result<()> {
+        self.chain.flush(how)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.finish_with(ByteSink::finish)
+    }
+}
+
+impl MemberSink for Tracked<dyn MemberSink> {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.chain.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.chain.data(bytes)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.chain.data_from(file, range)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.chain.end()
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.finish_with(MemberSink::finish)
+    }
+}

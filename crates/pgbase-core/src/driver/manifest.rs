@@ -1,0 +1,203 @@
+//! Owns the manifest: checks what arrived against it, and stores it or one that fits the output.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use astreamer::{ByteSink, CancelToken, Flush, MemberSink, Result, Tee};
+use pgbase_format::manifest::{self, FileEntry};
+use pgbase_format::{WalRange, WalSegmentSize};
+
+use super::Settings;
+use super::ledger::{Ledger, Recorder};
+use super::spool::{self, Spool, SpoolWriter};
+use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
+
+type SharedLedger = Arc<Mutex<Ledger>>;
+
+pub(super) struct ManifestKeeper {
+    cancel: CancelToken,
+    segment_size: WalSegmentSize,
+    original: Arc<Mutex<Option<Spool>>>,
+    /// What the source sent. Kept when there is a manifest to check it against.
+    received: Option<SharedLedger>,
+    /// What the target got. Kept when the source's manifest might not describe it.
+    stored: Option<SharedLedger>,
+    dropped_map: Arc<OnceLock<()>>,
+}
+
+/// A manifest that passed its checks, or the facts to write one from.
+pub(super) struct CheckedManifest {
+    original: Option<Spool>,
+    system_identifier: Option<u64>,
+    wal_ranges: Vec<WalRange>,
+}
+
+impl CheckedManifest {
+    pub fn wal_ranges(&self) -> &[WalRange] {
+        &self.wal_ranges
+    }
+}
+
+impl ManifestKeeper {
+    pub fn new(info: &BackupInfo, settings: &Settings) -> Self {
+        let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
+        let wanted = settings.manifest.map(|options| options.algorithm());
+        let may_differ = !settings.stages.is_empty() || info.manifest() != wanted;
+        Self {
+            cancel: settings.context.cancel_token().clone(),
+            segment_size: info.wal_segment_size(),
+            original: Arc::default(),
+            received: info.manifest().filter(|_| settings.check).map(ledger),
+            stored: wanted.filter(|_| may_differ).map(ledger),
+            dropped_map: Arc::default(),
+        }
+    }
+
+    pub fn needs_files(&self) -> bool {
+        self.received.is_some() || self.stored.is_some()
+    }
+
+    /// To be set when the tablespace map is kept from the target.
+    pub fn dropped_map_flag(&self) -> Arc<OnceLock<()>> {
+        Arc::clone(&self.dropped_map)
+    }
+
+    pub fn record_received(
+        &self,
+        archive: Archive,
+        next: Box<dyn MemberSink>,
+    ) -> Box<dyn MemberSink> {
+        self.record(self.received.as_ref(), archive, next)
+    }
+
+    pub fn record_stored(
+        &self,
+        archive: Archive,
+        next: Box<dyn MemberSink>,
+    ) -> Box<dyn MemberSink> {
+        self.record(self.stored.as_ref(), archive, next)
+    }
+
+    fn record(
+        &self,
+        ledger: Option<&SharedLedger>,
+        archive: Archive,
+        next: Box<dyn MemberSink>,
+    ) -> Box<dyn MemberSink> {
+        let Some(ledger) = ledger.filter(|_| archive != Archive::Wal) else { return next };
+        let recorder: Box<dyn MemberSink> =
+            Box::new(Recorder::new(ledger, archive, self.segment_size));
+        Box::new(Tee::new(recorder, next))
+    }
+
+    pub fn receive(&self) -> Box<dyn ByteSink> {
+        Box::new(Receiver { spool: SpoolWriter::new(), slot: Arc::clone(&self.original) })
+    }
+
+    pub fn check(&self, info: &BackupInfo, end: &BackupEnd) -> Result<CheckedManifest> {
+        if info.manifest().is_none() {
+            // The identifier makes it a version 2 manifest, which tools before 17 reject.
+            let system_identifier =
+                info.system_identifier().filter(|_| info.major_version() >= Some(17));
+            return Ok(CheckedManifest {
+                original: None,
+                system_identifier,
+                wal_ranges: end.wal_ranges(info),
+            });
+        }
+        let original = lock(&self.original).take().ok_or(CheckError::NoManifest)?;
+        let mut received = self.received.as_deref().map(lock);
+        if let Some(ledger) = &mut received {
+            ledger.sort()?;
+        }
+        // A damaged manifest shows only at its end, and is then the cause of any mismatch before.
+        let mut comparison = Ok(());
+        let summary = manifest::read(original.reader(), |entry| {
+            if let (Some(ledger), Ok(())) = (&mut received, &comparison) {
+                comparison = ledger.tick_off(entry);
+            }
+            Ok::<(), CheckError>(())
+        })?;
+        comparison?;
+        if let Some(ledger) = &received {
+            ledger.require_all_ticked_off()?;
+        }
+        Ok(CheckedManifest {
+            original: Some(original),
+            system_identifier: summary.system_identifier(),
+            wal_ranges: summary.wal_ranges().to_vec(),
+        })
+    }
+
+    pub fn store(
+        &self,
+        checked: CheckedManifest,
+        options: &ManifestOptions,
+        target: &dyn Target,
+    ) -> Result<()> {
+        let manifest = self.describe_output(checked, options)?;
+        let mut sink = target.manifest(manifest.length())?;
+        astreamer::pump(manifest.reader(), &mut *sink, &self.cancel)?;
+        sink.finish()
+    }
+
+    fn describe_output(
+        &self,
+        checked: CheckedManifest,
+        options: &ManifestOptions,
+    ) -> Result<Spool> {
+        let mut changed = self.stored.as_deref().map(lock);
+        if let Some(stored) = &mut changed {
+            stored.sort()?;
+        }
+        changed.take_if(|stored| {
+            self.received.as_ref().is_some_and(|received| lock(received).same_files_as(stored))
+        });
+        let original = match checked.original {
+            Some(original) if changed.is_none() && self.dropped_map.get().is_none() => {
+                return Ok(original);
+            }
+            original => original,
+        };
+
+        let mut writer = manifest::Writer::new(SpoolWriter::new(), checked.system_identifier)
+            .force_encode(options.force_encode());
+        let mut written = Ok(());
+        let mut add = |entry: &FileEntry| {
+            if written.is_ok() {
+                written = writer.add(entry);
+            }
+        };
+        if let Some(stored) = changed {
+            stored.entries().try_for_each(|entry| entry.map(|entry| add(&entry)))?;
+        } else if let Some(original) = original {
+            manifest::read(original.reader(), |entry| {
+                if entry.path() != names::TABLESPACE_MAP.as_bytes() {
+                    add(entry);
+                }
+                Ok::<(), CheckError>(())
+            })?;
+        }
+        written.and_then(|()| writer.finish(&checked.wal_ranges)).map_err(spool::failed)?.finish()
+    }
+}
+
+struct Receiver {
+    spool: SpoolWriter,
+    slot: Arc<Mutex<Option<Spool>>>,
+}
+
+impl ByteSink for Receiver {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.spool.write_all(bytes).map_err(spool::failed)
+    }
+
+    fn flush(&mut self, _: Flush) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        *lock(&self.slot) = Some(self.spool.finish()?);
+        Ok(())
+    }
+}

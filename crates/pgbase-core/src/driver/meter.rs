@@ -1,0 +1,141 @@
+//! Counts what passes, reports progress, and notices cancellation for sources that do not.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use astreamer::{Kind, Member, MemberSink, Result};
+
+use crate::{Archive, Context, Event, Progress, lock};
+
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// A chain adds to the shared counts once it has this much, so that chains rarely meet at the lock.
+const BATCH_BYTES: u64 = 256 << 10;
+const TAR_BLOCK: u64 = 512;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub bytes: u64,
+    pub wal_bytes: u64,
+    pub files: Option<u64>,
+}
+
+pub(super) struct Meter {
+    context: Context,
+    estimate: Option<u64>,
+    state: Mutex<State>,
+}
+
+struct State {
+    counted: Totals,
+    source_bytes: u64,
+    last_report: Instant,
+}
+
+impl State {
+    fn totals(&self) -> Totals {
+        Totals { bytes: self.counted.bytes.max(self.source_bytes), ..self.counted }
+    }
+}
+
+impl Meter {
+    pub fn new(context: Context, estimate: Option<u64>) -> Arc<Self> {
+        let state =
+            State { counted: Totals::default(), source_bytes: 0, last_report: Instant::now() };
+        Arc::new(Self { context, estimate, state: Mutex::new(state) })
+    }
+
+    pub fn watch(
+        self: &Arc<Self>,
+        archive: Archive,
+        next: Box<dyn MemberSink>,
+    ) -> Box<dyn MemberSink> {
+        Box::new(Counter { meter: Arc::clone(self), archive, bytes: 0, files: 0, next })
+    }
+
+    pub fn source_reports(&self, bytes: u64) {
+        self.update(|state| state.source_bytes = bytes);
+    }
+
+    /// Reports the final figures, which replace the estimate.
+    pub fn close(&self) -> Totals {
+        let totals = lock(&self.state).totals();
+        self.report(totals, self.estimate.map(|_| totals.bytes));
+        totals
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        if state.last_report.elapsed() >= REPORT_EVERY {
+            state.last_report = Instant::now();
+            let totals = state.totals();
+            drop(state);
+            self.report(totals, self.estimate);
+        }
+    }
+
+    fn report(&self, totals: Totals, estimate: Option<u64>) {
+        let progress = Progress::new(totals.bytes, estimate, totals.files.unwrap_or(0));
+        self.context.emit(Event::Progress(progress));
+    }
+}
+
+/// Counts members by their size in a tar archive, which is how a server makes its estimate.
+struct Counter {
+    meter: Arc<Meter>,
+    archive: Archive,
+    bytes: u64,
+    files: u64,
+    next: Box<dyn MemberSink>,
+}
+
+impl Counter {
+    fn count(&mut self, bytes: u64) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(bytes);
+        if self.bytes >= BATCH_BYTES { self.publish() } else { Ok(()) }
+    }
+
+    fn publish(&mut self) -> Result<()> {
+        let (bytes, files) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.files));
+        self.meter.update(|State { counted, .. }| {
+            if self.archive == Archive::Wal {
+                counted.wal_bytes = counted.wal_bytes.saturating_add(bytes);
+            } else {
+                counted.bytes = counted.bytes.saturating_add(bytes);
+                *counted.files.get_or_insert(0) += files;
+            }
+        });
+        self.meter.context.cancel_token().check()
+    }
+}
+
+impl MemberSink for Counter {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.files += u64::from(member.kind() == Kind::File);
+        let padding = member.size().wrapping_neg() % TAR_BLOCK;
+        self.count(TAR_BLOCK + padding)?;
+        self.next.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.next.data(bytes)?;
+        self.count(bytes.len() as u64)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.next.data_from(file, range.clone())?;
+        self.count(range.end.saturating_sub(range.start))
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.next.end()
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.count(2 * TAR_BLOCK)?;
+        self.publish()?;
+        self.next.finish()
+    }
+}

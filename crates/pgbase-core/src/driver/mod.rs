@@ -1,0 +1,173 @@
+//! The one driver: it assembles the chains, checks what passed, and commits or aborts.
+
+mod intake;
+mod ledger;
+mod manifest;
+mod meter;
+mod spool;
+mod wal;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Instant;
+
+use astreamer::{CancelToken, MemberSink, Result};
+
+pub use intake::{Intake, StageContext};
+
+use crate::{Context, Event, ManifestOptions, Phase, Report, Request, Source, Target, Task};
+
+type StageFactory =
+    dyn Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> + Send + Sync;
+
+/// What the user chose, apart from the two ends.
+struct Settings {
+    context: Context,
+    stages: Vec<Box<StageFactory>>,
+    manifest: Option<ManifestOptions>,
+    check: bool,
+}
+
+/// One backup, from a [`Source`] through the user's stages to a [`Target`].
+///
+/// By default, every file is digested as it arrives and compared with the source's manifest, and
+/// the WAL that recovery needs is checked by its record CRCs. Only then does the target commit.
+/// After any failure the target is aborted.
+#[must_use = "a backup does nothing until it is run or spawned"]
+pub struct Backup {
+    source: Box<dyn Source>,
+    target: Box<dyn Target>,
+    settings: Settings,
+}
+
+impl Backup {
+    /// Describes a backup. Nothing is opened or created yet.
+    pub fn new(source: impl Source + 'static, target: impl Target + 'static) -> Self {
+        Self::from_boxes(Box::new(source), Box::new(target))
+    }
+
+    /// The same as [`new`](Self::new), for a source and target that are chosen at run time.
+    pub fn from_boxes(source: Box<dyn Source>, target: Box<dyn Target>) -> Self {
+        let manifest = Some(ManifestOptions::default());
+        let settings = Settings { context: Context::new(), stages: vec![], manifest, check: true };
+        Self { source, target, settings }
+    }
+
+    /// Adds a stage after those added before. `factory` is called once for each archive, the WAL's
+    /// too, with the rest of the chain; it returns that as it is to stay out of an archive.
+    ///
+    /// If a stage changes, adds or drops files, the stored manifest describes the result.
+    pub fn stage(
+        mut self,
+        factory: impl Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.settings.stages.push(Box::new(factory));
+        self
+    }
+
+    /// Sets the function that receives progress, notices and warnings. It is called from the
+    /// backup's threads, which wait for it.
+    pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        self.settings.context = self.settings.context.with_observer(observer);
+        self
+    }
+
+    /// Makes `cancel` stop the backup. Once the final names are being given, it has no effect.
+    pub fn cancel_token(mut self, cancel: &CancelToken) -> Self {
+        self.settings.context = self.settings.context.with_cancel_token(cancel);
+        self
+    }
+
+    /// Sets how the manifest is written, or with `None` stores none. Files are checked either way.
+    pub fn manifest(mut self, manifest: Option<ManifestOptions>) -> Self {
+        self.settings.manifest = manifest;
+        self
+    }
+
+    /// Turns off the checks of files and WAL, so that damage in transit goes unnoticed.
+    pub fn unchecked(mut self) -> Self {
+        self.settings.check = false;
+        self
+    }
+
+    /// Takes the backup, blocking until it is committed or cleaned up. Needs no runtime.
+    ///
+    /// Fails with the first error of the source, a stage or the target, with a
+    /// [`CheckError`](crate::CheckError), or with [`Error::Cancelled`](crate::Error::Cancelled).
+    /// If one of the parts panics, the target is aborted before the panic goes on.
+    pub fn run(self) -> Result<Report> {
+        let Self { source, mut target, settings } = self;
+        let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &settings)));
+        if !matches!(outcome, Ok(Ok(_)))
+            && let Err(error) = target.abort()
+        {
+            settings.context.warn(format_args!("the clean-up is incomplete: {error}"));
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
+    pub fn spawn(self) -> Task<Report> {
+        Task::spawn(self.settings.context.cancel_token().clone(), move || self.run())
+    }
+}
+
+impl fmt::Debug for Backup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Backup")
+            .field("stages", &self.settings.stages.len())
+            .field("manifest", &self.settings.manifest)
+            .field("check", &self.settings.check)
+            .finish_non_exhaustive()
+    }
+}
+
+fn drive(
+    mut source: Box<dyn Source>,
+    target: &mut dyn Target,
+    settings: &Settings,
+) -> Result<Report> {
+    let context = &settings.context;
+    let enter = |phase| {
+        context.cancel_token().check()?;
+        context.emit(Event::Phase(phase));
+        Result::<Instant>::Ok(Instant::now())
+    };
+    // First, so that a bad destination does not cost the server a checkpoint.
+    target.prepare(context)?;
+
+    let began = enter(Phase::Checkpoint)?;
+    let manifest = settings.manifest.or(settings.check.then(ManifestOptions::default));
+    let info = source.start(&Request { layout: target.layout(), manifest }, context)?;
+    context.emit(Event::Started(&info));
+    target.begin(&info)?;
+
+    let transfer_began = enter(Phase::Transfer)?;
+    let intake = Intake::new(&info, target, settings);
+    let end = source.send(&intake)?;
+    let totals = intake.close()?;
+    context.emit(Event::Received(&end));
+
+    enter(Phase::Check)?;
+    let verdict = intake.settle(&end)?;
+    drop(intake);
+
+    let commit_began = enter(Phase::Commit)?;
+    let receipt = target.commit()?;
+    Ok(Report {
+        info,
+        end,
+        bytes: totals.bytes,
+        wal_bytes: totals.wal_bytes,
+        files: totals.files,
+        checked: verdict.files,
+        wal_checked: verdict.wal,
+        receipt,
+        checkpoint_time: transfer_began - began,
+        transfer_time: commit_began - transfer_began,
+        sync_time: commit_began.elapsed(),
+    })
+}

@@ -1,0 +1,65 @@
+//! Holds a manifest in memory, compressed: a million files take about 25 MB and no temporary file.
+
+use std::io::{self, BufRead, Write};
+
+use astreamer::{Error, Result};
+use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+
+use crate::CheckError;
+
+/// Enough for some forty million files.
+const LIMIT: usize = 1 << 30;
+
+pub(super) struct SpoolWriter {
+    encoder: FrameEncoder<Vec<u8>>,
+    length: u64,
+}
+
+impl SpoolWriter {
+    pub fn new() -> Self {
+        let frame = FrameInfo::new().block_size(BlockSize::Max64KB);
+        Self { encoder: FrameEncoder::with_frame_info(frame, Vec::new()), length: 0 }
+    }
+
+    pub fn finish(self) -> Result<Spool> {
+        let compressed = self.encoder.finish().map_err(|cause| failed(cause.into()))?;
+        Ok(Spool { compressed, length: self.length })
+    }
+}
+
+impl Write for SpoolWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.encoder.get_ref().len() > LIMIT {
+            return Err(io::Error::other(CheckError::ManifestTooLarge { limit: LIMIT }));
+        }
+        let written = self.encoder.write(bytes)?;
+        self.length += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Spool {
+    compressed: Vec<u8>,
+    length: u64,
+}
+
+impl Spool {
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub fn reader(&self) -> impl BufRead + '_ {
+        FrameDecoder::new(&self.compressed[..])
+    }
+}
+
+pub(super) fn failed(cause: io::Error) -> Error {
+    match cause.downcast::<CheckError>() {
+        Ok(error) => error.into(),
+        Err(cause) => Error::io("hold the manifest", cause),
+    }
+}

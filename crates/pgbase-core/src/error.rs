@@ -1,0 +1,104 @@
+//! The driver's and the targets' own errors. They travel inside [`Error::Other`].
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use astreamer::Error;
+use pgbase_format::WalFault;
+use pgbase_format::manifest::Checksum;
+
+use crate::Archive;
+
+/// What arrived is not the backup that the source described. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum CheckError {
+    /// The manifest lists a file that did not arrive.
+    #[error("{path:?} is in the manifest but was not received")]
+    Missing { path: PathBuf },
+    /// A file arrived that the manifest does not list.
+    #[error("{path:?} was received but is not in the manifest")]
+    Extra { path: PathBuf },
+    /// A file arrived, or is listed, more than once.
+    #[error("{path:?} occurs twice in the backup")]
+    Duplicate { path: PathBuf },
+    /// A file has another size than the manifest says.
+    #[error("{path:?} was received with {actual} bytes, but the manifest says {expected}")]
+    Size { path: PathBuf, expected: u64, actual: u64 },
+    /// A file has other contents than the manifest says.
+    #[error("{path:?} was received with checksum {actual}, but the manifest says {expected}")]
+    Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
+    /// The manifest is malformed or damaged.
+    #[error("the source's manifest cannot be used: {0}")]
+    Manifest(pgbase_format::Error),
+    /// The source promised a manifest and did not finish one.
+    #[error("the source sent no complete manifest")]
+    NoManifest,
+    /// The manifest is too large to hold.
+    #[error("the manifest takes more than the limit of {limit} bytes of memory")]
+    ManifestTooLarge { limit: usize },
+    /// WAL that recovery needs is missing or damaged.
+    #[error("the WAL that the backup needs is not sound: {0}")]
+    Wal(WalFault),
+    /// The source announced an archive and did not finish it.
+    #[error("the source did not finish the archive \"{0}\"")]
+    UnfinishedArchive(Archive),
+    /// The source began an archive that it had not announced, or began one twice.
+    #[error("the source sent the archive \"{0}\" twice, or without announcing it")]
+    UnexpectedArchive(Archive),
+}
+
+/// A target cannot take the backup. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum TargetError {
+    /// A destination already holds something.
+    #[error("directory {path:?} exists but is not empty (it holds {entry:?})")]
+    NotEmpty { path: PathBuf, entry: OsString },
+    /// Another run is writing to a destination.
+    #[error("directory {path:?} is not empty: another run is writing to it")]
+    Locked { path: PathBuf },
+    /// A destination holds what a killed run left.
+    #[error(
+        "directory {path:?} is not empty: it holds what an unfinished run left; \
+         remove the contents of {remove:?} and try again"
+    )]
+    Abandoned { path: PathBuf, remove: Vec<PathBuf> },
+    /// Two parts of a backup would go to one directory.
+    #[error("directory {path:?} is the destination of two parts of the backup")]
+    SharedDestination { path: PathBuf },
+    /// A tablespace mapping is malformed.
+    #[error("invalid tablespace mapping {mapping:?}: {reason}")]
+    InvalidMapping { mapping: OsString, reason: &'static str },
+    /// A tablespace's link is relative, so the backup has no place for it.
+    #[error("tablespace {oid} has the relative location {location:?}; use the tar format")]
+    RelativeTablespace { oid: u32, location: PathBuf },
+    /// One stream can hold only one archive.
+    #[error(
+        "a single stream can hold only the data directory, but the cluster has {count} other tablespace(s)"
+    )]
+    TablespacesInStream { count: usize },
+    /// A method was called before the one that must precede it.
+    #[error("the target was used before it was prepared and begun")]
+    NotBegun,
+}
+
+impl From<CheckError> for Error {
+    fn from(error: CheckError) -> Self {
+        Self::other(error)
+    }
+}
+
+impl From<pgbase_format::Error> for CheckError {
+    fn from(error: pgbase_format::Error) -> Self {
+        Self::Manifest(error)
+    }
+}
+
+impl From<TargetError> for Error {
+    fn from(error: TargetError) -> Self {
+        Self::other(error)
+    }
+}

@@ -1,0 +1,311 @@
+//! What a source says about its backup.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use astreamer::Codec;
+use pgbase_format::manifest::ChecksumAlgorithm;
+use pgbase_format::{Lsn, WalRange, WalSegmentSize};
+
+use crate::names;
+
+/// One of the archives that make up a backup.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Archive {
+    /// The data directory.
+    Base,
+    /// The tablespace with this OID. Its members' paths start at the tablespace's location.
+    Tablespace(u32),
+    /// WAL that arrives beside the data. Its members' paths start inside `pg_wal`.
+    Wal,
+}
+
+impl Archive {
+    /// The name of the archive in a tar backup, such as `base.tar.zst`.
+    pub fn file_name(&self, codec: Option<Codec>) -> String {
+        match codec {
+            Some(codec) => format!("{self}.tar.{}", codec.extension()),
+            None => format!("{self}.tar"),
+        }
+    }
+
+    /// The archive and codec that a file of a tar backup holds, going by its name.
+    pub fn from_file_name(name: &str) -> Option<(Self, Option<Codec>)> {
+        let (stem, suffix) = name.split_once('.')?;
+        let codec = match suffix {
+            "tar" => None,
+            "tar.gz" | "tgz" => Some(Codec::Gzip),
+            "tar.lz4" => Some(Codec::Lz4),
+            "tar.zst" => Some(Codec::Zstd),
+            _ => return None,
+        };
+        let archive = match stem {
+            "base" => Self::Base,
+            names::WAL_DIRECTORY => Self::Wal,
+            oid if oid.bytes().all(|byte| byte.is_ascii_digit()) => {
+                Self::Tablespace(oid.parse().ok()?)
+            }
+            _ => return None,
+        };
+        Some((archive, codec))
+    }
+
+    /// What to put before a member's path to get its path in the data directory and the manifest.
+    pub fn path_prefix(&self) -> String {
+        match self {
+            Self::Base => String::new(),
+            Self::Tablespace(oid) => format!("{}/{oid}/", names::TABLESPACE_DIRECTORY),
+            Self::Wal => format!("{}/", names::WAL_DIRECTORY),
+        }
+    }
+}
+
+/// Writes `base`, the OID or `pg_wal`.
+impl fmt::Display for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Base => f.write_str("base"),
+            Self::Tablespace(oid) => oid.fmt(f),
+            Self::Wal => f.write_str(names::WAL_DIRECTORY),
+        }
+    }
+}
+
+/// A tablespace that has an archive of its own.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tablespace {
+    oid: u32,
+    location: PathBuf,
+    estimated_bytes: Option<u64>,
+}
+
+impl Tablespace {
+    /// A tablespace that lives at `location` on the source.
+    pub fn new(oid: u32, location: impl Into<PathBuf>) -> Self {
+        Self { oid, location: location.into(), estimated_bytes: None }
+    }
+
+    /// Sets the expected size of its archive, before compression.
+    pub fn with_estimated_bytes(self, estimated_bytes: Option<u64>) -> Self {
+        Self { estimated_bytes, ..self }
+    }
+
+    /// The OID, which names its link in `pg_tblspc`.
+    pub fn oid(&self) -> u32 {
+        self.oid
+    }
+
+    /// Where it lives on the source.
+    pub fn location(&self) -> &Path {
+        &self.location
+    }
+
+    /// Whether it is a real directory in `pg_tblspc`, and not a link.
+    pub fn is_in_place(&self) -> bool {
+        self.location == Path::new(&Archive::Tablespace(self.oid).path_prefix())
+    }
+}
+
+/// How the WAL that a backup needs comes with it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WalDelivery {
+    /// In [`Archive::Wal`], while the data is sent.
+    Stream,
+    /// Under `pg_wal/` at the end of [`Archive::Base`].
+    Fetch,
+    /// Not at all: a restore needs the WAL archive.
+    None,
+}
+
+/// What is known of a backup before its data moves.
+#[derive(Debug, Clone)]
+pub struct BackupInfo {
+    start: Lsn,
+    timeline: u32,
+    system_identifier: Option<u64>,
+    major_version: Option<u32>,
+    wal_segment_size: WalSegmentSize,
+    wal: WalDelivery,
+    tablespaces: Vec<Tablespace>,
+    base_estimate: Option<u64>,
+    group_access: bool,
+    codec: Option<Codec>,
+    manifest: Option<ChecksumAlgorithm>,
+}
+
+impl BackupInfo {
+    /// A backup whose recovery starts at `start` on `timeline`: one uncompressed base archive, no
+    /// WAL and no manifest, until the other methods say otherwise.
+    pub fn new(start: Lsn, timeline: u32) -> Self {
+        Self {
+            start,
+            timeline,
+            system_identifier: None,
+            major_version: None,
+            wal_segment_size: WalSegmentSize::default(),
+            wal: WalDelivery::None,
+            tablespaces: Vec::new(),
+            base_estimate: None,
+            group_access: false,
+            codec: None,
+            manifest: None,
+        }
+    }
+
+    /// Sets the cluster's system identifier, which the WAL must carry.
+    pub fn with_system_identifier(self, system_identifier: u64) -> Self {
+        Self { system_identifier: Some(system_identifier), ..self }
+    }
+
+    /// Sets the cluster's major version, such as 18.
+    pub fn with_major_version(self, major_version: u32) -> Self {
+        Self { major_version: Some(major_version), ..self }
+    }
+
+    /// Says how the WAL comes, and how long its segments are.
+    pub fn with_wal(self, wal: WalDelivery, wal_segment_size: WalSegmentSize) -> Self {
+        Self { wal, wal_segment_size, ..self }
+    }
+
+    /// Announces an archive for each of `tablespaces`.
+    pub fn with_tablespaces(self, tablespaces: Vec<Tablespace>) -> Self {
+        Self { tablespaces, ..self }
+    }
+
+    /// Sets the expected size of the base archive, before compression.
+    pub fn with_base_estimate(self, base_estimate: Option<u64>) -> Self {
+        Self { base_estimate, ..self }
+    }
+
+    /// Says whether the owner's group may read the cluster, and so its backup.
+    pub fn with_group_access(self, group_access: bool) -> Self {
+        Self { group_access, ..self }
+    }
+
+    /// Says that the base and tablespace archives come compressed with `codec`.
+    pub fn with_codec(self, codec: Option<Codec>) -> Self {
+        Self { codec, ..self }
+    }
+
+    /// Promises a manifest whose checksums use `algorithm`.
+    pub fn with_manifest(self, algorithm: Option<ChecksumAlgorithm>) -> Self {
+        Self { manifest: algorithm, ..self }
+    }
+
+    /// Where recovery starts.
+    pub fn start(&self) -> Lsn {
+        self.start
+    }
+
+    /// The timeline on which recovery starts.
+    pub fn timeline(&self) -> u32 {
+        self.timeline
+    }
+
+    /// The cluster's system identifier, if the source knows it.
+    pub fn system_identifier(&self) -> Option<u64> {
+        self.system_identifier
+    }
+
+    /// The cluster's major version, if the source knows it.
+    pub fn major_version(&self) -> Option<u32> {
+        self.major_version
+    }
+
+    /// The length of a WAL segment.
+    pub fn wal_segment_size(&self) -> WalSegmentSize {
+        self.wal_segment_size
+    }
+
+    /// How the WAL comes.
+    pub fn wal(&self) -> WalDelivery {
+        self.wal
+    }
+
+    /// The tablespaces that have archives of their own.
+    pub fn tablespaces(&self) -> &[Tablespace] {
+        &self.tablespaces
+    }
+
+    /// Every archive that the source will send, in no promised order.
+    pub fn archives(&self) -> impl Iterator<Item = Archive> + '_ {
+        let tablespaces = self.tablespaces.iter().map(|space| Archive::Tablespace(space.oid));
+        let wal = (self.wal == WalDelivery::Stream).then_some(Archive::Wal);
+        tablespaces.chain([Archive::Base]).chain(wal)
+    }
+
+    /// The expected size of `archive` before compression, if the source made an estimate.
+    pub fn estimate_for(&self, archive: &Archive) -> Option<u64> {
+        match archive {
+            Archive::Base => self.base_estimate,
+            Archive::Tablespace(oid) => {
+                self.tablespaces.iter().find(|space| space.oid == *oid)?.estimated_bytes
+            }
+            Archive::Wal => None,
+        }
+    }
+
+    /// The expected size of all archives but the WAL's, before compression.
+    pub fn estimated_bytes(&self) -> Option<u64> {
+        let tablespaces = self.tablespaces.iter().filter_map(|space| space.estimated_bytes);
+        Some(tablespaces.fold(self.base_estimate?, u64::saturating_add))
+    }
+
+    /// The mode for files that the backup adds: 0600, or 0640 with group access.
+    pub fn file_mode(&self) -> u32 {
+        if self.group_access { 0o640 } else { 0o600 }
+    }
+
+    /// The mode for directories that the backup adds: 0700, or 0750 with group access.
+    pub fn directory_mode(&self) -> u32 {
+        if self.group_access { 0o750 } else { 0o700 }
+    }
+
+    /// The codec in which the base and tablespace archives come.
+    pub fn codec(&self) -> Option<Codec> {
+        self.codec
+    }
+
+    /// The checksum algorithm of the source's manifest, if it sends one.
+    pub fn manifest(&self) -> Option<ChecksumAlgorithm> {
+        self.manifest
+    }
+}
+
+/// What is known of a backup once its data has moved.
+#[derive(Debug, Clone)]
+pub struct BackupEnd {
+    end: Lsn,
+    timeline: u32,
+    wal_ranges: Option<Vec<WalRange>>,
+}
+
+impl BackupEnd {
+    /// A backup that is consistent once recovery reaches `end` on `timeline`.
+    pub fn new(end: Lsn, timeline: u32) -> Self {
+        Self { end, timeline, wal_ranges: None }
+    }
+
+    /// Sets the WAL that recovery needs, newest timeline first. Only a source that sends no
+    /// manifest, and whose backup spans timelines, needs this.
+    pub fn with_wal_ranges(self, wal_ranges: Vec<WalRange>) -> Self {
+        Self { wal_ranges: Some(wal_ranges), ..self }
+    }
+
+    /// Where the backup becomes consistent.
+    pub fn end(&self) -> Lsn {
+        self.end
+    }
+
+    /// The timeline on which it does.
+    pub fn timeline(&self) -> u32 {
+        self.timeline
+    }
+
+    pub(crate) fn wal_ranges(&self, info: &BackupInfo) -> Vec<WalRange> {
+        let whole = || vec![WalRange::new(self.timeline, info.start, self.end)];
+        self.wal_ranges.clone().unwrap_or_else(whole)
+    }
+}

@@ -1,0 +1,24 @@
+//! The names that PostgreSQL gives to the special files of a backup.
+
+/// The manifest, at the top of a backup.
+pub const MANIFEST: &str = "backup_manifest";
+/// The label that tells recovery where to start.
+pub const LABEL: &str = "backup_label";
+/// The control file, without which no server starts.
+pub const CONTROL_FILE: &str = "global/pg_control";
+/// The list from which a starting server rebuilds its tablespace links.
+pub const TABLESPACE_MAP: &str = "tablespace_map";
+/// The directory of tablespace links.
+pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
+/// The directory of WAL segments.
+pub const WAL_DIRECTORY: &str = "pg_wal";
+
+/// What follows `directory/` in `path`, if `path` lies below `directory`.
+pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {
+    path.strip_prefix(directory.as_bytes())?.strip_prefix(b"/")
+}
+
+/// The name that a file has until its backup is committed.
+pub fn unfinished(name: &str) -> String {
+    format!("{name}.partial")
+}

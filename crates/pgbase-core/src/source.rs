@@ -1,0 +1,75 @@
+//! The seam where backups come from.
+
+use astreamer::Result;
+use pgbase_format::manifest::ChecksumAlgorithm;
+
+use crate::{BackupEnd, BackupInfo, Context, Intake, Layout};
+
+/// Yields the archives, WAL and manifest of one backup.
+///
+/// The driver calls [`start`](Self::start) and then [`send`](Self::send), on one thread. Both may
+/// block, and must return soon after the context's token is cancelled. A source that is dropped
+/// earlier releases what it holds.
+pub trait Source: Send {
+    /// Begins the backup and describes it. For a server, this waits for the checkpoint.
+    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo>;
+
+    /// Gives `intake` every archive that `start` announced, and the manifest if it promised one.
+    ///
+    /// Each sink must be finished, and every thread that uses `intake` joined, before this returns.
+    fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd>;
+}
+
+/// What the driver would like from a [`Source`]. It copes with a source that does otherwise.
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub(crate) layout: Layout,
+    pub(crate) manifest: Option<ManifestOptions>,
+}
+
+impl Request {
+    /// How the target keeps the backup. [`Layout::Tar`] needs a `tablespace_map` in the base archive.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The manifest that is wanted, to store or to check against.
+    pub fn manifest(&self) -> Option<&ManifestOptions> {
+        self.manifest.as_ref()
+    }
+}
+
+/// How a manifest is written. The default is CRC-32C, with paths as text where they are UTF-8.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ManifestOptions {
+    algorithm: ChecksumAlgorithm,
+    force_encode: bool,
+}
+
+impl Default for ManifestOptions {
+    fn default() -> Self {
+        Self::new(ChecksumAlgorithm::Crc32c)
+    }
+}
+
+impl ManifestOptions {
+    /// A manifest whose file checksums use `algorithm`.
+    pub fn new(algorithm: ChecksumAlgorithm) -> Self {
+        Self { algorithm, force_encode: false }
+    }
+
+    /// Writes every path in hexadecimal.
+    pub fn with_force_encode(self, force_encode: bool) -> Self {
+        Self { force_encode, ..self }
+    }
+
+    /// The algorithm of the file checksums.
+    pub fn algorithm(&self) -> ChecksumAlgorithm {
+        self.algorithm
+    }
+
+    /// Whether every path is written in hexadecimal.
+    pub fn force_encode(&self) -> bool {
+        self.force_encode
+    }
+}

@@ -1,0 +1,72 @@
+//! The seam where the files of a tar backup are kept.
+
+mod blackhole;
+mod directory;
+
+use std::io::Read;
+
+use astreamer::{ByteSink, Result};
+
+pub use blackhole::BlackholeStore;
+pub use directory::DirectoryStore;
+
+use crate::{BackupInfo, Context, Receipt};
+
+/// Holds the named objects of one tar backup. A [`TarTarget`](crate::TarTarget) writes to any store.
+///
+/// Writing is [`prepare`](Self::prepare), [`begin`](Self::begin), any number of
+/// [`create`](Self::create) from any threads, and [`commit`](Self::commit); after a failure at any
+/// point, [`abort`](Self::abort). Reading needs none of these. Every method may block.
+pub trait Store: Send + Sync {
+    /// Reserves the store for one run, and refuses if it already holds a backup. Keep `context` if
+    /// anything will wait.
+    fn prepare(&mut self, context: &Context) -> Result<()>;
+
+    /// Learns what is coming, and may still refuse it.
+    fn begin(&mut self, info: &BackupInfo) -> Result<()>;
+
+    /// Begins an object. It must not pass for part of a backup before commit. The manifest is
+    /// created last.
+    fn create(&self, object: &NewObject<'_>) -> Result<Box<dyn ByteSink>>;
+
+    /// Makes all objects durable and then visible, the manifest last.
+    fn commit(&mut self) -> Result<Receipt>;
+
+    /// Removes what this run created and nothing else. All its sinks have been dropped.
+    fn abort(&mut self) -> Result<()>;
+
+    /// The names of the committed objects.
+    fn list(&self) -> Result<Vec<String>>;
+
+    /// Reads a committed object.
+    fn open(&self, name: &str) -> Result<Box<dyn Read + Send>>;
+}
+
+/// An object that is about to be written.
+#[derive(Debug, Clone, Copy)]
+pub struct NewObject<'a> {
+    name: &'a str,
+    estimated_bytes: Option<u64>,
+}
+
+impl<'a> NewObject<'a> {
+    /// An object called `name`, of unknown size.
+    pub fn new(name: &'a str) -> Self {
+        Self { name, estimated_bytes: None }
+    }
+
+    /// Sets the size to plan for.
+    pub fn with_estimated_bytes(self, estimated_bytes: Option<u64>) -> Self {
+        Self { estimated_bytes, ..self }
+    }
+
+    /// The name, such as `base.tar.zst`. It has no slash.
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// The size to plan for. It takes no account of compression, and a growing cluster exceeds it.
+    pub fn estimated_bytes(&self) -> Option<u64> {
+        self.estimated_bytes
+    }
+}

@@ -1,0 +1,45 @@
+//! A target that keeps nothing.
+
+use astreamer::{Blackhole, ByteSink, MemberSink, Result};
+
+use super::{Layout, Target};
+use crate::{Archive, BackupInfo, Context, Receipt};
+
+/// Discards every member. The stages and checks run as usual, so this tests a source and shows its
+/// speed without the disk.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct BlackholeTarget;
+
+impl Target for BlackholeTarget {
+    fn layout(&self) -> Layout {
+        Layout::Plain
+    }
+
+    fn prepare(&mut self, _: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    fn begin(&mut self, _: &BackupInfo) -> Result<()> {
+        Ok(())
+    }
+
+    fn members(&self, _: &Archive) -> Result<Box<dyn MemberSink>> {
+        Ok(Box::new(Blackhole))
+    }
+
+    fn manifest(&self, _: u64) -> Result<Box<dyn ByteSink>> {
+        Ok(Box::new(Blackhole))
+    }
+
+    fn commit(&mut self) -> Result<Receipt> {
+        Ok(Receipt::not_durable())
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn keeps_data(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,284 @@
+//! A plain backup: a data directory that a server can start in.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::ops::Range;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use astreamer::{ByteSink, Error, Extractor, Kind, Member, MemberSink, Result};
+
+use super::{Layout, TablespaceMapping, Target};
+use crate::disk::Destinations;
+use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
+
+/// Unpacks a backup into a directory, and each tablespace into its own. All must be absent or empty.
+///
+/// A tablespace without a [mapping](Self::map_tablespace) goes to the path that it has on the
+/// source, which on the source's host is refused. Until commit, `global/pg_control` and the
+/// manifest have other names, so an unfinished backup neither verifies nor boots.
+#[derive(Debug)]
+pub struct DirectoryTarget {
+    path: PathBuf,
+    options: DiskOptions,
+    mappings: Vec<TablespaceMapping>,
+    wal_directory: Option<PathBuf>,
+    context: Context,
+    destinations: Option<Arc<Destinations>>,
+    tablespaces: BTreeMap<u32, PathBuf>,
+    file_mode: u32,
+}
+
+impl DirectoryTarget {
+    /// A target at `path`. Nothing is opened or created yet.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            options: DiskOptions::new(),
+            mappings: Vec::new(),
+            wal_directory: None,
+            context: Context::new(),
+            destinations: None,
+            tablespaces: BTreeMap::new(),
+            file_mode: 0o600,
+        }
+    }
+
+    /// Sets how files are written and synced.
+    pub fn disk(self, options: DiskOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Moves a tablespace. The first mapping that matches counts; one that matches nothing is a
+    /// warning.
+    pub fn map_tablespace(mut self, mapping: TablespaceMapping) -> Self {
+        self.mappings.push(mapping);
+        self
+    }
+
+    /// Puts the WAL in `path`, and makes `pg_wal` a link to it.
+    pub fn wal_directory(self, path: impl Into<PathBuf>) -> Self {
+        Self { wal_directory: Some(path.into()), ..self }
+    }
+
+    fn destinations(&self) -> Result<&Arc<Destinations>, TargetError> {
+        self.destinations.as_ref().ok_or(TargetError::NotBegun)
+    }
+
+    /// Only while no sink is open, since sinks share the destinations.
+    fn destinations_mut(&mut self) -> Result<&mut Destinations, TargetError> {
+        self.destinations.as_mut().and_then(Arc::get_mut).ok_or(TargetError::NotBegun)
+    }
+
+    fn destination_of(&self, tablespace: &Tablespace) -> Result<PathBuf, TargetError> {
+        let location = tablespace.location();
+        match self.mappings.iter().find(|mapping| mapping.matches(location)) {
+            Some(mapping) => Ok(mapping.new_location().into()),
+            None if location.is_absolute() => Ok(location.into()),
+            None => Err(TargetError::RelativeTablespace {
+                oid: tablespace.oid(),
+                location: location.into(),
+            }),
+        }
+    }
+
+    /// Makes the entry `name` of the root: a link to `elsewhere`, or else a directory.
+    fn place(&self, name: &str, elsewhere: Option<&Path>, mode: u32) -> Result<()> {
+        let destinations = self.destinations()?;
+        destinations.own(destinations.root(), Path::new(name));
+        let path = destinations.root().join(name);
+        let made = match elsewhere {
+            Some(elsewhere) => std::os::unix::fs::symlink(elsewhere, &path),
+            None => fs::create_dir(&path)
+                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode))),
+        };
+        made.map_err(|cause| Error::file("create", path, cause))
+    }
+
+    fn unpacker(&self, directory: &Path) -> Result<Unpacker> {
+        let destinations = Arc::clone(self.destinations()?);
+        let extractor = Extractor::new(directory, Arc::new(destinations.ring().clone()))?;
+        Ok(Unpacker { destinations, directory: directory.into(), extractor })
+    }
+}
+
+impl Target for DirectoryTarget {
+    fn layout(&self) -> Layout {
+        Layout::Plain
+    }
+
+    fn prepare(&mut self, context: &Context) -> Result<()> {
+        self.context = context.clone();
+        self.destinations =
+            Some(Arc::new(Destinations::claim(&self.path, &self.options, context)?));
+        if let Some(path) = self.wal_directory.clone() {
+            self.wal_directory = Some(self.destinations_mut()?.claim_another(&path)?);
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, info: &BackupInfo) -> Result<()> {
+        for mapping in &self.mappings {
+            if !info.tablespaces().iter().any(|space| mapping.matches(space.location())) {
+                let old = mapping.old_location();
+                self.context
+                    .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
+            }
+        }
+        let mode = info.directory_mode();
+        self.file_mode = info.file_mode();
+        self.place(names::WAL_DIRECTORY, self.wal_directory.as_deref(), mode)?;
+        self.place(names::TABLESPACE_DIRECTORY, None, mode)?;
+        for tablespace in info.tablespaces() {
+            let link = format!("{}/{}", names::TABLESPACE_DIRECTORY, tablespace.oid());
+            let elsewhere = if tablespace.is_in_place() {
+                None
+            } else {
+                let destination = self.destination_of(tablespace)?;
+                Some(self.destinations_mut()?.claim_another(&destination)?)
+            };
+            self.place(&link, elsewhere.as_deref(), mode)?;
+            let in_place = self.destinations()?.root().join(link);
+            self.tablespaces.insert(tablespace.oid(), elsewhere.unwrap_or(in_place));
+        }
+        self.destinations()?.set_cluster_mode(mode)
+    }
+
+    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
+        let root = self.destinations()?.root();
+        let wal = self.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY));
+        Ok(match archive {
+            Archive::Wal => Box::new(self.unpacker(&wal)?),
+            Archive::Tablespace(oid) => {
+                Box::new(self.unpacker(self.tablespaces.get(oid).ok_or(TargetError::NotBegun)?)?)
+            }
+            Archive::Base => Box::new(BaseRouter {
+                data: self.unpacker(root)?,
+                wal: self.unpacker(&wal)?,
+                route: Route::Nowhere,
+                context: self.context.clone(),
+            }),
+        })
+    }
+
+    fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
+        self.destinations()?.create_withheld(names::MANIFEST, self.file_mode, Some(size))
+    }
+
+    fn commit(&mut self) -> Result<Receipt> {
+        let receipt = self.destinations_mut()?.commit()?;
+        self.destinations = None;
+        Ok(receipt)
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        let Some(destinations) = self.destinations.take() else { return Ok(()) };
+        let sole = Arc::into_inner(destinations);
+        sole.ok_or_else(|| Error::other(format!("a sink still writes to {:?}", self.path)))?.abort()
+    }
+}
+
+/// An extractor that notes what it creates, for the clean-up.
+struct Unpacker {
+    destinations: Arc<Destinations>,
+    directory: PathBuf,
+    extractor: Extractor,
+}
+
+impl MemberSink for Unpacker {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.destinations.own(&self.directory, member.as_path());
+        self.extractor.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extractor.data(bytes)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.extractor.data_from(file, range)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.extractor.end()
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Box::new(self.extractor).finish()
+    }
+}
+
+enum Route {
+    Data,
+    Wal,
+    Nowhere,
+}
+
+/// Sorts the members of the base archive: WAL goes to its own directory, the control file to its
+/// temporary name, and the source's tablespace links nowhere, since the target made its own.
+struct BaseRouter {
+    data: Unpacker,
+    wal: Unpacker,
+    route: Route,
+    context: Context,
+}
+
+impl BaseRouter {
+    fn forward(&mut self, call: impl FnOnce(&mut Unpacker) -> Result<()>) -> Result<()> {
+        match self.route {
+            Route::Data => call(&mut self.data),
+            Route::Wal => call(&mut self.wal),
+            Route::Nowhere => Ok(()),
+        }
+    }
+}
+
+impl MemberSink for BaseRouter {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        let path = member.path();
+        self.route = Route::Nowhere;
+        if path == names::WAL_DIRECTORY.as_bytes() {
+            return Ok(());
+        }
+        if member.kind() == Kind::Symlink
+            && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
+        {
+            if !self.data.directory.join(member.as_path()).is_symlink() {
+                self.context.warn(format_args!(
+                    "tablespace {:?} was created during the backup; recovery will create it at {:?}",
+                    member.as_path(),
+                    String::from_utf8_lossy(member.link_target()),
+                ));
+            }
+            return Ok(());
+        }
+        if let Some(name) = names::below(names::WAL_DIRECTORY, path) {
+            self.route = Route::Wal;
+            return self.wal.begin(&member.clone().with_path(name));
+        }
+        self.route = Route::Data;
+        if path == names::CONTROL_FILE.as_bytes() {
+            let temporary = self.data.destinations.withhold(names::CONTROL_FILE);
+            return self.data.begin(&member.clone().with_path(temporary));
+        }
+        self.data.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.forward(|sink| sink.data(bytes))
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.forward(|sink| sink.data_from(file, range))
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.forward(Unpacker::end)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Box::new(self.wal).finish()?;
+        Box::new(self.data).finish()
+    }
+}

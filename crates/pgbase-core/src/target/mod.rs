@@ -1,0 +1,70 @@
+//! The seam where backups go.
+
+mod blackhole;
+mod directory;
+mod mapping;
+mod output;
+mod stream;
+mod tar;
+
+use astreamer::{ByteSink, Codec, MemberSink, Result};
+
+pub use blackhole::BlackholeTarget;
+pub use directory::DirectoryTarget;
+pub use mapping::TablespaceMapping;
+pub use stream::StreamTarget;
+pub use tar::TarTarget;
+
+use crate::{Archive, BackupInfo, Context, Receipt};
+
+/// How a target keeps a backup, which decides how its tablespaces are found again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// As a data directory with links to its tablespaces. It never gets a `tablespace_map`.
+    Plain,
+    /// As separate archives, with a `tablespace_map` that says where they came from.
+    Tar,
+}
+
+/// Takes the archives and manifest of one backup, and keeps all of it or nothing.
+///
+/// The driver calls [`prepare`](Self::prepare) and [`begin`](Self::begin), opens a sink for each
+/// archive (from several threads, since WAL arrives beside the data) and then for the manifest, and
+/// calls [`commit`](Self::commit). After a failure at any point, in `prepare` or `commit` too, it
+/// drops all sinks and calls [`abort`](Self::abort). Every method may block.
+pub trait Target: Send + Sync {
+    /// How the backup is kept.
+    fn layout(&self) -> Layout;
+
+    /// Reserves the destination, before the source does any work. Keep `context` if anything will
+    /// wait.
+    fn prepare(&mut self, context: &Context) -> Result<()>;
+
+    /// Learns what is coming, and may still refuse it.
+    fn begin(&mut self, info: &BackupInfo) -> Result<()>;
+
+    /// Begins `archive` as members.
+    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>>;
+
+    /// Offers `archive` as the source's own tar stream, compressed with `codec`. On `None`, the
+    /// default, it comes through [`members`](Self::members).
+    fn raw(&self, archive: &Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
+        let _ = (archive, codec);
+        Ok(None)
+    }
+
+    /// Begins the manifest, of `size` bytes, once all archives are finished and checked.
+    fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>>;
+
+    /// Makes the backup durable and only then usable.
+    fn commit(&mut self) -> Result<Receipt>;
+
+    /// Removes what this run created and nothing else.
+    fn abort(&mut self) -> Result<()>;
+
+    /// Whether anything is kept. Only a target that says no can stand in when archives go elsewhere.
+    fn keeps_data(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,14 @@
+//! Builds tools from the public API alone, with a stage, a store and a source of their own.
+
+mod cancelling;
+mod checks;
+mod memory;
+mod own_parts;
+mod wal_stream;
+
+use pgbase::{Checkpoint, ServerSource};
+use pgbase_testkit::Cluster;
+
+fn source(cluster: &Cluster) -> ServerSource {
+    ServerSource::new(cluster.conninfo().parse().unwrap()).checkpoint(Checkpoint::Fast)
+}
