@@ -128,7 +128,9 @@ impl Checksum {
 
 impl fmt::Display for Checksum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        let digits = &mut [0; 128][..2 * self.algorithm.size()];
+        hex::encode_to_slice(self.as_bytes(), digits).map_err(|_| fmt::Error)?;
+        f.pad(str::from_utf8(digits).map_err(|_| fmt::Error)?)
     }
 }
 

@@ -1,0 +1,8 @@
+//! The formats, judged by real servers and PostgreSQL's own tools.
+
+mod manifest;
+mod real_backup;
+mod small_files;
+mod wal;
+mod wal_support;
+mod wal_timelines;
