@@ -80,7 +80,7 @@ fn memory_grows_slowly_enough_for_a_million_files_in_512_mib() {
 }
 
 #[test]
-#[ignore = "takes a minute and 2 GiB of the kernel's memory"]
+#[ignore = "takes minutes, and holds two million files in memory"]
 fn a_million_files_fit_in_512_mib() {
     let Some([_, many]) = peak_memory_with(1_000_000) else { return };
     assert!(many < 512 << 10, "{many} KiB");
