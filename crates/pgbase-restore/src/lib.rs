@@ -1,0 +1,1 @@
+//! Combines and verifies stored PostgreSQL physical backups.
