@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::cache::Cache;
-use crate::{Cluster, Postgres, Run, Scratch, give_to_server};
+use crate::{Certificate, Cluster, Postgres, Run, Scratch, give_to_server};
 
 /// Small and quick, since many run at once and none has to survive a power cut.
 const SETTINGS: &str = "
@@ -36,6 +36,7 @@ pub struct ClusterBuilder {
     settings: String,
     hba: String,
     data_dir: Option<PathBuf>,
+    tls_files: Vec<(&'static str, String)>,
 }
 
 impl ClusterBuilder {
@@ -48,6 +49,7 @@ impl ClusterBuilder {
             settings: SETTINGS.to_owned(),
             hba: String::new(),
             data_dir: None,
+            tls_files: Vec::new(),
         }
     }
 
@@ -82,6 +84,21 @@ impl ClusterBuilder {
         self
     }
 
+    /// Turns TLS on, with a certificate for `localhost` from [`Certificate::authority`]. Clients
+    /// verify it with `host=localhost sslrootcert=` and the authority's [`path`](Certificate::path),
+    /// and may log in with certificates that it issued. The server's files are in the data
+    /// directory, so its backups boot.
+    #[track_caller]
+    pub fn tls(mut self, authority: &Certificate) -> Self {
+        let server = authority.issue_for_host("localhost");
+        self.tls_files = vec![
+            ("server.crt", server.pem()),
+            ("server.key", server.key_pem()),
+            ("root.crt", authority.pem()),
+        ];
+        self.setting("ssl", "on").setting("ssl_ca_file", "root.crt")
+    }
+
     /// Puts the data directory at a path that does not exist yet, such as one in a
     /// [`Mount`](crate::Mount). It is then the caller's to remove.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
@@ -100,6 +117,12 @@ impl ClusterBuilder {
         };
         made.unwrap_or_else(|why| panic!("{why}"));
 
+        for (name, contents) in &self.tls_files {
+            let path = data_dir.join(name);
+            fs::write(&path, contents).expect("a file in the data directory");
+            crate::scratch::set_mode(&path, 0o600);
+            give_to_server(&path);
+        }
         append(&data_dir.join("postgresql.conf"), &self.settings);
         let hba = data_dir.join("pg_hba.conf");
         let trusting = fs::read_to_string(&hba).expect("pg_hba.conf");

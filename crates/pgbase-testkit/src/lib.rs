@@ -46,6 +46,7 @@ mod scratch;
 mod scripted;
 mod server;
 mod skip;
+mod tls;
 
 pub use account::{give_to_server, is_root};
 pub use backup::Unpacked;
@@ -59,3 +60,4 @@ pub use proxy::{Fault, Proxy};
 pub use scratch::{Scratch, noise};
 pub use scripted::{ScriptedServer, Session};
 pub use skip::{require_program, skip};
+pub use tls::Certificate;

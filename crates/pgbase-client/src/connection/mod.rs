@@ -128,6 +128,16 @@ impl Connection {
         Ok(())
     }
 
+    /// The settings for a standby's `primary_conninfo`, not yet quoted for a configuration file.
+    pub fn standby_conninfo(&self) -> String {
+        let keywords = "user password connect_timeout host hostaddr port options application_name sslmode";
+        let pair = |keyword| {
+            let value = self.config.get(keyword)?.replace('\\', r"\\").replace('\'', r"\'");
+            Some(format!("{keyword}='{value}'"))
+        };
+        keywords.split(' ').filter_map(pair).collect::<Vec<_>>().join(" ")
+    }
+
     /// The server's major version, such as 18.
     pub fn major_version(&self) -> u32 {
         self.major_version
