@@ -1,1 +1,15 @@
-//! Copies files and ranges by the cheapest method that works: reflink, copy_file_range, or read and write.
+#![doc = include_str!("../README.md")]
+
+mod copier;
+mod error;
+mod kernel;
+mod pairs;
+mod probe;
+mod sparse;
+mod tally;
+mod transfer;
+
+pub use copier::Copier;
+pub use error::{Error, ErrorKind, Result};
+pub use probe::{Support, probe, probe_file};
+pub use tally::{Method, Tally};
