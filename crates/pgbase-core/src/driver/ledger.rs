@@ -1,5 +1,6 @@
 //! The sizes and checksums of the files that passed one point of the chain.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::ops::Range;
@@ -9,36 +10,15 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Hasher, Kind, Member, MemberSink, Result, read_range};
 use pgbase_format::WalSegmentSize;
-use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileEntry};
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::wal::segment_in;
 use crate::{Archive, CheckError, digest, lock, names};
 
-/// Paths and checksums share one arena, so that a file costs about 60 bytes.
 pub(super) struct Ledger {
     algorithm: ChecksumAlgorithm,
-    arena: Vec<u8>,
-    files: Vec<Line>,
-}
-
-struct Line {
-    /// Where in the arena the path starts. The checksum follows it.
-    offset: usize,
-    path_length: u32,
-    checksum_length: u8,
-    in_manifest: bool,
-    size: u64,
-    mtime: i64,
-}
-
-impl Line {
-    fn path<'a>(&self, arena: &'a [u8]) -> &'a [u8] {
-        &arena[self.offset..][..self.path_length as usize]
-    }
-
-    fn checksum<'a>(&self, arena: &'a [u8]) -> &'a [u8] {
-        &arena[self.offset + self.path_length as usize..][..self.checksum_length.into()]
-    }
+    files: FileList,
+    in_manifest: Vec<bool>,
 }
 
 fn path_buf(path: &[u8]) -> PathBuf {
@@ -47,60 +27,44 @@ fn path_buf(path: &[u8]) -> PathBuf {
 
 impl Ledger {
     pub fn new(algorithm: ChecksumAlgorithm) -> Self {
-        Self { algorithm, arena: Vec::new(), files: Vec::new() }
+        Self { algorithm, files: FileList::new(), in_manifest: Vec::new() }
     }
 
     fn add(&mut self, prefix: &str, member: &Member, checksum: &Checksum) {
-        let offset = self.arena.len();
-        self.arena.extend_from_slice(prefix.as_bytes());
-        self.arena.extend_from_slice(member.path());
-        let path_length = (self.arena.len() - offset) as u32;
-        self.arena.extend_from_slice(checksum.as_bytes());
-        let checksum_length = checksum.as_bytes().len() as u8;
-        let (size, mtime) = (member.size(), member.mtime());
-        self.files.push(Line {
-            offset,
-            path_length,
-            checksum_length,
-            in_manifest: false,
-            size,
-            mtime,
-        });
+        let path = match prefix {
+            "" => Cow::Borrowed(member.path()),
+            _ => Cow::Owned([prefix.as_bytes(), member.path()].concat()),
+        };
+        self.files.push(&path, member.size(), member.mtime(), checksum);
+        self.in_manifest.push(false);
     }
 
     /// Orders the files by path, which all the methods below rely on.
     pub fn sort(&mut self) -> Result<(), CheckError> {
-        let arena = &self.arena;
-        self.files.sort_unstable_by(|a, b| a.path(arena).cmp(b.path(arena)));
-        match self.files.windows(2).find(|pair| pair[0].path(arena) == pair[1].path(arena)) {
-            Some(pair) => Err(CheckError::Duplicate { path: path_buf(pair[0].path(arena)) }),
-            None => Ok(()),
-        }
+        self.files.sort().map_err(|path| CheckError::Duplicate { path: path_buf(path) })
     }
 
     /// Compares one entry of a manifest with what passed.
     pub fn tick_off(&mut self, entry: &FileEntry) -> Result<(), CheckError> {
         let path = || path_buf(entry.path());
-        let found = self.files.binary_search_by(|line| line.path(&self.arena).cmp(entry.path()));
-        let Ok(index) = found else {
+        let Some(file) = self.files.find(entry.path()) else {
             return if is_wal(entry.path()) {
                 Ok(())
             } else {
                 Err(CheckError::Missing { path: path() })
             };
         };
-        if std::mem::replace(&mut self.files[index].in_manifest, true) {
+        if std::mem::replace(&mut self.in_manifest[file.position()], true) {
             return Err(CheckError::Duplicate { path: path() });
         }
-        let line = &self.files[index];
-        if line.size != entry.size() {
+        if file.size() != entry.size() {
             return Err(CheckError::Size {
                 path: path(),
                 expected: entry.size(),
-                actual: line.size,
+                actual: file.size(),
             });
         }
-        let (expected, actual) = (entry.checksum(), self.checksum_of(line)?);
+        let (expected, actual) = (entry.checksum(), file.checksum());
         if expected == actual || (expected == Checksum::NONE && is_wal(entry.path())) {
             return Ok(());
         }
@@ -109,8 +73,8 @@ impl Ledger {
 
     /// Fails if a file passed that was not ticked off.
     pub fn require_all_ticked_off(&self) -> Result<(), CheckError> {
-        let unlisted = self.files.iter().filter(|line| !line.in_manifest);
-        match unlisted.map(|line| line.path(&self.arena)).find(|path| !is_wal(path)) {
+        let unlisted = self.files.iter().filter(|file| !self.in_manifest[file.position()]);
+        match unlisted.map(|file| file.path()).find(|path| !is_wal(path)) {
             Some(path) => Err(CheckError::Extra { path: path_buf(path) }),
             None => Ok(()),
         }
@@ -120,25 +84,12 @@ impl Ledger {
         self.algorithm == other.algorithm && self.contents().eq(other.contents())
     }
 
-    fn contents(&self) -> impl Iterator<Item = (&[u8], u64, &[u8])> {
-        self.files
-            .iter()
-            .map(|line| (line.path(&self.arena), line.size, line.checksum(&self.arena)))
+    fn contents(&self) -> impl Iterator<Item = (&[u8], u64, Checksum)> {
+        self.files.iter().map(|file| (file.path(), file.size(), file.checksum()))
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Result<FileEntry, CheckError>> {
-        self.files.iter().map(|line| {
-            Ok(FileEntry::new(
-                line.path(&self.arena),
-                line.size,
-                line.mtime,
-                self.checksum_of(line)?,
-            ))
-        })
-    }
-
-    fn checksum_of(&self, line: &Line) -> Result<Checksum, CheckError> {
-        Ok(Checksum::new(self.algorithm, line.checksum(&self.arena))?)
+    pub fn entries(&self) -> impl Iterator<Item = FileEntry> {
+        self.files.iter().map(|file| file.to_entry())
     }
 }
 

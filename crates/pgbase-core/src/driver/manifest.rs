@@ -42,7 +42,7 @@ impl ManifestKeeper {
     pub fn new(info: &BackupInfo, settings: &Settings) -> Self {
         let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
         let wanted = settings.manifest.map(|options| options.algorithm());
-        let may_differ = !settings.stages.is_empty() || info.manifest() != wanted;
+        let may_differ = settings.has_stages() || info.manifest() != wanted;
         Self {
             cancel: settings.context.cancel_token().clone(),
             segment_size: info.wal_segment_size(),
@@ -169,7 +169,7 @@ impl ManifestKeeper {
             }
         };
         if let Some(stored) = changed {
-            stored.entries().try_for_each(|entry| entry.map(|entry| add(&entry)))?;
+            stored.entries().for_each(|entry| add(&entry));
         } else if let Some(original) = original {
             manifest::read(original.reader(), |entry| {
                 if entry.path() != names::TABLESPACE_MAP.as_bytes() {

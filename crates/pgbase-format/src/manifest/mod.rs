@@ -1,10 +1,11 @@
 //! The `backup_manifest` file: version 1 (PostgreSQL 13 to 16) and version 2 (17 and later).
 //!
 //! [`read`] and [`Writer`] both stream, so their memory does not depend on the number of files. For that reason
-//! neither notices a path that is listed twice.
+//! neither notices a path that is listed twice; a [`FileList`] does.
 
 mod checksum;
 mod input;
+mod list;
 mod reader;
 mod time;
 mod writer;
@@ -12,6 +13,7 @@ mod writer;
 use std::fmt;
 
 pub use checksum::{Checksum, ChecksumAlgorithm};
+pub use list::{FileList, ListedFile};
 pub use reader::{Summary, read};
 pub use writer::Writer;
 

@@ -1,0 +1,100 @@
+//! A whole manifest in memory.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use pgbase_core::{CancelToken, Error, Result};
+use pgbase_format::WalRange;
+use pgbase_format::manifest::{self, FileList, ListedFile, Summary};
+
+/// Enough for some thirty million files.
+const MAX_MEMORY: usize = 2 << 30;
+
+/// A stored backup's manifest cannot be used. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum ManifestError {
+    /// It is malformed, damaged or unreadable.
+    #[error("cannot use {manifest:?}: {cause}")]
+    Invalid { manifest: PathBuf, cause: pgbase_format::Error },
+    /// It lists a file twice.
+    #[error("cannot use {manifest:?}: it lists {path:?} twice")]
+    Duplicate { manifest: PathBuf, path: PathBuf },
+    /// It lists too many files to hold.
+    #[error("cannot use {manifest:?}: its files take more than the limit of {limit} bytes")]
+    TooLarge { manifest: PathBuf, limit: usize },
+    /// There is none, and the backup shows signs of a run that did not finish.
+    #[error("{backup:?} is an unfinished backup: it has {sign:?} and no manifest")]
+    Unfinished { backup: PathBuf, sign: String },
+}
+
+impl From<ManifestError> for Error {
+    fn from(error: ManifestError) -> Self {
+        Self::other(error)
+    }
+}
+
+/// A manifest that matched its checksum, in about 60 bytes a file, ordered by path.
+#[derive(Debug)]
+pub(crate) struct ManifestIndex {
+    summary: Summary,
+    files: FileList,
+}
+
+enum Stop {
+    Format(pgbase_format::Error),
+    Other(Error),
+}
+
+impl From<pgbase_format::Error> for Stop {
+    fn from(error: pgbase_format::Error) -> Self {
+        Self::Format(error)
+    }
+}
+
+impl ManifestIndex {
+    /// Reads the manifest that errors will call `name`.
+    pub fn read(reader: impl Read, name: &Path, cancel: &CancelToken) -> Result<Self> {
+        let mut files = FileList::new();
+        let summary = manifest::read(reader, |entry| {
+            files.push(entry.path(), entry.size(), entry.mtime(), &entry.checksum());
+            if files.memory() > MAX_MEMORY {
+                let error = ManifestError::TooLarge { manifest: name.into(), limit: MAX_MEMORY };
+                return Err(Stop::Other(error.into()));
+            }
+            cancel.check().map_err(Stop::Other)
+        });
+        let summary = summary.map_err(|stop| match stop {
+            Stop::Format(cause) => ManifestError::Invalid { manifest: name.into(), cause }.into(),
+            Stop::Other(error) => error,
+        })?;
+        files.sort().map_err(|path| ManifestError::Duplicate {
+            manifest: name.into(),
+            path: OsStr::from_bytes(path).into(),
+        })?;
+        Ok(Self { summary, files })
+    }
+
+    /// The entry for `path`, which is relative to the data directory.
+    pub fn find(&self, path: &[u8]) -> Option<ListedFile<'_>> {
+        self.files.find(path)
+    }
+
+    /// All entries.
+    pub fn files(&self) -> &FileList {
+        &self.files
+    }
+
+    /// The cluster that was backed up. A version 1 manifest does not say.
+    pub fn system_identifier(&self) -> Option<u64> {
+        self.summary.system_identifier()
+    }
+
+    /// The WAL that a restore must replay.
+    pub fn wal_ranges(&self) -> &[WalRange] {
+        self.summary.wal_ranges()
+    }
+}

@@ -1,0 +1,190 @@
+//! Where a finished backup is kept, and how it is read.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use astreamer::{MemberSink, TarParser};
+use pgbase_core::{Archive, CancelToken, DirectoryStore, Error, Result, Store, names};
+
+use crate::index::{ManifestError, ManifestIndex};
+
+/// How a stored backup is laid out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BackupFormat {
+    /// A data directory.
+    Plain,
+    /// Tar archives, under any codec, and a manifest.
+    Tar,
+}
+
+/// A backup to be read: a plain or tar backup in a directory, or a tar backup in any [`Store`].
+///
+/// Making one opens nothing. A path converts into one.
+#[derive(Clone)]
+pub struct StoredBackup {
+    /// The directory, or the store's display name.
+    name: PathBuf,
+    place: Place,
+}
+
+#[derive(Clone)]
+enum Place {
+    /// With the format, if it was forced.
+    Directory(Option<BackupFormat>),
+    Store(Arc<dyn Store>),
+}
+
+/// The objects of a tar backup, without its manifest.
+#[derive(Debug, Default)]
+pub(crate) struct Listing {
+    /// Each archive and its object's name, ordered by name. An archive may be there under two codecs.
+    pub archives: Vec<(Archive, String)>,
+    /// The names that are not an archive's.
+    pub others: Vec<String>,
+}
+
+impl StoredBackup {
+    /// The backup in `directory`. It is taken for a tar backup if it has an archive and no
+    /// `PG_VERSION`, and otherwise for a plain one.
+    pub fn directory(directory: impl Into<PathBuf>) -> Self {
+        Self { name: directory.into(), place: Place::Directory(None) }
+    }
+
+    /// The backup in `directory`, in the given format whatever it looks like.
+    pub fn directory_as(directory: impl Into<PathBuf>, format: BackupFormat) -> Self {
+        Self { name: directory.into(), place: Place::Directory(Some(format)) }
+    }
+
+    /// The tar backup in `store`, which messages will call `name`.
+    pub fn in_store(store: impl Store + 'static, name: impl Into<String>) -> Self {
+        Self { name: name.into().into(), place: Place::Store(Arc::new(store)) }
+    }
+
+    /// What messages call it: the directory, or the name given with the store.
+    pub fn name(&self) -> &Path {
+        &self.name
+    }
+
+    /// The directory, unless the backup is in a store.
+    pub fn path(&self) -> Option<&Path> {
+        matches!(self.place, Place::Directory(_)).then_some(&self.name)
+    }
+
+    /// The format. Blocks to detect it, and fails if the directory cannot be read.
+    pub fn format(&self) -> Result<BackupFormat> {
+        match self.place {
+            Place::Store(_) => Ok(BackupFormat::Tar),
+            Place::Directory(Some(format)) => Ok(format),
+            Place::Directory(None) => {
+                let names = self.object_names()?;
+                let is_tar = !names.iter().any(|name| name == "PG_VERSION")
+                    && names.iter().any(|name| Archive::from_file_name(name).is_some());
+                Ok(if is_tar { BackupFormat::Tar } else { BackupFormat::Plain })
+            }
+        }
+    }
+
+    /// Loads the backup's own manifest.
+    pub(crate) fn manifest(&self, cancel: &CancelToken) -> Result<ManifestIndex> {
+        let reader = self.open(names::MANIFEST).map_err(|error| match &error {
+            Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => {
+                self.unfinished().map_or(error, Error::from)
+            }
+            _ => error,
+        })?;
+        ManifestIndex::read(reader, &self.name.join(names::MANIFEST), cancel)
+    }
+
+    fn unfinished(&self) -> Option<ManifestError> {
+        let (suffix, control_file) =
+            (names::unfinished(""), names::unfinished(names::CONTROL_FILE));
+        let sign = self.object_names().ok()?.into_iter().find(|name| name.ends_with(&suffix));
+        let sign =
+            sign.or_else(|| self.path()?.join(&control_file).exists().then_some(control_file));
+        Some(ManifestError::Unfinished { backup: self.name.clone(), sign: sign? })
+    }
+
+    /// Lists a tar backup.
+    pub(crate) fn list(&self) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let mut names = self.object_names()?;
+        names.sort();
+        for name in names {
+            match Archive::from_file_name(&name) {
+                Some((archive, _)) => listing.archives.push((archive, name)),
+                None if name == names::MANIFEST => {}
+                None => listing.others.push(name),
+            }
+        }
+        Ok(listing)
+    }
+
+    /// Sends the members of the archive called `name` to `sink`, and finishes it. The codec goes
+    /// by the name, as it does for `pg_verifybackup`. Errors about the contents do not name the archive.
+    pub(crate) fn stream(
+        &self,
+        name: &str,
+        sink: Box<dyn MemberSink>,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        let parser = Box::new(TarParser::new(sink));
+        let mut chain = match Archive::from_file_name(name) {
+            Some((_, Some(codec))) => astreamer::decompress(codec, parser)?,
+            _ => parser,
+        };
+        astreamer::pump(self.open(name)?, &mut *chain, cancel)?;
+        chain.finish()
+    }
+
+    /// Opens a file at the top of the backup.
+    pub(crate) fn open(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+        match &self.place {
+            Place::Store(store) => store.open(name),
+            Place::Directory(_) => Ok(Box::new(open_regular(&self.name.join(name))?)),
+        }
+    }
+
+    fn object_names(&self) -> Result<Vec<String>> {
+        match &self.place {
+            Place::Store(store) => store.list(),
+            Place::Directory(_) => DirectoryStore::new(&self.name).list(),
+        }
+    }
+}
+
+/// Opens a regular file to read it. Anything else fails, even a named pipe that has no writer.
+pub(crate) fn open_regular(path: &Path) -> Result<File> {
+    use rustix::fs::{Mode, OFlags};
+    let open = || {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(std::io::Error::other("it is not a regular file"))
+        }
+    };
+    open().map_err(|cause| Error::file("open", path, cause))
+}
+
+impl From<PathBuf> for StoredBackup {
+    fn from(directory: PathBuf) -> Self {
+        Self::directory(directory)
+    }
+}
+
+impl<P: AsRef<Path> + ?Sized> From<&P> for StoredBackup {
+    fn from(directory: &P) -> Self {
+        Self::directory(directory.as_ref())
+    }
+}
+
+impl fmt::Debug for StoredBackup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredBackup").field("name", &self.name).finish_non_exhaustive()
+    }
+}
