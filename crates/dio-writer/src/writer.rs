@@ -198,7 +198,7 @@ impl Writer {
     pub(crate) fn copy_in(&mut self, bytes: &[u8]) -> usize {
         let room = self.room();
         let count = room.len().min(bytes.len());
-        room[..count].copy_from_slice(&bytes[..count]);
+        sys::copy_to_cold(&mut room[..count], &bytes[..count]);
         self.advance(count);
         count
     }

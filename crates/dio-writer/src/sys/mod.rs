@@ -7,6 +7,7 @@ use std::os::fd::IntoRawFd;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+mod copy;
 #[cfg(target_os = "linux")]
 mod linux;
 mod memory;
@@ -15,6 +16,7 @@ mod portable;
 #[cfg(target_os = "linux")]
 mod uring;
 
+pub(crate) use copy::copy_to_cold;
 pub(crate) use memory::Buffer;
 #[cfg(not(target_os = "linux"))]
 pub(crate) use portable::*;
