@@ -1,8 +1,12 @@
 //! Turns Ctrl-C and its kin into a cancellation, so that a run cleans up after itself.
 
+use std::sync::OnceLock;
+
 use pgbase::{CancelToken, Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+
+static FIRST_SIGNAL: OnceLock<i32> = OnceLock::new();
 
 /// A token that the first signal cancels. A second signal ends the process at once.
 pub fn cancel_on_signal() -> Result<CancelToken> {
@@ -15,9 +19,18 @@ pub fn cancel_on_signal() -> Result<CancelToken> {
             if token.is_cancelled() {
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
             }
+            FIRST_SIGNAL.get_or_init(|| signal);
             token.cancel();
         }
     };
     std::thread::Builder::new().name("signals".into()).spawn(watch).map_err(failed)?;
     Ok(cancel)
+}
+
+/// Ends the process by the signal that cancelled it, if one did. That is how the stock tools end,
+/// and only then does a shell stop the script around it.
+pub fn die_of_signal() {
+    if let Some(signal) = FIRST_SIGNAL.get() {
+        let _ = signal_hook::low_level::emulate_default_handler(*signal);
+    }
 }

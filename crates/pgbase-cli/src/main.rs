@@ -3,15 +3,19 @@
 #![forbid(unsafe_code)]
 
 mod backup;
+mod combine;
 mod connection;
 mod console;
 mod disk;
 mod extract;
+mod identity;
 mod interrupt;
+mod manual;
+mod verify;
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pgbase::{Error, Result};
 
 /// Fast, checked physical backups of PostgreSQL.
@@ -32,20 +36,33 @@ struct Cli {
 enum Command {
     /// Take a base backup of a running server
     Backup(Box<backup::Args>),
+    /// Make a full backup out of a chain of incremental ones
+    Combine(combine::Args),
+    /// Check a backup against its manifest, and the WAL that it needs
+    Verify(verify::Args),
     /// Unpack a tar archive, compressed or not
     Extract(extract::Args),
+    /// Print a completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Print or install the manual pages
+    Man(manual::ManArgs),
 }
 
 fn run(command: Command) -> Result<()> {
     let cancel = interrupt::cancel_on_signal()?;
     match command {
         Command::Backup(args) => backup::run(*args, &cancel),
+        Command::Combine(args) => combine::run(args, &cancel),
+        Command::Verify(args) => verify::run(args, &cancel),
         Command::Extract(args) => extract::run(args, &cancel),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Man(args) => manual::man(args, Cli::command()),
     }
 }
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let matches = identity::adapt(Cli::command()).try_get_matches_from(identity::arguments());
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -53,10 +70,10 @@ fn main() -> ExitCode {
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
-    match run(cli.command) {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Error::Cancelled) => console::say("error: cancelled by a signal"),
-        Err(error) => console::say(format_args!("error: {error}")),
+    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
+    console::fail(&error);
+    if matches!(error, Error::Cancelled) {
+        interrupt::die_of_signal();
     }
     ExitCode::FAILURE
 }

@@ -85,6 +85,31 @@ pub enum TargetError {
     NotBegun,
 }
 
+/// A backup cannot be changed as asked. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum StageError {
+    /// An exclusion is malformed.
+    #[error("invalid exclusion {pattern:?}: {reason}")]
+    InvalidPattern { pattern: String, reason: &'static str },
+    /// An exclusion matches something without which the backup might not restore.
+    #[error("the exclusion {pattern:?} matches {path:?}, which a cluster needs")]
+    ExcludesNeededFile { pattern: String, path: PathBuf },
+    /// A standby is to follow the source, but that is not a server.
+    #[error("the source names no server for a standby to stream from")]
+    NoUpstream,
+    /// A value cannot be written to a configuration file.
+    #[error("{name} cannot hold a zero byte")]
+    InvalidSetting { name: &'static str },
+}
+
+impl From<StageError> for Error {
+    fn from(error: StageError) -> Self {
+        Self::other(error)
+    }
+}
+
 impl From<CheckError> for Error {
     fn from(error: CheckError) -> Self {
         Self::other(error)

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use astreamer::Codec;
+use astreamer::{Codec, Compression};
 use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 
-use crate::names;
+use crate::{Upstream, names};
 
 /// One of the archives that make up a backup.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -131,8 +131,9 @@ pub struct BackupInfo {
     tablespaces: Vec<Tablespace>,
     base_estimate: Option<u64>,
     group_access: bool,
-    codec: Option<Codec>,
+    compression: Option<Compression>,
     manifest: Option<ChecksumAlgorithm>,
+    upstream: Option<Upstream>,
 }
 
 impl BackupInfo {
@@ -149,8 +150,9 @@ impl BackupInfo {
             tablespaces: Vec::new(),
             base_estimate: None,
             group_access: false,
-            codec: None,
+            compression: None,
             manifest: None,
+            upstream: None,
         }
     }
 
@@ -186,7 +188,18 @@ impl BackupInfo {
 
     /// Says that the base and tablespace archives come compressed with `codec`.
     pub fn with_codec(self, codec: Option<Codec>) -> Self {
-        Self { codec, ..self }
+        self.with_compression(codec.map(Compression::new))
+    }
+
+    /// Does as [`with_codec`](Self::with_codec), and lets a target that packs an archive again
+    /// keep its level.
+    pub fn with_compression(self, compression: Option<Compression>) -> Self {
+        Self { compression, ..self }
+    }
+
+    /// Says how a standby reaches the server that is backed up.
+    pub fn with_upstream(self, upstream: Option<Upstream>) -> Self {
+        Self { upstream, ..self }
     }
 
     /// Promises a manifest whose checksums use `algorithm`.
@@ -265,7 +278,18 @@ impl BackupInfo {
 
     /// The codec in which the base and tablespace archives come.
     pub fn codec(&self) -> Option<Codec> {
-        self.codec
+        self.compression.as_ref().map(Compression::codec)
+    }
+
+    /// The source's compression, or its codec's default where we cannot do the same.
+    pub(crate) fn recompression(&self) -> Option<Compression> {
+        let theirs = self.compression.clone()?;
+        Some(if theirs.validate().is_ok() { theirs } else { Compression::new(theirs.codec()) })
+    }
+
+    /// How a standby reaches the server that is backed up, if the source said so.
+    pub fn upstream(&self) -> Option<&Upstream> {
+        self.upstream.as_ref()
     }
 
     /// The checksum algorithm of the source's manifest, if it sends one.

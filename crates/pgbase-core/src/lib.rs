@@ -10,6 +10,7 @@ mod info;
 pub mod names;
 mod report;
 mod source;
+mod stage;
 mod store;
 mod target;
 mod task;
@@ -18,10 +19,11 @@ pub use astreamer::{CancelToken, Error, Result};
 pub use context::{Context, Event, Phase, Progress};
 pub use disk::{DiskOptions, extract};
 pub use driver::{Backup, Intake, StageContext};
-pub use error::{CheckError, TargetError};
+pub use error::{CheckError, StageError, TargetError};
 pub use info::{Archive, BackupEnd, BackupInfo, Tablespace, WalDelivery};
 pub use report::{Checked, Receipt, Report};
 pub use source::{ManifestOptions, Request, Source};
+pub use stage::{Exclusion, StandbyConfig, Upstream};
 pub use store::{BlackholeStore, DirectoryStore, NewObject, Store};
 pub use target::{
     BlackholeTarget, DirectoryTarget, Layout, StreamTarget, TablespaceMapping, TarTarget, Target,

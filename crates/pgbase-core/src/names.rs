@@ -8,10 +8,16 @@ pub const LABEL: &str = "backup_label";
 pub const CONTROL_FILE: &str = "global/pg_control";
 /// The list from which a starting server rebuilds its tablespace links.
 pub const TABLESPACE_MAP: &str = "tablespace_map";
+/// The settings that `ALTER SYSTEM` writes, which override those of `postgresql.conf`.
+pub const AUTO_CONFIGURATION: &str = "postgresql.auto.conf";
+/// The file that makes a server start as a standby.
+pub const STANDBY_SIGNAL: &str = "standby.signal";
 /// The directory of tablespace links.
 pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 /// The directory of WAL segments.
 pub const WAL_DIRECTORY: &str = "pg_wal";
+/// The file that marks a directory as being written, or as left by a run that was killed.
+pub const UNFINISHED_MARKER: &str = "pgbase_unfinished";
 
 /// What follows `directory/` in `path`, if `path` lies below `directory`.
 pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {

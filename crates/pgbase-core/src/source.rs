@@ -25,6 +25,8 @@ pub trait Source: Send {
 pub struct Request {
     pub(crate) layout: Layout,
     pub(crate) manifest: Option<ManifestOptions>,
+    pub(crate) has_stages: bool,
+    pub(crate) wants_upstream: bool,
 }
 
 impl Request {
@@ -36,6 +38,17 @@ impl Request {
     /// The manifest that is wanted, to store or to check against.
     pub fn manifest(&self) -> Option<&ManifestOptions> {
         self.manifest.as_ref()
+    }
+
+    /// Whether stages are to see the files. A source that sends them elsewhere should then refuse.
+    pub fn has_stages(&self) -> bool {
+        self.has_stages
+    }
+
+    /// Whether the backup is to become a standby of the source, which needs
+    /// [`BackupInfo::with_upstream`].
+    pub fn wants_upstream(&self) -> bool {
+        self.wants_upstream
     }
 }
 

@@ -16,5 +16,12 @@ pub use pgbase_core::{
     Source, StageContext, Store, StreamTarget, Tablespace, TablespaceMapping, TarTarget, Target,
     TargetError, Task, WalDelivery, extract,
 };
+pub use pgbase_core::{Exclusion, StageError, StandbyConfig, Upstream};
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
+pub use pgbase_restore::{
+    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
+};
+pub use pgbase_restore::{
+    BackupFormat, ManifestError, Problem, StoredBackup, Unsound, Verify, VerifyReport,
+};

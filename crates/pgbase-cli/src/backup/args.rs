@@ -3,9 +3,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{ArgAction, ValueEnum};
+use clap::{ArgAction, ValueEnum, ValueHint, value_parser};
+use pgbase::{ChecksumAlgorithm, Exclusion};
 
-use super::values::{CompressionFlag, parse_compression};
+use super::values::{CompressionFlag, parse_algorithm, parse_compression, parse_rate};
 use crate::{connection, disk};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -36,7 +37,7 @@ pub enum Checkpoint {
 #[command(next_help_heading = "Output")]
 pub struct Args {
     /// Write the backup to this directory; with -Ft, - is standard output
-    #[arg(short = 'D', long, value_name = "DIRECTORY")]
+    #[arg(short = 'D', long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]
     pub pgdata: Option<PathBuf>,
 
     /// Output format [default: plain]
@@ -44,8 +45,21 @@ pub struct Args {
     pub format: Option<Format>,
 
     /// Take an incremental backup on top of the backup with this manifest
-    #[arg(short, long, value_name = "OLDMANIFEST")]
+    // The aliases here and below are short forms that our own flags would make ambiguous.
+    #[arg(short, long, alias = "i", value_name = "OLDMANIFEST")]
     pub incremental: Option<PathBuf>,
+
+    /// Limit the transfer of the data directory, in kB/s or with the suffix k or M
+    #[arg(short = 'r', long, value_name = "RATE", value_parser = parse_rate)]
+    pub max_rate: Option<u32>,
+
+    /// Make the backup start as a standby of this server
+    #[arg(short = 'R', long)]
+    pub write_recovery_conf: bool,
+
+    /// Leave out the files that match, such as 'log/*'; can be repeated
+    #[arg(long, value_name = "GLOB", value_parser = Exclusion::new)]
+    pub exclude: Vec<Exclusion>,
 
     /// Instead of -D: client-blackhole, server-blackhole (or blackhole), or server:PATH
     #[arg(short, long, value_name = "TARGET[:DETAIL]")]
@@ -59,13 +73,56 @@ pub struct Args {
     #[arg(short = 'X', long, value_name = "METHOD")]
     pub wal_method: Option<Wal>,
 
+    /// Put the WAL of a plain backup in this directory, and link pg_wal to it
+    #[arg(long, value_name = "WALDIR", value_hint = ValueHint::DirPath)]
+    pub waldir: Option<PathBuf>,
+
+    /// Where streamed WAL waits when the backup goes to standard output [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]
+    pub spool_dir: Option<PathBuf>,
+
     /// Compress tar output with gzip
     #[arg(short = 'z', long, overrides_with = "compress")]
     pub gzip: bool,
 
     /// Compress with gzip, lz4, zstd or none; DETAIL is a level, or level=N,workers=N,long
-    #[arg(short = 'Z', long, value_name = "[client-|server-]METHOD[:DETAIL]", value_parser = parse_compression)]
+    #[arg(short = 'Z', long, value_name = "[client-|server-]METHOD[:DETAIL]", value_parser = parse_compression, allow_negative_numbers = true)]
     pub compress: Option<CompressionFlag>,
+
+    /// Stream WAL under this replication slot, in place of a temporary one
+    #[arg(short = 'S', long, value_name = "SLOTNAME", help_heading = "Replication")]
+    pub slot: Option<String>,
+
+    /// Create the slot that -S names
+    #[arg(short = 'C', long, help_heading = "Replication")]
+    pub create_slot: bool,
+
+    /// Stream WAL without a temporary slot
+    #[arg(long, help_heading = "Replication")]
+    pub no_slot: bool,
+
+    /// Seconds between status messages to the server; 0 sends them only as needed
+    #[arg(
+        short,
+        long,
+        value_name = "INTERVAL",
+        default_value_t = 10,
+        help_heading = "Replication"
+    )]
+    #[arg(value_parser = value_parser!(u32).range(..=i64::from(i32::MAX / 1000)))]
+    pub status_interval: u32,
+
+    /// Checksum for the manifest: CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE [default: CRC32C]
+    #[arg(long, value_name = "ALGORITHM", value_parser = parse_algorithm, help_heading = "Manifest")]
+    pub manifest_checksums: Option<ChecksumAlgorithm>,
+
+    /// Write all file names in the manifest in hexadecimal
+    #[arg(long, help_heading = "Manifest")]
+    pub manifest_force_encode: bool,
+
+    /// Store no manifest
+    #[arg(long, help_heading = "Manifest")]
+    pub no_manifest: bool,
 
     /// Make the starting checkpoint fast or spread out
     #[arg(short, long, ignore_case = true, default_value = "spread", help_heading = "General")]
@@ -76,14 +133,26 @@ pub struct Args {
     pub label: Option<OsString>,
 
     /// Keep the files of a failed backup
-    #[arg(short, long, help_heading = "General")]
+    #[arg(short, long, alias = "no-c", help_heading = "General")]
     pub no_clean: bool,
 
     /// Do not compare files with the server's manifest, nor check the WAL
     #[arg(long, help_heading = "General")]
     pub no_check: bool,
 
-    /// Show progress
+    /// Do not have the server verify page checksums
+    #[arg(long, help_heading = "General")]
+    pub no_verify_checksums: bool,
+
+    /// Do not have the server add up its files first
+    #[arg(long, help_heading = "General")]
+    pub no_estimate_size: bool,
+
+    /// Print progress and the final report as JSON lines; on standard error with -D -
+    #[arg(long, help_heading = "General")]
+    pub json: bool,
+
+    /// Show progress: a bar on a terminal, and plain lines elsewhere
     #[arg(short = 'P', long, help_heading = "General")]
     pub progress: bool,
 
@@ -96,4 +165,10 @@ pub struct Args {
 
     #[command(flatten)]
     pub connection: connection::Args,
+}
+
+impl Args {
+    pub fn names_stdout(&self) -> bool {
+        self.pgdata.as_ref().is_some_and(|path| path.as_os_str() == "-")
+    }
 }

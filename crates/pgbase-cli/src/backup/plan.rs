@@ -29,6 +29,7 @@ impl Plan {
         let destination = destination(args)?;
         let on_server = matches!(destination, Destination::Server(_));
         let discarded = matches!(destination, Destination::ClientBlackhole);
+        let in_directory = matches!(destination, Destination::Directory(_));
         let format = args.format.unwrap_or(Format::Plain);
         let wal = args.wal_method.unwrap_or(Wal::Stream);
         let (side, compression) = match &args.compress {
@@ -55,6 +56,44 @@ impl Plan {
                 format == Format::Plain && client_compression.is_some(),
                 "only tar mode backups can be compressed",
             ),
+            (
+                on_server && args.write_recovery_conf,
+                "recovery configuration (-R) cannot be written when a backup target is used",
+            ),
+            (
+                on_server && !args.exclude.is_empty(),
+                "files cannot be excluded when the server keeps the backup",
+            ),
+            (
+                args.slot.is_some() && wal != Wal::Stream,
+                "replication slots can only be used with WAL streaming",
+            ),
+            (args.no_slot && args.slot.is_some(), "--no-slot cannot be used with a slot name"),
+            (args.create_slot && args.slot.is_none(), "--create-slot needs a slot name (--slot)"),
+            (
+                args.waldir.is_some() && !(in_directory && format == Format::Plain),
+                "--waldir can only be used for a plain backup in a directory",
+            ),
+            (
+                args.waldir.as_ref().is_some_and(|path| path.is_relative()),
+                "--waldir must be an absolute path",
+            ),
+            (
+                args.spool_dir.is_some() && !(args.names_stdout() && wal == Wal::Stream),
+                "--spool-dir can only be used when WAL is streamed to standard output",
+            ),
+            (
+                args.progress && args.no_estimate_size,
+                "--progress and --no-estimate-size are incompatible options",
+            ),
+            (
+                args.no_manifest && args.manifest_checksums.is_some(),
+                "--no-manifest and --manifest-checksums are incompatible options",
+            ),
+            (
+                args.no_manifest && args.manifest_force_encode,
+                "--no-manifest and --manifest-force-encode are incompatible options",
+            ),
         ];
         match refusals.into_iter().find(|refusal| refusal.0) {
             Some((_, reason)) => Err(Error::other(reason)),
@@ -72,10 +111,10 @@ fn destination(args: &Args) -> Result<Destination> {
         (Some(_), Some(_)) => {
             return Err(Error::other("cannot specify both output directory and backup target"));
         }
-        (Some(path), None) if path.as_os_str() == "-" && args.format == Some(Format::Tar) => {
+        (Some(_), None) if args.names_stdout() && args.format == Some(Format::Tar) => {
             Destination::Stdout
         }
-        (Some(path), None) if path.as_os_str() == "-" => {
+        (Some(_), None) if args.names_stdout() => {
             return Err(Error::other("only a tar backup (-Ft) can be written to standard output"));
         }
         (Some(path), None) => Destination::Directory(path.clone()),

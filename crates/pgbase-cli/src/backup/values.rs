@@ -1,6 +1,6 @@
 //! The flag values of `pgbase backup` that have a syntax of their own.
 
-use pgbase::{Codec, Compression};
+use pgbase::{ChecksumAlgorithm, Codec, Compression};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
@@ -30,4 +30,25 @@ pub fn parse_compression(text: &str) -> Result<CompressionFlag, String> {
         Err(_) => Some(method.parse::<Compression>().map_err(|error| error.to_string())?),
     };
     Ok(CompressionFlag { side, compression })
+}
+
+/// Reads a number of kB a second, which may have a fraction and end in `k` or `M`.
+pub fn parse_rate(text: &str) -> Result<u32, String> {
+    let text = text.trim();
+    let (number, unit) = match text.strip_suffix('M') {
+        Some(number) => (number, 1024.0),
+        None => (text.strip_suffix('k').unwrap_or(text), 1.0),
+    };
+    let number: f64 = number
+        .trim_end()
+        .parse()
+        .map_err(|_| "the transfer rate must be a number, which may end in k or M")?;
+    match (number * unit) as u32 {
+        rate @ 32..=1_048_576 => Ok(rate),
+        _ => Err("the transfer rate is out of range: it must be from 32k to 1024M".into()),
+    }
+}
+
+pub fn parse_algorithm(text: &str) -> Result<ChecksumAlgorithm, String> {
+    text.parse::<ChecksumAlgorithm>().map_err(|error| error.to_string())
 }

@@ -3,6 +3,7 @@
 mod incremental;
 mod options;
 mod receive;
+mod slot;
 
 use std::fmt;
 use std::io::Read;
@@ -10,8 +11,8 @@ use std::path::PathBuf;
 
 use astreamer::Compression;
 use pgbase_core::{
-    Backup, BackupEnd, BackupInfo, BlackholeTarget, Context, Intake, Request, Result, Source,
-    WalDelivery,
+    Backup, BackupEnd, BackupInfo, BlackholeTarget, Context, Intake, Layout, Request, Result,
+    Source, Upstream, WalDelivery,
 };
 
 pub use options::{Checkpoint, ServerTarget, WalMethod};
@@ -19,6 +20,7 @@ pub use options::{Checkpoint, ServerTarget, WalMethod};
 use crate::{BackupWal, ClientError, Config, Connection, Mode};
 use incremental::PriorManifest;
 use options::Options;
+use slot::NewSlot;
 
 /// A running primary or standby, PostgreSQL 13 to 18, backed up over the replication protocol.
 ///
@@ -34,6 +36,7 @@ pub struct ServerSource {
 struct Running {
     connection: Connection,
     wal: Option<BackupWal>,
+    new_slot: NewSlot,
     info: BackupInfo,
 }
 
@@ -97,7 +100,7 @@ impl ServerSource {
     }
 
     /// A backup that the server keeps, which needs PostgreSQL 15 and a WAL method other than
-    /// streaming. No data arrives here, so none is checked and stages see nothing.
+    /// streaming. No data arrives here, so none is checked, and stages are refused.
     pub fn back_up_on_server(mut self, target: ServerTarget) -> Backup {
         self.options.server_target = Some(target);
         Backup::new(self, BlackholeTarget).unchecked()
@@ -107,12 +110,15 @@ impl ServerSource {
 impl Source for ServerSource {
     fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo> {
         let options = &self.options;
-        options.validate()?;
+        options.validate(request)?;
         let mut connection = Connection::open(&self.config, Mode::Replication, context)?;
         options.validate_for(&connection)?;
         let group_access = connection.has_group_access()?;
         let segment_size = connection.wal_segment_size()?;
         let system_identifier = connection.system_identifier()?;
+        if request.layout() == Layout::Tar {
+            warn_of_in_place_tablespaces(&mut connection, context);
+        }
 
         let incremental = self.prior_manifest.is_some();
         if let Some(manifest) = self.prior_manifest.take() {
@@ -126,6 +132,11 @@ impl Source for ServerSource {
             WalMethod::Fetch => (None, WalDelivery::Fetch),
             WalMethod::None => (None, WalDelivery::None),
         };
+        let new_slot = NewSlot::watch(options.slot(), context);
+        let upstream = request.wants_upstream().then(|| {
+            let slot = options.slot().and_then(slot::permanent_name);
+            Upstream::new(connection.standby_conninfo()).with_slot(slot.map(String::from))
+        });
 
         connection.send_command(&options.command(
             request,
@@ -133,26 +144,44 @@ impl Source for ServerSource {
             connection.major_version(),
         ))?;
         let manifest = request.manifest().filter(|_| options.server_target.is_none());
-        let info = receive::read_start(&mut connection)?
+        let info = receive::read_start(&mut connection)
+            .map_err(incremental::explain_missing_summaries)?
             .with_system_identifier(system_identifier)
             .with_major_version(connection.major_version())
             .with_wal(delivery, segment_size)
             .with_group_access(group_access)
-            .with_codec(options.compression.as_ref().map(Compression::codec))
+            .with_compression(options.compression.clone())
+            .with_upstream(upstream)
             .with_manifest(manifest.map(|manifest| manifest.algorithm()));
-        self.running = Some(Running { connection, wal, info: info.clone() });
+        self.running = Some(Running { connection, wal, new_slot, info: info.clone() });
         Ok(info)
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
-        let Running { mut connection, wal, info } =
+        let Running { mut connection, wal, new_slot, info } =
             self.running.ok_or_else(|| ClientError::refused("the backup was not started"))?;
         let sent_here = self.options.server_target.is_none();
         let mut receive = || receive::read_body(&mut connection, &info, sent_here, intake);
-        match wal {
-            Some(wal) => wal.stream_beside(&info, intake, receive),
-            None => receive(),
-        }
+        let end = match wal {
+            Some(wal) => wal.stream_beside(&info, intake, receive)?,
+            None => receive()?,
+        };
+        new_slot.served_its_purpose();
+        Ok(end)
+    }
+}
+
+/// Before 16, a server that sends a tablespace map leaves out in-place tablespaces, and nothing in
+/// its answer shows that. The setting that allows them is the only sign to be had.
+fn warn_of_in_place_tablespaces(connection: &mut Connection, context: &Context) {
+    // Early minor versions lack the setting. A broken connection fails the next command too.
+    if connection.major_version() < 16
+        && connection.show("allow_in_place_tablespaces").is_ok_and(|shown| shown == "on")
+    {
+        context.warn(
+            "allow_in_place_tablespaces is on, and servers before PostgreSQL 16 leave in-place \
+             tablespaces out of a tar backup; if there are any, take a plain one",
+        );
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use astreamer::Compression;
 use pgbase_core::{Layout, Request, Result};
 
-use crate::{ClientError, Connection, WalStreaming};
+use crate::{ClientError, Connection, Slot, WalStreaming};
 
 const LABEL_LIMIT: usize = 1024;
 const RATES: RangeInclusive<u32> = 32..=1 << 20;
@@ -94,8 +94,16 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The slot under which WAL is streamed, if it is.
+    pub fn slot(&self) -> Option<&Slot> {
+        match &self.wal {
+            WalMethod::Stream(streaming) => Some(&streaming.slot),
+            WalMethod::Fetch | WalMethod::None => None,
+        }
+    }
+
     /// Refuses what no server could do.
-    pub fn validate(&self) -> Result<()> {
+    pub fn validate(&self, request: &Request) -> Result<()> {
         let problem = if self.label.iter().any(|byte| b"\r\n\0".contains(byte)) {
             // The server copies the label into backup_label as it is.
             "the label cannot hold a line break or a zero byte"
@@ -105,6 +113,8 @@ impl Options {
             "the transfer rate is out of range: it must be from 32 kB to 1024 MB per second"
         } else if self.server_target.is_some() && matches!(self.wal, WalMethod::Stream(_)) {
             "WAL cannot be streamed when the server keeps the backup; fetch it, or take none"
+        } else if self.server_target.is_some() && request.has_stages() {
+            "a backup that the server keeps cannot pass through stages, lose files or become a standby"
         } else {
             return Ok(());
         };

@@ -26,7 +26,7 @@ pub enum Slot {
 /// How WAL is streamed beside a backup.
 #[derive(Debug, Clone)]
 pub struct WalStreaming {
-    slot: Slot,
+    pub(crate) slot: Slot,
     status_interval: Option<Duration>,
 }
 

@@ -13,6 +13,7 @@ use super::Settings;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
 use super::wal::WalAudit;
+use crate::stage::Excluder;
 use crate::{
     Archive, BackupEnd, BackupInfo, CheckError, Checked, Context, Event, Layout, Target,
     WalDelivery, lock, names,
@@ -67,6 +68,7 @@ pub struct Intake<'a> {
     settings: &'a Settings,
     archives: ArchiveStates,
     meter: Arc<Meter>,
+    excluder: Excluder,
     manifest: ManifestKeeper,
     wal: Option<WalAudit>,
 }
@@ -84,6 +86,7 @@ impl<'a> Intake<'a> {
             settings,
             archives: Arc::new(Mutex::new(archives)),
             meter: Meter::new(settings.context.clone(), info.estimated_bytes()),
+            excluder: Excluder::new(&settings.exclusions),
             manifest: ManifestKeeper::new(info, settings),
             wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
         }
@@ -107,7 +110,7 @@ impl<'a> Intake<'a> {
                 None => Ok(parser),
             }
         };
-        let untouched = self.settings.stages.is_empty() && self.target.layout() == Layout::Tar;
+        let untouched = !self.settings.may_change(archive) && self.target.layout() == Layout::Tar;
         let raw = if untouched { self.target.raw(&archive, codec)? } else { None };
         let chain = match raw {
             None => unpack(self.chain(archive, self.target.members(&archive)?)?)?,
@@ -165,7 +168,7 @@ impl<'a> Intake<'a> {
         Tracked { archive, archives: Arc::clone(&self.archives), chain }
     }
 
-    /// Builds, from its end: meter, WAL check, digests, the user's stages, digests again, `last`.
+    /// Builds, from its end: meter, WAL check, digests, the stages, digests again, `last`.
     fn chain(&self, archive: Archive, last: Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> {
         let mut chain = self.manifest.record_stored(archive, last);
         if archive == Archive::Base && self.target.layout() == Layout::Plain {
@@ -180,10 +183,14 @@ impl<'a> Intake<'a> {
             };
             chain = Box::new(Filter::new(keep, chain));
         }
+        if let (Archive::Base, Some(standby)) = (archive, &self.settings.standby) {
+            chain = standby.stage(self.info, self.context(), chain)?;
+        }
         let place = StageContext { archive, info: self.info, context: self.context() };
         for factory in self.settings.stages.iter().rev() {
             chain = factory(&place, chain)?;
         }
+        chain = self.excluder.stage(archive, chain);
         chain = self.manifest.record_received(archive, chain);
         if let Some(wal) = &self.wal {
             chain = wal.watch(archive, chain);
@@ -196,7 +203,11 @@ impl<'a> Intake<'a> {
         let states = lock(&self.archives).clone();
         match self.info.archives().find(|archive| states[archive] != ArchiveState::Finished) {
             Some(archive) => Err(CheckError::UnfinishedArchive(archive).into()),
-            None => Ok(self.meter.close()),
+            None => {
+                let totals = self.meter.close();
+                self.excluder.warn_of_unused(self.context());
+                Ok(totals)
+            }
         }
     }
 

@@ -15,7 +15,10 @@ use astreamer::{CancelToken, MemberSink, Result};
 
 pub use intake::{Intake, StageContext};
 
-use crate::{Context, Event, ManifestOptions, Phase, Report, Request, Source, Target, Task};
+use crate::{
+    Archive, Context, Event, Exclusion, ManifestOptions, Phase, Report, Request, Source,
+    StandbyConfig, Target, Task,
+};
 
 type StageFactory =
     dyn Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> + Send + Sync;
@@ -23,9 +26,23 @@ type StageFactory =
 /// What the user chose, apart from the two ends.
 struct Settings {
     context: Context,
+    exclusions: Vec<Exclusion>,
     stages: Vec<Box<StageFactory>>,
+    standby: Option<StandbyConfig>,
     manifest: Option<ManifestOptions>,
     check: bool,
+}
+
+impl Settings {
+    fn has_stages(&self) -> bool {
+        self.may_change(Archive::Base)
+    }
+
+    /// Our own stages change only the base archive: all that the others hold is needed.
+    fn may_change(&self, archive: Archive) -> bool {
+        let ours = !self.exclusions.is_empty() || self.standby.is_some();
+        !self.stages.is_empty() || (ours && archive == Archive::Base)
+    }
 }
 
 /// One backup, from a [`Source`] through the user's stages to a [`Target`].
@@ -49,7 +66,14 @@ impl Backup {
     /// The same as [`new`](Self::new), for a source and target that are chosen at run time.
     pub fn from_boxes(source: Box<dyn Source>, target: Box<dyn Target>) -> Self {
         let manifest = Some(ManifestOptions::default());
-        let settings = Settings { context: Context::new(), stages: vec![], manifest, check: true };
+        let settings = Settings {
+            context: Context::new(),
+            exclusions: vec![],
+            stages: vec![],
+            standby: None,
+            manifest,
+            check: true,
+        };
         Self { source, target, settings }
     }
 
@@ -65,6 +89,26 @@ impl Backup {
         + 'static,
     ) -> Self {
         self.settings.stages.push(Box::new(factory));
+        self
+    }
+
+    /// Leaves out the files that `exclusion` matches, ahead of any [`stage`](Self::stage). They are
+    /// still received and checked, and the stored manifest does not list them.
+    ///
+    /// The backup fails with a [`StageError`](crate::StageError) as soon as the pattern matches
+    /// something that a cluster needs. One that matches nothing is a warning.
+    pub fn exclude(mut self, exclusion: Exclusion) -> Self {
+        self.settings.exclusions.push(exclusion);
+        self
+    }
+
+    /// Makes the backup start as a standby, after any [`stage`](Self::stage). The stored manifest
+    /// describes the result.
+    ///
+    /// The backup fails with a [`StageError`](crate::StageError), before data moves, if neither
+    /// `config` nor the source names a server to stream from.
+    pub fn standby(mut self, config: StandbyConfig) -> Self {
+        self.settings.standby = Some(config);
         self
     }
 
@@ -118,7 +162,9 @@ impl Backup {
 impl fmt::Debug for Backup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Backup")
+            .field("exclusions", &self.settings.exclusions)
             .field("stages", &self.settings.stages.len())
+            .field("standby", &self.settings.standby)
             .field("manifest", &self.settings.manifest)
             .field("check", &self.settings.check)
             .finish_non_exhaustive()
@@ -141,7 +187,15 @@ fn drive(
 
     let began = enter(Phase::Checkpoint)?;
     let manifest = settings.manifest.or(settings.check.then(ManifestOptions::default));
-    let info = source.start(&Request { layout: target.layout(), manifest }, context)?;
+    let standby = settings.standby.as_ref();
+    let request = Request {
+        layout: target.layout(),
+        manifest,
+        has_stages: settings.has_stages(),
+        wants_upstream: standby.is_some_and(StandbyConfig::needs_sources_upstream),
+    };
+    let info = source.start(&request, context)?;
+    standby.map_or(Ok(()), |standby| standby.validate(&info))?;
     context.emit(Event::Started(&info));
     target.begin(&info)?;
 

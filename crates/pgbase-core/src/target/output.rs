@@ -21,13 +21,17 @@ struct Outcome {
 }
 
 impl Output {
-    pub fn new(mut writer: Box<dyn Write + Send>, cancel: &CancelToken) -> Result<Self> {
+    pub fn new(
+        mut writer: Box<dyn Write + Send>,
+        action: &'static str,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
         let (pipe, mut reader) = astreamer::pipe(cancel.clone());
         let (sender, receiver) = mpsc::channel();
         std::thread::Builder::new()
             .name("pgbase-output".into())
             .spawn(move || {
-                let outcome = copy(&mut reader, &mut writer);
+                let outcome = copy(&mut reader, &mut writer, action);
                 drop(writer);
                 // Sent before the reader is dropped, so it is there when the pipe reports a break.
                 let _nobody_listens_after_an_abort = sender.send(outcome);
@@ -37,8 +41,8 @@ impl Output {
     }
 }
 
-fn copy(reader: &mut PipeReader, writer: &mut dyn Write) -> Result<()> {
-    let failed = |cause| Error::io("write to the output stream", cause);
+fn copy(reader: &mut PipeReader, writer: &mut dyn Write, action: &'static str) -> Result<()> {
+    let failed = |cause| Error::io(action, cause);
     loop {
         let bytes = reader.fill_buf().map_err(|_aborted| Error::Cancelled)?;
         if bytes.is_empty() {

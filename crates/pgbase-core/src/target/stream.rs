@@ -29,6 +29,8 @@ const CONTROL_FILE_LIMIT: u64 = 1 << 20;
 /// nameless temporary file, and is appended at commit too.
 pub struct StreamTarget {
     writer: Mutex<Option<Box<dyn Write + Send>>>,
+    /// What is being tried when the writer fails, for the message.
+    action: &'static str,
     compression: Option<Compression>,
     spool_directory: PathBuf,
     context: Context,
@@ -49,6 +51,7 @@ impl StreamTarget {
     pub fn new(writer: impl Write + Send + 'static) -> Self {
         Self {
             writer: Mutex::new(Some(Box::new(writer))),
+            action: "write to the output stream",
             compression: None,
             spool_directory: std::env::temp_dir(),
             context: Context::new(),
@@ -61,9 +64,8 @@ impl StreamTarget {
     /// A target that writes to standard output, past its line buffer. Fails if that is closed.
     pub fn stdout() -> Result<Self> {
         let descriptor = std::io::stdout().as_fd().try_clone_to_owned();
-        Ok(Self::new(File::from(
-            descriptor.map_err(|cause| Error::io("use standard output", cause))?,
-        )))
+        let file = File::from(descriptor.map_err(|cause| Error::io("use standard output", cause))?);
+        Ok(Self { action: "write to standard output", ..Self::new(file) })
     }
 
     /// Compresses the stream. Without this, it gets the codec that the source used, if any.
@@ -107,8 +109,8 @@ impl Target for StreamTarget {
         self.file_mode = info.file_mode();
         let cancel = self.context.cancel_token();
         let writer = lock(&self.writer).take().ok_or(TargetError::NotBegun)?;
-        let mut bytes: Box<dyn ByteSink> = Box::new(Output::new(writer, cancel)?);
-        if let Some(compression) = self.compression.clone().or(info.codec().map(Compression::new)) {
+        let mut bytes: Box<dyn ByteSink> = Box::new(Output::new(writer, self.action, cancel)?);
+        if let Some(compression) = self.compression.clone().or(info.recompression()) {
             bytes = astreamer::compress(&compression, cancel, bytes)?;
         }
         let stream = Stream { tar: Box::new(TarWriter::new(bytes)), control_file: None };

@@ -45,7 +45,7 @@ impl<S: Store> TarTarget<S> {
             Archive::Wal => {
                 own.filter(|own| self.compress_wal.unwrap_or(own.codec() == Codec::Gzip))
             }
-            _ => own.or(self.info()?.codec().map(Compression::new)),
+            _ => own.or(self.info()?.recompression()),
         })
     }
 

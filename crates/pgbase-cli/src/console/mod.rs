@@ -1,51 +1,85 @@
-//! What the user sees on standard error.
+//! What the user sees: messages, progress and the final report, as text or as JSON.
+
+mod gauge;
+pub mod json;
 
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pgbase::{Event, Phase, Progress, Report};
+use pgbase::{Error, Event, Phase, Report};
 
-const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+use crate::identity;
+use gauge::Gauge;
+
 const MIB: f64 = (1 << 20) as f64;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Prints a message. Control characters, which a server or a file name may supply, are escaped.
 pub fn say(message: impl Display) {
-    let mut line = String::from("pgbase: ");
+    let prefix = format!("{}: ", identity::program());
+    let mut line = prefix.clone();
     for character in message.to_string().chars() {
         match character {
-            '\n' => line.push_str("\npgbase: "),
+            '\n' => line.extend(["\n", &prefix]),
             control if control.is_control() => line.extend(control.escape_default()),
             printable => line.push(printable),
         }
     }
-    line.push('\n');
-    // A closed standard error is no reason to fail a backup.
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    gauge::above_the_bar(|| print_line(line));
 }
 
+/// Tells the user something that does not fail the run.
+pub fn warn(message: &str) {
+    json::message("warning", message);
+    say(format_args!("warning: {message}"));
+}
+
+/// Tells the user why the run failed.
+pub fn fail(error: &Error) {
+    let message = match error {
+        Error::Cancelled => "cancelled by a signal".into(),
+        error => error.to_string(),
+    };
+    json::message("error", &message);
+    say(format_args!("error: {message}"));
+}
+
+fn print_line(mut line: String) {
+    if !json::has_standard_error() {
+        line.push('\n');
+        // A closed standard error is no reason to fail a backup.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Shows the events of one operation.
 pub struct Console {
     verbose: bool,
-    /// When progress was last shown, if it is shown at all.
-    progress: Option<Mutex<Instant>>,
+    progress: bool,
+    gauge: Mutex<Gauge>,
 }
 
 impl Console {
     pub fn new(verbose: bool, progress: bool) -> Self {
-        Self { verbose, progress: progress.then(|| Mutex::new(Instant::now())) }
+        Self { verbose, progress, gauge: Mutex::new(Gauge::new(progress)) }
     }
 
     pub fn show(&self, event: Event<'_>) {
+        lock(&self.gauge).follow(event);
+        json::event(event);
         match event {
             Event::Notice(text) => say(text),
-            Event::Warning(text) => say(format_args!("warning: {text}")),
-            Event::Progress(progress) => self.show_progress(progress),
-            _ if !self.verbose => {}
-            Event::Phase(Phase::Checkpoint) => {
+            Event::Warning(text) => warn(text),
+            Event::Phase(Phase::Checkpoint) if self.verbose || self.progress => {
                 say("initiating base backup, waiting for checkpoint to complete")
             }
+            _ if !self.verbose => {}
             Event::Started(info) => {
+                say("checkpoint completed");
                 say(format_args!(
                     "write-ahead log start point: {} on timeline {}",
                     info.start(),
@@ -58,18 +92,8 @@ impl Console {
         }
     }
 
-    fn show_progress(&self, progress: Progress) {
-        let Some(last) = &self.progress else { return };
-        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
-        let (done, total) = (progress.bytes(), progress.estimated_bytes().unwrap_or(0));
-        if last.elapsed() >= PROGRESS_EVERY || done == total {
-            *last = Instant::now();
-            let percent = (u128::from(done) * 100).checked_div(total.into()).unwrap_or(0);
-            say(format_args!("{}/{} kB ({percent}%)", done / 1024, total / 1024));
-        }
-    }
-
     pub fn show_report(&self, report: &Report) {
+        json::report(report);
         if !self.verbose {
             return;
         }

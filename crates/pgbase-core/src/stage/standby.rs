@@ -1,0 +1,234 @@
+//! Makes a backup start as a standby.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use astreamer::{Error, Kind, Member, MemberSink, Result, read_range, send_bytes};
+
+use crate::{BackupInfo, Context, StageError, names};
+
+/// The file is held in memory, since its new size depends on its last byte.
+const CONFIGURATION_LIMIT: u64 = 16 << 20;
+
+/// The server that a standby streams from. Its `Debug` form leaves out the connection string.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Upstream {
+    conninfo: String,
+    slot: Option<String>,
+}
+
+impl Upstream {
+    /// The server that libpq reaches with `conninfo`, which is not quoted for a configuration file.
+    pub fn new(conninfo: impl Into<String>) -> Self {
+        Self { conninfo: conninfo.into(), slot: None }
+    }
+
+    /// Sets the replication slot that the standby uses there.
+    pub fn with_slot(self, slot: Option<String>) -> Self {
+        Self { slot, ..self }
+    }
+
+    /// The connection string, which may hold a password.
+    pub fn conninfo(&self) -> &str {
+        &self.conninfo
+    }
+
+    /// The replication slot, if there is one.
+    pub fn slot(&self) -> Option<&str> {
+        self.slot.as_deref()
+    }
+
+    fn settings(&self) -> Result<String, StageError> {
+        let mut lines = setting("primary_conninfo", &self.conninfo)?;
+        if let Some(slot) = &self.slot {
+            lines += &setting("primary_slot_name", slot)?;
+        }
+        Ok(lines)
+    }
+}
+
+impl fmt::Debug for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upstream").field("slot", &self.slot).finish_non_exhaustive()
+    }
+}
+
+/// A line of a configuration file.
+fn setting(name: &'static str, value: &str) -> Result<String, StageError> {
+    let mut line = format!("{name} = '");
+    for character in value.chars() {
+        match character {
+            '\0' => return Err(StageError::InvalidSetting { name }),
+            '\'' => line.push_str("''"),
+            '\\' => line.push_str(r"\\"),
+            '\n' => line.push_str(r"\n"),
+            '\r' => line.push_str(r"\r"),
+            other => line.push(other),
+        }
+    }
+    Ok(line + "'\n")
+}
+
+/// What makes a backup start as a standby. See [`Backup::standby`](crate::Backup::standby).
+///
+/// The backup gets an empty `standby.signal`, and `primary_conninfo` and perhaps
+/// `primary_slot_name` at the end of `postgresql.auto.conf`, which may be 16 MiB at most.
+#[derive(Debug, Clone, Default)]
+pub struct StandbyConfig {
+    upstream: Option<Upstream>,
+}
+
+impl StandbyConfig {
+    /// A standby of the server that is backed up, as the source reached it: with its password,
+    /// and with its slot unless that is temporary.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Streams from `upstream` instead.
+    pub fn upstream(self, upstream: Upstream) -> Self {
+        Self { upstream: Some(upstream) }
+    }
+
+    pub(crate) fn needs_sources_upstream(&self) -> bool {
+        self.upstream.is_none()
+    }
+
+    fn resolve<'a>(&'a self, info: &'a BackupInfo) -> Result<&'a Upstream, StageError> {
+        self.upstream.as_ref().or(info.upstream()).ok_or(StageError::NoUpstream)
+    }
+
+    /// Fails now if the stage would, since the base archive may come hours later.
+    pub(crate) fn validate(&self, info: &BackupInfo) -> Result<(), StageError> {
+        self.resolve(info)?.settings().map(drop)
+    }
+
+    /// The stage for the base archive.
+    pub(crate) fn stage(
+        &self,
+        info: &BackupInfo,
+        context: &Context,
+        next: Box<dyn MemberSink>,
+    ) -> Result<Box<dyn MemberSink>> {
+        let upstream = self.resolve(info)?;
+        Ok(Box::new(Configurer {
+            settings: Some(upstream.settings()?),
+            names_slot: upstream.slot.is_some(),
+            file_mode: info.file_mode(),
+            first: None,
+            current: Current::Passing,
+            context: context.clone(),
+            next,
+        }))
+    }
+}
+
+enum Current {
+    Passing,
+    /// The source's own signal file, which ours replaces.
+    Dropped,
+    Configuration(Member, Vec<u8>),
+}
+
+struct Configurer {
+    /// `None` once they are written.
+    settings: Option<String>,
+    names_slot: bool,
+    file_mode: u32,
+    /// Its owner becomes that of new files, so that a server can read what root unpacked.
+    first: Option<Member>,
+    current: Current,
+    context: Context,
+    next: Box<dyn MemberSink>,
+}
+
+impl Configurer {
+    fn new_file(&self, name: &str) -> Member {
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
+        let member = Member::file(name, 0).with_mode(self.file_mode).with_mtime(now);
+        match &self.first {
+            Some(it) => {
+                member.with_owner(it.uid(), it.gid()).with_owner_names(it.user(), it.group())
+            }
+            None => member,
+        }
+    }
+
+    fn send_configuration(&mut self, member: Member, mut contents: Vec<u8>) -> Result<()> {
+        if !self.names_slot && names_a_slot(&contents) {
+            self.context.warn(
+                "the standby inherits primary_slot_name from the source's postgresql.auto.conf, \
+                 and streams only if its upstream server has that slot",
+            );
+        }
+        if contents.last().is_some_and(|last| *last != b'\n') {
+            contents.push(b'\n');
+        }
+        contents.extend(self.settings.take().unwrap_or_default().bytes());
+        send_bytes(&mut *self.next, &member.with_size(contents.len() as u64), &contents)
+    }
+}
+
+/// Whether the last line that sets `primary_slot_name` gives it a value.
+fn names_a_slot(configuration: &[u8]) -> bool {
+    let mut lines = configuration.rsplit(|&byte| byte == b'\n');
+    let value = lines.find_map(|line| line.trim_ascii_start().strip_prefix(b"primary_slot_name"));
+    value.is_some_and(|value| {
+        value.iter().take_while(|&&byte| byte != b'#').any(u8::is_ascii_alphanumeric)
+    })
+}
+
+impl MemberSink for Configurer {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.first.get_or_insert_with(|| member.clone());
+        let is_signal = member.path() == names::STANDBY_SIGNAL.as_bytes();
+        if !is_signal && member.path() != names::AUTO_CONFIGURATION.as_bytes() {
+            return self.next.begin(member);
+        }
+        if member.kind() != Kind::File || member.size() > CONFIGURATION_LIMIT {
+            let cause = std::io::Error::other("it is not a regular file of at most 16 MiB");
+            return Err(Error::file("set up the standby in", member.as_path(), cause));
+        }
+        self.current = if is_signal {
+            Current::Dropped
+        } else {
+            Current::Configuration(member.clone(), vec![])
+        };
+        Ok(())
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        match &mut self.current {
+            Current::Passing => self.next.data(bytes)?,
+            Current::Dropped => {}
+            Current::Configuration(_, contents) => contents.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        match self.current {
+            Current::Passing => self.next.data_from(file, range),
+            _ => read_range(file, range, |bytes| self.data(bytes)),
+        }
+    }
+
+    fn end(&mut self) -> Result<()> {
+        match std::mem::replace(&mut self.current, Current::Passing) {
+            Current::Passing => self.next.end(),
+            Current::Dropped => Ok(()),
+            Current::Configuration(member, contents) => self.send_configuration(member, contents),
+        }
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        if self.settings.is_some() {
+            self.send_configuration(self.new_file(names::AUTO_CONFIGURATION), Vec::new())?;
+        }
+        let signal = self.new_file(names::STANDBY_SIGNAL);
+        send_bytes(&mut *self.next, &signal, &[])?;
+        self.next.finish()
+    }
+}
