@@ -16,6 +16,15 @@ pub trait OpenWriter: Send + Sync {
     /// `name` is for messages. `size` is how many bytes will come, if that is known.
     fn open(&self, file: File, name: &Path, size: Option<u64>) -> Result<Box<dyn ByteSink>>;
 
+    /// Takes a file that was filled by other means, such as cloning, and treats it as it would the
+    /// file of a finished sink. May block.
+    ///
+    /// The default syncs it, which is never less than a writer promises. A writer that wraps another
+    /// should forward the call.
+    fn close(&self, file: File, name: &Path) -> Result<()> {
+        file.sync_all().map_err(|error| Error::file("sync", name, error))
+    }
+
     /// Blocks until the files of all finished sinks will change no more, and reports any write that
     /// failed late. This does not make them durable.
     ///
@@ -33,6 +42,10 @@ pub struct StdWriter;
 impl OpenWriter for StdWriter {
     fn open(&self, file: File, name: &Path, _size: Option<u64>) -> Result<Box<dyn ByteSink>> {
         Ok(Box::new(FileWriter::new(file, name)))
+    }
+
+    fn close(&self, _: File, _: &Path) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -14,6 +14,10 @@ impl OpenWriter for Ring {
         Ok(Box::new(RingSink(self.writer(file, name, size)?)))
     }
 
+    fn close(&self, file: File, name: &Path) -> Result<()> {
+        Ok(self.positional(file, name, None)?.close()?)
+    }
+
     fn drain(&self) -> Result<()> {
         Ok(Ring::drain(self)?)
     }

@@ -24,10 +24,15 @@ impl Tally {
 
     /// Call this before using the bytes, so that none beyond the size is ever written.
     pub(crate) fn data(&mut self, length: usize) -> Result<()> {
+        self.range(length as u64)
+    }
+
+    /// As [`data`](Self::data), for bytes that are not in memory.
+    pub(crate) fn range(&mut self, length: u64) -> Result<()> {
         if !self.open {
             return Err(Error::OutOfOrder("data came outside a member"));
         }
-        self.given = self.given.saturating_add(length as u64);
+        self.given = self.given.saturating_add(length);
         if self.given > self.expected { Err(self.wrong_size()) } else { Ok(()) }
     }
 

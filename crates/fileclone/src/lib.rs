@@ -2,6 +2,8 @@
 
 mod copier;
 mod error;
+#[cfg(test)]
+mod faults;
 mod kernel;
 mod pairs;
 mod probe;

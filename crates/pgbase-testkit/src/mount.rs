@@ -46,7 +46,7 @@ impl FileSystem {
 #[derive(Debug)]
 pub struct Mount {
     path: PathBuf,
-    _scratch: Scratch,
+    scratch: Scratch,
 }
 
 impl Mount {
@@ -93,7 +93,20 @@ impl Mount {
         }
         mount.args(options.iter().flat_map(|option| ["-o", option])).arg(&path).try_run()?;
         let _ = fs::remove_dir(path.join("lost+found"));
-        Ok(Self { path, _scratch: scratch })
+        Ok(Self { path, scratch })
+    }
+
+    /// Mounts a copy of what has reached the disk so far, as a power cut would leave it. XFS needs
+    /// the option `nouuid`, and tmpfs has no disk.
+    #[track_caller]
+    pub fn snapshot(&self, options: &[&str]) -> Self {
+        let scratch = Scratch::new();
+        let (image, path) = (scratch.join("image"), scratch.join("mnt"));
+        Command::new("cp").arg(self.scratch.join("image")).arg(&image).run();
+        fs::create_dir(&path).expect("a mount point");
+        let options = options.iter().flat_map(|option| ["-o", option]);
+        Command::new("mount").args(["-o", "loop"]).args(options).arg(image).arg(&path).run();
+        Self { path, scratch }
     }
 
     /// The root of the file system.

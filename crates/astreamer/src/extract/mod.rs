@@ -1,5 +1,7 @@
 //! The stage that turns members into files.
 
+#[cfg(feature = "fileclone")]
+mod copied;
 mod deferred;
 mod tree;
 
@@ -13,6 +15,8 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawMode};
 use rustix::io::{self, Errno};
 
+#[cfg(feature = "fileclone")]
+use self::copied::{CopiedFile, Copying};
 use self::deferred::Deferred;
 use self::tree::{Directory, Inside, Missing, Tree, file_type};
 use crate::member_path::{ROOT, as_path};
@@ -57,6 +61,11 @@ pub struct Extractor {
     map_symlink: Box<MapSymlink>,
     tally: Tally,
     file: Option<Box<dyn ByteSink>>,
+    #[cfg(feature = "fileclone")]
+    copying: Option<Copying>,
+    /// Takes the place of `file` when `copying` is set.
+    #[cfg(feature = "fileclone")]
+    copied: Option<CopiedFile>,
     deferred: Deferred,
 }
 
@@ -73,6 +82,10 @@ impl Extractor {
             map_symlink: Box::new(|member| Ok(member.link_target().to_vec())),
             tally: Tally::default(),
             file: None,
+            #[cfg(feature = "fileclone")]
+            copying: None,
+            #[cfg(feature = "fileclone")]
+            copied: None,
             deferred: Deferred::default(),
         })
     }
@@ -100,6 +113,22 @@ impl Extractor {
         Self { map_symlink: Box::new(map), ..self }
     }
 
+    /// Lets `copier` clone or copy what comes by [`data_from`](MemberSink::data_from), and tells
+    /// `report` how each range went. Without this, ranges are read and given to the writer.
+    ///
+    /// Such a file ends with [`OpenWriter::close`], so a writer that syncs its files syncs it too. A
+    /// member may mix ranges with `data`; if `data` comes first, the first range waits for
+    /// [`OpenWriter::drain`]. A range is copied in one step, which cannot be cancelled. A copier's
+    /// failure comes back through [`Error::downcast_ref`], except for [`Error::ShortSource`].
+    #[cfg(feature = "fileclone")]
+    pub fn copy_with(
+        self,
+        copier: fileclone::Copier,
+        report: impl FnMut(fileclone::Tally) + Send + 'static,
+    ) -> Self {
+        Self { copying: Some(Copying { copier, report: Box::new(report) }), ..self }
+    }
+
     /// Runs `make`, which must fail if `path` exists, in the directory that holds `path`.
     fn create<T>(
         &mut self,
@@ -121,6 +150,11 @@ impl Extractor {
         let mode = mode(member.mode() & 0o777);
         let fd = self.create("create", path, |parent| create_file(parent, path.name(), mode))?;
         let name = self.tree.name_of(path);
+        #[cfg(feature = "fileclone")]
+        if self.copying.is_some() {
+            self.copied = Some(CopiedFile::new(fd.into(), name, member.size()));
+            return Ok(());
+        }
         self.file = Some(self.writer.open(fd.into(), &name, Some(member.size()))?);
         Ok(())
     }
@@ -218,10 +252,19 @@ impl MemberSink for Extractor {
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
         self.tally.data(bytes.len())?;
+        #[cfg(feature = "fileclone")]
+        if let Some(copied) = &mut self.copied {
+            return copied.write(bytes, &*self.writer);
+        }
         self.file.as_mut().map_or(Ok(()), |file| file.write(bytes))
     }
 
     fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        #[cfg(feature = "fileclone")]
+        if let (Some(copied), Some(copying)) = (&mut self.copied, &mut self.copying) {
+            self.tally.range(range.end.saturating_sub(range.start))?;
+            return copied.copy(file, range, copying, &*self.writer);
+        }
         read_range(file, range, |bytes| self.data(bytes))
     }
 
@@ -229,6 +272,10 @@ impl MemberSink for Extractor {
         self.tally.end()?;
         if let Some(file) = self.file.take() {
             file.finish()?;
+        }
+        #[cfg(feature = "fileclone")]
+        if let Some(copied) = self.copied.take() {
+            copied.finish(&*self.writer)?;
         }
         if self.deferred.batch_is_full() {
             self.deferred.set_times(&mut self.tree, &*self.writer)?;

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "checksum")]
 mod checksum;
+#[cfg(feature = "fileclone")]
+mod cloning;
 mod edit;
 mod escape;
 mod extract;
