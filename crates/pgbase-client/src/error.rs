@@ -21,6 +21,27 @@ pub enum ClientError {
         /// What the system said.
         cause: io::Error,
     },
+    /// TLS could not be started, or the server's certificate was refused.
+    #[error("could not use TLS with {address}: {reason}")]
+    #[non_exhaustive]
+    Tls {
+        /// The host and port.
+        address: String,
+        /// What is wrong.
+        reason: String,
+    },
+    /// The server is not of the kind that `target_session_attrs` asks for.
+    #[error("{address} does not suit target_session_attrs: {reason}")]
+    #[non_exhaustive]
+    Unsuitable {
+        /// The host and port, or the socket.
+        address: String,
+        /// How it differs.
+        reason: &'static str,
+    },
+    /// Several addresses were tried, or one with and without TLS. Its text has a line for each.
+    #[error("{}", .0.iter().map(Self::to_string).collect::<Vec<_>>().join("\n"))]
+    Attempts(Vec<ClientError>),
     /// The server wants a password and there is none.
     #[error("the server asks for a password for user {user:?}, but none was supplied")]
     #[non_exhaustive]
@@ -54,10 +75,29 @@ impl ClientError {
         Self::Refused(reason.to_string()).into()
     }
 
+    /// Joins the failures of several attempts, leaving out those that say the same.
+    pub(crate) fn of_attempts(earlier: Vec<Error>, last: Error) -> Error {
+        let mut distinct = Vec::<Self>::new();
+        for error in earlier.into_iter().chain([last]) {
+            let Error::Other(error) = error else { return error };
+            let errors = match error.downcast().map(|error| *error) {
+                Ok(Self::Attempts(errors)) => errors,
+                Ok(error) => vec![error],
+                Err(foreign) => return Error::Other(foreign),
+            };
+            for error in errors {
+                distinct.retain(|known| known.to_string() != error.to_string());
+                distinct.push(error);
+            }
+        }
+        <[Self; 1]>::try_from(distinct).map_or_else(Self::Attempts, |[only]| only).into()
+    }
+
     /// Whether a new connection might succeed where this one failed.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Connect { .. } | Self::ConnectionLost(_) => true,
+            Self::Connect { .. } | Self::ConnectionLost(_) | Self::Unsuitable { .. } => true,
+            Self::Attempts(errors) => errors.last().is_some_and(Self::is_transient),
             // Shutdown, restart or idle timeout; no free connection; a slot that our former session still holds.
             Self::Server(error) => {
                 matches!(error.code(), "57P01" | "57P02" | "57P03" | "57P05" | "53300" | "55006")
@@ -98,6 +138,10 @@ impl ServerError {
             message: string(fields.message()),
             text: fields.to_string(),
         }
+    }
+
+    pub(crate) fn with_advice(&self, advice: &str) -> Self {
+        Self { text: format!("{}\nHINT: {advice}", self.text), ..self.clone() }
     }
 
     /// The SQLSTATE, such as `28P01`.

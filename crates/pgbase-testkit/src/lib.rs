@@ -24,6 +24,7 @@
 //! | `PGBASE_PG_BIN` | PostgreSQL `bin` directories to try first, separated by `:` |
 //! | `PGBASE_TEST_CACHE` | Where servers are installed; by default `/var/tmp/pgbase-testkit-UID` |
 //! | `TMPDIR` | Where clusters and scratch files go |
+//! | `PGBASE_HISTORY_SEEDS` | Which random histories to play, such as `0..50` |
 //! | `CI` | When set, a test fails where it would skip |
 //!
 //! PostgreSQL refuses to run as root, so root's servers run as `nobody`, who must be able to reach
@@ -36,6 +37,7 @@ mod backup;
 mod builder;
 mod cache;
 mod cluster;
+mod history;
 mod listener;
 mod mount;
 mod pgbench;
@@ -52,6 +54,7 @@ pub use account::{give_to_server, is_root};
 pub use backup::Unpacked;
 pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
+pub use history::{Chain, CombineStep, History, TakeStep};
 pub use mount::{FileSystem, Mount};
 pub use pgbench::Load;
 pub use postgres::{MAJORS, Missing, NEWEST, Postgres};

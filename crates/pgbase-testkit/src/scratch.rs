@@ -36,6 +36,11 @@ impl Scratch {
         Self(directory_in(&ROOT.0, "d"))
     }
 
+    /// Makes one in `parent`, such as another one or a [`Mount`](crate::Mount).
+    pub fn inside(parent: impl AsRef<Path>) -> Self {
+        Self(directory_in(parent.as_ref(), "d"))
+    }
+
     /// Its absolute path, free of symbolic links.
     pub fn path(&self) -> &Path {
         self.0.path()

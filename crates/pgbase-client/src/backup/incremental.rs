@@ -21,6 +21,9 @@ impl PriorManifest {
     fn open(self) -> Result<(Box<dyn Read + Send>, String)> {
         match self {
             Self::Reader(reader) => Ok((reader, "the prior manifest".into())),
+            Self::File(path) if path.is_dir() => Err(ClientError::refused(format_args!(
+                "the prior manifest {path:?} is a directory; give the backup_manifest file in it"
+            ))),
             Self::File(path) => match File::open(&path) {
                 Ok(file) => Ok((Box::new(file), format!("the manifest {path:?}"))),
                 Err(cause) => Err(Error::file("open the prior manifest", path, cause)),
@@ -62,6 +65,19 @@ impl PriorManifest {
         encode::done(&mut done);
         connection.wire.send(&done)?;
         connection.rows_until(b'Z').map(drop)
+    }
+}
+
+/// Adds what to do to the server's complaint that it cannot tell what has changed.
+pub(super) fn explain_missing_summaries(error: Error) -> Error {
+    match error.downcast_ref() {
+        // Its SQLSTATE is shared with unrelated errors.
+        Some(ClientError::Server(cause)) if cause.message().starts_with("WAL summaries are") => {
+            let advice = "Take a new full backup. summarize_wal must stay on from one backup to \
+                          the next, and wal_summary_keep_time must cover the time between them.";
+            ClientError::Server(cause.with_advice(advice)).into()
+        }
+        _ => error,
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod cancelling;
 mod checks;
+mod incremental;
 mod memory;
 mod own_parts;
+mod standby;
 mod wal_stream;
 
 use pgbase::{Checkpoint, ServerSource};
