@@ -4,7 +4,8 @@ mod backup;
 mod blackhole;
 mod plain;
 mod tar;
+mod verify;
 
 use crate::case::Case;
 
-pub const ALL: &[Case] = &[plain::CASE, tar::CASE, blackhole::CASE];
+pub const ALL: &[Case] = &[plain::CASE, tar::CASE, blackhole::CASE, verify::PLAIN, verify::TAR];

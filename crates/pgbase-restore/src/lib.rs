@@ -1,8 +1,12 @@
 //! Combines and verifies stored PostgreSQL physical backups.
 
+mod combine;
 mod index;
 mod parallel;
 mod stored;
+mod verify;
 
+pub use combine::{Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod};
 pub use index::ManifestError;
 pub use stored::{BackupFormat, StoredBackup};
+pub use verify::{Problem, Unsound, Verify, VerifyReport};

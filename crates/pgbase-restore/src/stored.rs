@@ -100,12 +100,10 @@ impl StoredBackup {
     }
 
     fn unfinished(&self) -> Option<ManifestError> {
-        let (suffix, control_file) =
-            (names::unfinished(""), names::unfinished(names::CONTROL_FILE));
-        let sign = self.object_names().ok()?.into_iter().find(|name| name.ends_with(&suffix));
-        let sign =
-            sign.or_else(|| self.path()?.join(&control_file).exists().then_some(control_file));
-        Some(ManifestError::Unfinished { backup: self.name.clone(), sign: sign? })
+        let suffix = names::unfinished("");
+        let is_sign = |name: &String| name == names::UNFINISHED_MARKER || name.ends_with(&suffix);
+        let sign = self.object_names().ok()?.into_iter().find(is_sign)?;
+        Some(ManifestError::Unfinished { backup: self.name.clone(), sign })
     }
 
     /// Lists a tar backup.

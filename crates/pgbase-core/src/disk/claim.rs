@@ -15,7 +15,7 @@ use crate::{TargetError, lock};
 
 /// Exists while a run writes to a directory, and is locked while that run lives. It lists the run's
 /// other directories, each ended by a zero byte.
-const MARKER: &str = "pgbase_unfinished";
+const MARKER: &str = crate::names::UNFINISHED_MARKER;
 const MARKER_READ_LIMIT: u64 = 1 << 20;
 
 #[derive(Debug)]

@@ -57,6 +57,12 @@ impl FileList {
         self.get(self.lines.binary_search_by(|line| line.path(&self.arena).cmp(path)).ok()?)
     }
 
+    /// The files whose paths start with `prefix`. The list must have been sorted since the last push.
+    pub fn starting_with<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = ListedFile<'a>> {
+        let first = self.lines.partition_point(|line| line.path(&self.arena) < prefix);
+        (first..).map_while(|at| self.get(at)).take_while(|file| file.path().starts_with(prefix))
+    }
+
     /// The file at `position` in the list.
     pub fn get(&self, position: usize) -> Option<ListedFile<'_>> {
         Some(ListedFile { arena: &self.arena, line: self.lines.get(position)?, position })

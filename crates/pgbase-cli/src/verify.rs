@@ -1,0 +1,117 @@
+//! `pgbase verify`.
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Unsound, Verify};
+
+use crate::console::{Console, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The directory of a plain or tar backup
+    #[arg(value_name = "BACKUPDIR")]
+    backup: PathBuf,
+
+    /// Stop at the first problem
+    #[arg(short, long)]
+    exit_on_error: bool,
+
+    /// The backup's format [default: found from its files]
+    #[arg(short = 'F', long, value_name = "p|t", hide_possible_values = true)]
+    format: Option<Format>,
+
+    /// Leave this file or directory out of the comparison (can be repeated)
+    #[arg(short, long, value_name = "RELATIVE_PATH")]
+    ignore: Vec<PathBuf>,
+
+    /// Read with this many threads [default: one for each core, at most 8]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+
+    /// Read the manifest from this file
+    #[arg(short, long, value_name = "PATH")]
+    manifest_path: Option<PathBuf>,
+
+    /// Do not check the WAL
+    #[arg(short, long)]
+    no_parse_wal: bool,
+
+    /// Show progress
+    #[arg(short = 'P', long)]
+    progress: bool,
+
+    /// Print nothing but problems
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// Compare only the files' presence and sizes
+    #[arg(short, long)]
+    skip_checksums: bool,
+
+    /// Look for the WAL in this directory
+    #[arg(short, long, value_name = "PATH")]
+    wal_directory: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    #[value(alias = "p")]
+    Plain,
+    #[value(alias = "t")]
+    Tar,
+}
+
+pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
+    if args.progress && args.quiet {
+        return Err(Error::other("cannot specify both -P/--progress and -q/--quiet"));
+    }
+    let (quiet, console) = (args.quiet, Console::new(false, args.progress));
+    let outcome = assemble(args)
+        .cancel_token(cancel)
+        .observer(move |event| console.show(event))
+        .on_problem(|problem| say(format_args!("error: {problem}")))
+        .run();
+    // Each problem has been shown.
+    outcome.map_err(|error| match error.downcast_ref().map(Unsound::count) {
+        Some(1) => Error::other("the backup failed verification, with 1 problem"),
+        Some(count) => {
+            Error::other(format!("the backup failed verification, with {count} problems"))
+        }
+        None => error,
+    })?;
+    if !quiet {
+        // The exit status has the verdict, whether or not anyone reads this.
+        let _ = writeln!(std::io::stdout(), "backup successfully verified");
+    }
+    Ok(())
+}
+
+fn assemble(args: Args) -> Verify {
+    let backup = match args.format {
+        None => StoredBackup::directory(args.backup),
+        Some(Format::Plain) => StoredBackup::directory_as(args.backup, BackupFormat::Plain),
+        Some(Format::Tar) => StoredBackup::directory_as(args.backup, BackupFormat::Tar),
+    };
+    let mut verify = args.ignore.iter().fold(Verify::new(backup), Verify::ignore);
+    if let Some(path) = args.manifest_path {
+        verify = verify.manifest_path(path);
+    }
+    if let Some(path) = args.wal_directory {
+        verify = verify.wal_directory(path);
+    }
+    if let Some(jobs) = args.jobs {
+        verify = verify.jobs(jobs);
+    }
+    if args.no_parse_wal {
+        verify = verify.skip_wal();
+    }
+    if args.skip_checksums {
+        verify = verify.skip_checksums();
+    }
+    if args.exit_on_error {
+        verify = verify.stop_at_first_problem();
+    }
+    verify
+}

@@ -1,0 +1,202 @@
+//! Compares a stored backup with its manifest, and checks the WAL that it needs.
+
+mod archives;
+mod audit;
+mod contents;
+mod members;
+mod plain;
+mod problem;
+mod report;
+mod wal;
+
+use std::fmt;
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names};
+
+use audit::Audit;
+pub use problem::Problem;
+pub use report::{Unsound, VerifyReport};
+
+use crate::index::ManifestIndex;
+use crate::{BackupFormat, StoredBackup, parallel};
+
+/// What tools add or change after the server has written the manifest.
+const ALWAYS_IGNORED: [&str; 5] = [
+    names::MANIFEST,
+    names::WAL_DIRECTORY,
+    "postgresql.auto.conf",
+    "recovery.signal",
+    "standby.signal",
+];
+
+type ProblemHandler = dyn Fn(&Problem) + Send + Sync;
+
+/// One check of a stored backup: its files against its manifest, its control file, and the WAL
+/// that a restore must replay. The backup is only read.
+///
+/// A backup with a problem gives an error, so `Ok` always means that it passed.
+///
+/// ```no_run
+/// use pgbase_restore::{Unsound, Verify};
+///
+/// match Verify::new("/backups/monday").run() {
+///     Ok(report) => println!("{} files are as the manifest says", report.files()),
+///     Err(error) => match error.downcast_ref::<Unsound>() {
+///         Some(unsound) => unsound.problems().iter().for_each(|problem| println!("{problem}")),
+///         None => println!("could not verify: {error}"),
+///     },
+/// }
+/// ```
+#[must_use = "a verification does nothing until it is run or spawned"]
+pub struct Verify {
+    backup: StoredBackup,
+    manifest: Option<PathBuf>,
+    settings: Settings,
+}
+
+struct Settings {
+    context: Context,
+    on_problem: Option<Box<ProblemHandler>>,
+    ignored: Vec<Vec<u8>>,
+    wal: WalPlace,
+    checksums: bool,
+    stop_at_first_problem: bool,
+    jobs: NonZeroUsize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum WalPlace {
+    InBackup,
+    Directory(PathBuf),
+    Unchecked,
+}
+
+impl Verify {
+    /// Describes the check of `backup`, which may be a directory's path. Nothing is opened yet.
+    pub fn new(backup: impl Into<StoredBackup>) -> Self {
+        let settings = Settings {
+            context: Context::new(),
+            on_problem: None,
+            ignored: ALWAYS_IGNORED.map(Vec::from).into(),
+            wal: WalPlace::InBackup,
+            checksums: true,
+            stop_at_first_problem: false,
+            jobs: parallel::default_jobs(),
+        };
+        Self { backup: backup.into(), manifest: None, settings }
+    }
+
+    /// Reads the manifest from this file, and not from the backup.
+    pub fn manifest_path(self, path: impl Into<PathBuf>) -> Self {
+        Self { manifest: Some(path.into()), ..self }
+    }
+
+    /// Leaves a file or a directory out of the comparison. `path` is relative to the data
+    /// directory, or is the name of a file beside a tar backup's archives.
+    ///
+    /// `backup_manifest`, `pg_wal`, `postgresql.auto.conf`, `recovery.signal` and `standby.signal`
+    /// are always left out. The WAL is checked all the same.
+    pub fn ignore(mut self, path: impl AsRef<Path>) -> Self {
+        let path: PathBuf =
+            path.as_ref().components().filter(|part| *part != Component::CurDir).collect();
+        self.settings.ignored.push(path.as_os_str().as_bytes().into());
+        self
+    }
+
+    /// Looks for the WAL in this directory of segments, and not in the backup.
+    pub fn wal_directory(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.wal = WalPlace::Directory(path.into());
+        self
+    }
+
+    /// Leaves the WAL unchecked, as a backup that was taken without it needs.
+    pub fn skip_wal(mut self) -> Self {
+        self.settings.wal = WalPlace::Unchecked;
+        self
+    }
+
+    /// Compares only the files' presence and sizes, so that damage inside them goes unnoticed.
+    pub fn skip_checksums(mut self) -> Self {
+        self.settings.checksums = false;
+        self
+    }
+
+    /// Ends the check at the first problem, which is then the only one reported.
+    pub fn stop_at_first_problem(mut self) -> Self {
+        self.settings.stop_at_first_problem = true;
+        self
+    }
+
+    /// Sets how many threads read. The default is one for each core, and at most 8.
+    pub fn jobs(mut self, jobs: NonZeroUsize) -> Self {
+        self.settings.jobs = jobs;
+        self
+    }
+
+    /// Sets the function that receives each problem as it is found. It is called from the check's
+    /// threads, one call at a time, and they wait for it.
+    pub fn on_problem(mut self, handler: impl Fn(&Problem) + Send + Sync + 'static) -> Self {
+        self.settings.on_problem = Some(Box::new(handler));
+        self
+    }
+
+    /// Sets the function that receives progress and warnings. It is called from the check's
+    /// threads, which wait for it.
+    pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        self.settings.context = self.settings.context.with_observer(observer);
+        self
+    }
+
+    /// Makes `cancel` stop the check.
+    pub fn cancel_token(mut self, cancel: &CancelToken) -> Self {
+        self.settings.context = self.settings.context.with_cancel_token(cancel);
+        self
+    }
+
+    /// Checks the backup, blocking until that is done. Needs no runtime.
+    ///
+    /// Fails with [`Unsound`] if there is any [`Problem`]. If the check cannot be made, it fails
+    /// with a [`ManifestError`](crate::ManifestError), with [`Error::Io`] for a backup or manifest
+    /// that cannot be opened, or with [`Error::Cancelled`].
+    pub fn run(self) -> Result<VerifyReport> {
+        let Self { backup, manifest, settings } = self;
+        let cancel = settings.context.cancel_token();
+        let format = backup.format()?;
+        let manifest = match &manifest {
+            Some(path) => {
+                let file = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
+                ManifestIndex::read(file, path, cancel)?
+            }
+            None => backup.manifest(cancel)?,
+        };
+        settings.context.emit(Event::Phase(Phase::Check));
+        let audit = Arc::new(Audit::new(manifest, settings));
+        let outcome = match backup.path().filter(|_| format == BackupFormat::Plain) {
+            Some(root) => plain::check(&audit, root),
+            None => archives::check(&audit, &backup),
+        };
+        audit.conclude(outcome.and_then(|()| audit.report_missing()), format)
+    }
+
+    /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
+    pub fn spawn(self) -> Task<VerifyReport> {
+        Task::spawn(self.settings.context.cancel_token().clone(), move || self.run())
+    }
+}
+
+impl fmt::Debug for Verify {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Verify")
+            .field("backup", &self.backup)
+            .field("manifest", &self.manifest)
+            .field("wal", &self.settings.wal)
+            .field("checksums", &self.settings.checksums)
+            .field("jobs", &self.settings.jobs)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,96 @@
+//! What can be wrong with a backup.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use pgbase_core::{Error, names};
+use pgbase_format::WalFault;
+use pgbase_format::manifest::Checksum;
+
+/// One thing that is wrong with a backup.
+///
+/// A path is relative to the data directory, as in the manifest, or is the name of a file at the
+/// top of a tar backup.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum Problem {
+    /// The manifest lists a file that the backup lacks.
+    #[error("{path:?} is present in the manifest but not on disk")]
+    Missing { path: PathBuf },
+    /// The backup has a file that the manifest does not list.
+    #[error("{path:?} is present on disk but not in the manifest")]
+    Extra { path: PathBuf },
+    /// A file has another size than the manifest says.
+    #[error("{path:?} has size {actual} on disk but size {expected} in the manifest")]
+    Size { path: PathBuf, expected: u64, actual: u64 },
+    /// A file has other contents than the manifest says.
+    #[error("checksum mismatch for file {path:?}: it has {actual}, the manifest says {expected}")]
+    Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
+    /// The archives hold a file twice, or the backup holds an archive under two names.
+    #[error("{path:?} occurs twice in the backup")]
+    Duplicate { path: PathBuf },
+    /// There is a device, socket or pipe; or an archive has a link or directory in a file's place.
+    #[error("{path:?} is not a regular file")]
+    NotAFile { path: PathBuf },
+    /// A file or directory could not be read.
+    #[error("could not read {path:?}: {cause}")]
+    Unreadable { path: PathBuf, cause: String },
+    /// An archive is damaged, cut short or unreadable. Its files past that point are not reported.
+    #[error("could not read the archive {path:?}: {cause}")]
+    Archive { path: PathBuf, cause: String },
+    /// A tar backup has a file that is neither an archive nor the manifest.
+    #[error("file {path:?} is not expected in a tar format backup")]
+    NotAnArchive { path: PathBuf },
+    /// `global/pg_control` does not match its own CRC, or is not one of PostgreSQL 13 to 18.
+    #[error("{:?}: {cause}", names::CONTROL_FILE)]
+    ControlFile { cause: String },
+    /// The manifest is another cluster's.
+    #[error("manifest system identifier is {manifest}, but control file has {control_file}")]
+    SystemIdentifier { manifest: u64, control_file: u64 },
+    /// WAL that a restore must replay is missing or damaged. Only the first fault on each timeline
+    /// is reported, since replay would end there.
+    #[error("{0}")]
+    Wal(WalFault),
+    /// A WAL segment that a restore needs has the wrong size.
+    #[error("WAL segment {segment} has size {actual}, but the cluster's have size {expected}")]
+    WalSize { segment: String, expected: u64, actual: u64 },
+}
+
+impl Problem {
+    /// The file or archive that it is about. `None` for the WAL's contents.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Missing { path }
+            | Self::Extra { path }
+            | Self::Size { path, .. }
+            | Self::Checksum { path, .. }
+            | Self::Duplicate { path }
+            | Self::NotAFile { path }
+            | Self::Unreadable { path, .. }
+            | Self::Archive { path, .. }
+            | Self::NotAnArchive { path } => Some(path),
+            Self::ControlFile { .. } | Self::SystemIdentifier { .. } => {
+                Some(Path::new(names::CONTROL_FILE))
+            }
+            Self::Wal(_) | Self::WalSize { .. } => None,
+        }
+    }
+
+    pub(super) fn unreadable(path: impl Into<PathBuf>, error: &Error) -> Self {
+        Self::Unreadable { path: path.into(), cause: cause_of(error) }
+    }
+}
+
+/// The error without the file's name, which the problem gives.
+pub(super) fn cause_of(error: &Error) -> String {
+    match error {
+        Error::Io { cause, .. } => cause.to_string(),
+        error => error.to_string(),
+    }
+}
+
+pub(super) fn as_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(path))
+}

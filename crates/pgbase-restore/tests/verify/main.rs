@@ -1,0 +1,8 @@
+//! `Verify` on backups that `pg_basebackup` took, beside `pg_verifybackup`.
+
+mod api;
+mod archives;
+mod files;
+mod large;
+mod support;
+mod wal;
