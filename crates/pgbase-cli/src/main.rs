@@ -11,6 +11,7 @@ mod extract;
 mod identity;
 mod interrupt;
 mod manual;
+mod receivewal;
 mod verify;
 
 use std::process::ExitCode;
@@ -40,6 +41,8 @@ enum Command {
     Combine(combine::Args),
     /// Check a backup against its manifest, and the WAL that it needs
     Verify(verify::Args),
+    /// Stream WAL into a directory, for point-in-time recovery
+    Receivewal(Box<receivewal::Args>),
     /// Unpack a tar archive, compressed or not
     Extract(extract::Args),
     /// Print a completion script for a shell
@@ -54,6 +57,7 @@ fn run(command: Command) -> Result<()> {
         Command::Backup(args) => backup::run(*args, &cancel),
         Command::Combine(args) => combine::run(args, &cancel),
         Command::Verify(args) => verify::run(args, &cancel),
+        Command::Receivewal(args) => receivewal::run(*args, &cancel),
         Command::Extract(args) => extract::run(args, &cancel),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),

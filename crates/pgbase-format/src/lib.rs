@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod control;
+mod derived_crc;
 mod error;
 mod history;
 mod incremental;
@@ -14,6 +15,7 @@ pub mod tablespace_map;
 mod wal_check;
 
 pub use control::{ClusterState, ControlFile};
+pub use derived_crc::DerivedCrc;
 pub use error::{Error, Result};
 pub use history::{TimelineEnd, TimelineHistory};
 pub use incremental::IncrementalHeader;

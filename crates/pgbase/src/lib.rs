@@ -9,6 +9,10 @@ pub use pgbase_client::{
     Checkpoint, ClientError, Config, ServerError, ServerSource, ServerTarget, Slot, WalMethod,
     WalStreaming,
 };
+pub use pgbase_client::{Endpoint, Prompt, Stream};
+pub use pgbase_client::{
+    ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalSync,
+};
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupInfo, BlackholeStore, BlackholeTarget, CancelToken,
     CheckError, Checked, Context, DirectoryStore, DirectoryTarget, DiskOptions, Error, Event,
@@ -20,8 +24,8 @@ pub use pgbase_core::{Exclusion, StageError, StandbyConfig, Upstream};
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_restore::{
-    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
+    BackupFormat, ManifestError, Problem, StoredBackup, Unsound, Verify, VerifyReport,
 };
 pub use pgbase_restore::{
-    BackupFormat, ManifestError, Problem, StoredBackup, Unsound, Verify, VerifyReport,
+    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
 };

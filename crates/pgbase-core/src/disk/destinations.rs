@@ -68,6 +68,17 @@ impl Destinations {
         &self.ring
     }
 
+    /// Does for a file that cannot be given to the ring, such as a hard link, what closing it there
+    /// would: syncs it, unless the options leave that to the commit or ask for none.
+    pub fn sync_file(&self, file: &File, name: &Path) -> Result<()> {
+        match self.options.sync {
+            Some(SyncMethod::Fsync) => {
+                file.sync_all().map_err(|cause| Error::file("sync", name, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Notes that the run is about to create `relative` in the reserved `directory`. A clean-up
     /// removes only what was noted, with all below it.
     pub fn own(&self, directory: &Path, relative: &Path) {

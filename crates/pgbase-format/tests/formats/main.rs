@@ -1,5 +1,6 @@
 //! The formats, judged by real servers and PostgreSQL's own tools.
 
+mod derived_crc;
 mod manifest;
 mod real_backup;
 mod small_files;

@@ -1,0 +1,176 @@
+//! One file of one backup, read from front to back and checked on the way.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use astreamer::Hasher;
+use pgbase_core::{CancelToken, Error, Result, digest};
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
+
+use super::CombineError;
+use super::hints::ReadAhead;
+use crate::stored::open_regular;
+
+const SKIP_BUFFER: u64 = 128 << 10;
+
+/// Takes a checksum, which may be none.
+pub(super) struct Summer(Option<Hasher>);
+
+impl Summer {
+    pub fn new(algorithm: ChecksumAlgorithm) -> Self {
+        Self(digest::algorithm_for(algorithm).map(Hasher::new))
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        if let Some(hasher) = &mut self.0 {
+            hasher.update(bytes);
+        }
+    }
+
+    pub fn finish(self) -> Result<Checksum> {
+        self.0.map_or(Ok(Checksum::NONE), |hasher| digest::to_checksum(&hasher.finish()))
+    }
+}
+
+pub(super) struct Input {
+    pub path: PathBuf,
+    pub file: File,
+    pub size: u64,
+    pub device: u64,
+    /// What the backup's manifest says.
+    pub expected: Checksum,
+    summer: Summer,
+    /// All before it has been summed.
+    position: u64,
+    ahead: ReadAhead,
+    skipped: Vec<u8>,
+    cancel: CancelToken,
+}
+
+impl Input {
+    /// Opens the file, and compares its size with its manifest entry.
+    pub fn open(
+        path: PathBuf,
+        listed: Option<ListedFile<'_>>,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
+        let file = match open_regular(&path) {
+            Err(error) if listed.is_some() && is_not_found(&error) => {
+                return Err(CombineError::Missing { path }.into());
+            }
+            opened => opened?,
+        };
+        let metadata = file.metadata().map_err(|cause| Error::file("inspect", &path, cause))?;
+        let size = metadata.len();
+        if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
+            return Err(CombineError::Size { path, expected, actual: size }.into());
+        }
+        let expected = listed.map_or(Checksum::NONE, |listed| listed.checksum());
+        Ok(Self {
+            path,
+            file,
+            size,
+            device: metadata.dev(),
+            expected,
+            summer: Summer::new(expected.algorithm()),
+            position: 0,
+            ahead: ReadAhead::new(size),
+            skipped: Vec::new(),
+            cancel: cancel.clone(),
+        })
+    }
+
+    pub fn has_checksum(&self) -> bool {
+        self.expected.algorithm() != ChecksumAlgorithm::None
+    }
+
+    /// Starts the reads to come, so that they overlap whatever the caller does first.
+    pub fn prefetch(&mut self) {
+        self.ahead.reach(&self.file, self.position);
+    }
+
+    /// Fills `buffer` from `offset`, which is not before the end of the last read.
+    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        debug_assert!(offset >= self.position);
+        self.cancel.check()?;
+        self.skip_to(offset)?;
+        self.ahead.reach(&self.file, offset);
+        read_exact(&self.file, &self.path, offset, buffer)?;
+        self.summer.update(buffer);
+        self.position = offset + buffer.len() as u64;
+        Ok(())
+    }
+
+    /// Reads `range` as [`read`](Self::read) does, and shows each piece and its offset.
+    pub fn scan(
+        &mut self,
+        range: Range<u64>,
+        buffer: &mut [u8],
+        mut show: impl FnMut(u64, &[u8]),
+    ) -> Result<()> {
+        for piece in pieces(range, buffer.len()) {
+            let buffer = &mut buffer[..(piece.end - piece.start) as usize];
+            self.read(piece.start, buffer)?;
+            show(piece.start, buffer);
+        }
+        Ok(())
+    }
+
+    /// Reads anywhere, with no effect on the check.
+    pub fn peek(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.cancel.check()?;
+        read_exact(&self.file, &self.path, offset, buffer)
+    }
+
+    fn skip_to(&mut self, offset: u64) -> Result<()> {
+        if self.position < offset && self.has_checksum() {
+            let mut buffer = std::mem::take(&mut self.skipped);
+            buffer.resize(self.size.min(SKIP_BUFFER) as usize, 0);
+            self.scan(self.position..offset, &mut buffer, |_, _| {})?;
+            self.skipped = buffer;
+        }
+        Ok(())
+    }
+
+    /// Reads what is left, and compares the whole with the manifest's checksum.
+    pub fn check(mut self) -> Result<()> {
+        self.skip_to(self.size)?;
+        let actual = self.summer.finish()?;
+        if actual != self.expected {
+            let (expected, actual) = (Box::new(self.expected), Box::new(actual));
+            return Err(CombineError::Checksum { path: self.path, expected, actual }.into());
+        }
+        Ok(())
+    }
+
+    /// The checked contents of a file of at most `limit` bytes.
+    pub fn into_bytes(mut self, limit: usize) -> Result<Vec<u8>> {
+        if self.size > limit as u64 {
+            let problem = format!("it is over the limit of {limit} bytes");
+            return Err(CombineError::invalid(self.path, problem));
+        }
+        let mut bytes = vec![0; self.size as usize];
+        self.read(0, &mut bytes)?;
+        self.check().map(|()| bytes)
+    }
+}
+
+/// `range` in pieces of at most `size` bytes.
+pub(super) fn pieces(range: Range<u64>, size: usize) -> impl Iterator<Item = Range<u64>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size as u64))
+}
+
+pub(super) fn is_not_found(error: &Error) -> bool {
+    matches!(error, Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound)
+}
+
+fn read_exact(file: &File, path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
+        std::io::ErrorKind::UnexpectedEof => {
+            CombineError::invalid(path, "it became shorter while it was read")
+        }
+        _ => Error::file("read", path, cause),
+    })
+}

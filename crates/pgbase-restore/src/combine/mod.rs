@@ -1,0 +1,175 @@
+//! Rebuilds a full backup from a chain of incremental ones.
+
+mod assemble;
+mod chain;
+mod error;
+mod forecast;
+mod hints;
+mod input;
+mod layout;
+mod plan;
+mod recipe;
+mod report;
+mod run;
+mod tree;
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pgbase_core::{CancelToken, Context, DiskOptions, Event, Result, TablespaceMapping, Task};
+use pgbase_format::manifest::ChecksumAlgorithm;
+
+pub use error::CombineError;
+pub use report::{CombineReport, CombinedBytes, CombinedFile};
+
+use crate::StoredBackup;
+
+/// How a [`Combine`] gets the inputs' bytes into the output.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CopyMethod {
+    /// Clones where the file systems can, and copies elsewhere. Never links.
+    #[default]
+    Automatic,
+    /// Clones, or fails where the file systems cannot.
+    Clone,
+    /// Uses `copy_file_range`, or fails where it does not work.
+    CopyFileRange,
+    /// Reads and writes, so that the output shares nothing with the inputs.
+    Copy,
+    /// Makes hard links to unchanged files, or fails where it cannot, and treats the others as
+    /// [`Automatic`](Self::Automatic) does. **A server started in the output damages the inputs.**
+    Link,
+}
+
+type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
+
+/// Makes one full backup out of a full backup and the incrementals taken on top of it.
+///
+/// The inputs are only read. Where files can be cloned, the work is in proportion to what changed:
+/// the full backup's blocks are shared unread, and its CRC-32C checksums are carried over by
+/// arithmetic. Damage in a checksummed input either fails the combine or makes the output fail
+/// verification; it never gets a fresh checksum.
+///
+/// It takes about 32 MiB of write buffers, 1 MiB for each job, and 60 bytes for each file of each
+/// backup and of the output.
+#[must_use = "a combine does nothing until it is run or spawned"]
+pub struct Combine {
+    backups: Vec<StoredBackup>,
+    output: PathBuf,
+    mappings: Vec<TablespaceMapping>,
+    method: CopyMethod,
+    manifest: Option<ChecksumAlgorithm>,
+    disk: DiskOptions,
+    jobs: Option<NonZeroUsize>,
+    dry_run: bool,
+    context: Context,
+    on_file: Option<Box<OnFile>>,
+}
+
+impl Combine {
+    /// Describes a combine of plain `backups`, oldest first, into the directory `output`, which
+    /// must be absent or empty. A full backup alone is a chain too. Nothing is opened yet.
+    pub fn new(
+        backups: impl IntoIterator<Item = impl Into<StoredBackup>>,
+        output: impl Into<PathBuf>,
+    ) -> Self {
+        Self {
+            backups: backups.into_iter().map(Into::into).collect(),
+            output: output.into(),
+            mappings: Vec::new(),
+            method: CopyMethod::default(),
+            manifest: Some(ChecksumAlgorithm::default()),
+            disk: DiskOptions::new(),
+            jobs: None,
+            dry_run: false,
+            context: Context::new(),
+            on_file: None,
+        }
+    }
+
+    /// Says where a tablespace goes. The old location is the target of its link in the newest
+    /// backup. Every linked tablespace needs a mapping; one that matches nothing is a warning.
+    pub fn map_tablespace(mut self, mapping: TablespaceMapping) -> Self {
+        self.mappings.push(mapping);
+        self
+    }
+
+    /// Forces a method.
+    pub fn method(self, method: CopyMethod) -> Self {
+        Self { method, ..self }
+    }
+
+    /// Sets the checksums of the output's manifest, or with `None` writes no manifest. The default
+    /// is CRC-32C, whatever the inputs have.
+    ///
+    /// An input whose checksum cannot be carried over is read whole and checked, cloned or not.
+    pub fn manifest(self, checksums: Option<ChecksumAlgorithm>) -> Self {
+        Self { manifest: checksums, ..self }
+    }
+
+    /// Sets how files are written and synced.
+    pub fn disk(self, disk: DiskOptions) -> Self {
+        Self { disk, ..self }
+    }
+
+    /// Sets how many files are worked on at once: 8 by default, and fewer if the limit on open
+    /// files is too low for the chain's length.
+    pub fn jobs(self, jobs: NonZeroUsize) -> Self {
+        Self { jobs: Some(jobs), ..self }
+    }
+
+    /// Checks the chain and plans every file, but makes no output, so that the report says what a
+    /// real run would do. Data blocks are not read.
+    ///
+    /// To learn which methods work, it briefly creates a file in or above each destination.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// Sets the function that receives progress and warnings. It is called from the combine's
+    /// threads, which wait for it.
+    pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        self.context = self.context.with_observer(observer);
+        self
+    }
+
+    /// Sets a function that is told how each file was made. It is called as the observer is.
+    pub fn on_file(self, on_file: impl Fn(CombinedFile<'_>) + Send + Sync + 'static) -> Self {
+        Self { on_file: Some(Box::new(on_file)), ..self }
+    }
+
+    /// Makes `cancel` stop the combine. Once the final names are being given, it has no effect.
+    pub fn cancel_token(mut self, cancel: &CancelToken) -> Self {
+        self.context = self.context.with_cancel_token(cancel);
+        self
+    }
+
+    /// Combines, blocking until the output is durable or has been removed. Needs no runtime.
+    ///
+    /// Fails with a [`CombineError`], a [`ManifestError`](crate::ManifestError), a
+    /// [`TargetError`](pgbase_core::TargetError), an I/O error or
+    /// [`Error::Cancelled`](pgbase_core::Error::Cancelled). Whether the backups fit together is
+    /// checked before anything is created.
+    pub fn run(self) -> Result<CombineReport> {
+        run::run(&self)
+    }
+
+    /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
+    pub fn spawn(self) -> Task<CombineReport> {
+        Task::spawn(self.context.cancel_token().clone(), move || self.run())
+    }
+}
+
+impl fmt::Debug for Combine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Combine")
+            .field("backups", &self.backups)
+            .field("output", &self.output)
+            .field("method", &self.method)
+            .field("manifest", &self.manifest)
+            .field("dry_run", &self.dry_run)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,197 @@
+//! What the output will hold, which the newest backup alone decides.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use pgbase_core::{Context, Error, Result, names};
+use pgbase_format::manifest::{Checksum, FileList, ListedFile};
+use pgbase_format::{IncrementalHeader, tablespace_map};
+
+use super::CombineError;
+use super::chain::{Chain, Files, as_path, is_exempt};
+use super::input::Input;
+
+const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
+const VERSION_FILE: &str = "PG_VERSION";
+const MAX_VERSION_FILE: usize = 1 << 10;
+const MAX_TABLESPACE_MAP: usize = 16 << 20;
+const LARGE_FILE: u64 = 16 << 20;
+/// These are written anew, except for the map: a server would rebuild the output's tablespace
+/// links from it, and so use the source's directories.
+const NOT_COPIED: [&str; 4] =
+    [names::LABEL, names::CONTROL_FILE, names::MANIFEST, names::TABLESPACE_MAP];
+
+/// Splits `path` in front of its last component.
+fn split_name(path: &[u8]) -> (&[u8], &[u8]) {
+    path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1))
+}
+
+/// The path of the file that `path` holds changes to, if it is an incremental file.
+pub(super) fn whole_name(path: &[u8]) -> Option<Vec<u8>> {
+    let (directory, name) = split_name(path);
+    let name = name.strip_prefix(PREFIX).filter(|name| !matches!(*name, b"" | b"." | b".."))?;
+    let holds_relations = directory == b"global/"
+        || ["base", names::TABLESPACE_DIRECTORY]
+            .iter()
+            .any(|top| names::below(top, directory).is_some());
+    holds_relations.then(|| [directory, name].concat())
+}
+
+pub(super) fn incremental_name(path: &[u8]) -> Vec<u8> {
+    let (directory, name) = split_name(path);
+    [directory, PREFIX, name].concat()
+}
+
+/// A tablespace that lies outside its backup.
+pub(super) struct Tablespace {
+    /// Relative to the backup.
+    pub link: PathBuf,
+    pub location: PathBuf,
+}
+
+pub(super) struct Tree {
+    /// Parents first. Includes the tablespaces' links.
+    pub directories: Vec<PathBuf>,
+    pub tablespaces: Vec<Tablespace>,
+    /// By their names in the newest backup, each with a guess at its size in the output.
+    pub files: FileList,
+    pub group_access: bool,
+}
+
+impl Tree {
+    pub fn scan(chain: &Chain, context: &Context) -> Result<Self> {
+        let newest = &chain.newest().files;
+        let root = fs::metadata(&newest.root)
+            .map_err(|cause| Error::file("inspect", &newest.root, cause))?;
+        let mut tree = Self {
+            directories: Vec::new(),
+            tablespaces: Vec::new(),
+            files: FileList::new(),
+            group_access: root.permissions().mode() & 0o750 == 0o750,
+        };
+        let mut seen = vec![false; newest.manifest.as_ref().map_or(0, |it| it.files().len())];
+        let mut next = Some(PathBuf::new());
+        let mut visited = 0;
+        while let Some(directory) = next {
+            let absolute = newest.root.join(&directory);
+            let unreadable = |cause| Error::file("read directory", &absolute, cause);
+            for entry in fs::read_dir(&absolute).map_err(unreadable)? {
+                context.cancel_token().check()?;
+                let entry = entry.map_err(unreadable)?;
+                let kind = entry.file_type().map_err(unreadable)?;
+                let path = directory.join(entry.file_name());
+                if kind.is_file() {
+                    tree.add_file(path.as_os_str().as_bytes(), chain, &mut seen, context)?;
+                } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
+                    // A backup cannot recover without its WAL, wherever that was put.
+                    tree.directories.push(path);
+                } else if kind.is_symlink() && is_tablespace_link(&path) {
+                    let location = fs::read_link(entry.path())
+                        .map_err(|cause| Error::file("read the link", entry.path(), cause))?;
+                    tree.tablespaces.push(Tablespace { link: path.clone(), location });
+                    tree.directories.push(path);
+                } else {
+                    let what = if kind.is_symlink() { "symbolic link" } else { "special file" };
+                    context.warn(format_args!("skipping the {what} {:?}", entry.path()));
+                }
+            }
+            next = tree.directories.get(visited).cloned();
+            visited += 1;
+        }
+        tree.check_tablespace_map(newest, context)?;
+
+        // The new manifest would not list a lost file, so nothing later could miss it.
+        let mut listed = newest.manifest.iter().flat_map(|manifest| manifest.files().iter());
+        match listed.find(|file| !seen[file.position()] && is_required(file.path())) {
+            Some(file) => Err(CombineError::Missing { path: newest.path(file.path()) }.into()),
+            None => Ok(tree),
+        }
+    }
+
+    fn add_file(
+        &mut self,
+        path: &[u8],
+        chain: &Chain,
+        seen: &mut [bool],
+        context: &Context,
+    ) -> Result<()> {
+        if NOT_COPIED.iter().any(|name| name.as_bytes() == path) {
+            return Ok(());
+        }
+        let newest = &chain.newest().files;
+        let (listed, whole) = (newest.listed(path), whole_name(path));
+        if let Some(listed) = listed {
+            seen[listed.position()] = true;
+        } else if newest.manifest.is_some() && !is_exempt(path) {
+            let problem = "its backup's manifest does not list it";
+            if whole.is_some() || newest.has(&incremental_name(path)) {
+                return Err(CombineError::invalid(newest.path(path), problem));
+            }
+            context.warn(format_args!("{:?} is copied, but {problem}", newest.path(path)));
+        }
+        let size = match (whole, listed) {
+            (Some(whole), _) => {
+                let base = chain.links().iter().rev().find_map(|link| link.files.listed(&whole));
+                base.or(listed).map_or(0, |file| file.size())
+            }
+            (None, Some(listed)) => listed.size(),
+            (None, None) => fs::metadata(newest.path(path)).map_or(0, |file| file.len()),
+        };
+        self.files.push(path, size, 0, &Checksum::NONE);
+        Ok(())
+    }
+
+    /// An unpacked tar backup has a map in place of links, until someone makes them.
+    fn check_tablespace_map(&self, newest: &Files, context: &Context) -> Result<()> {
+        let cancel = context.cancel_token();
+        let version = newest.read(VERSION_FILE, MAX_VERSION_FILE, cancel)?;
+        let major = str::from_utf8(version.trim_ascii_end()).ok().and_then(|it| it.parse().ok());
+        let major = major.ok_or_else(|| {
+            CombineError::invalid(newest.root.join(VERSION_FILE), "it holds no major version")
+        })?;
+        let path = newest.root.join(names::TABLESPACE_MAP);
+        if !path.exists() {
+            return Ok(());
+        }
+        // Not checked, since editing the map is how a tar backup is moved.
+        let text = Input::open(path.clone(), None, cancel)?;
+        let entries = tablespace_map::parse(&text.into_bytes(MAX_TABLESPACE_MAP)?, major)
+            .map_err(|cause| CombineError::invalid(path, cause))?;
+        for entry in entries {
+            let link = PathBuf::from(format!("{}/{}", names::TABLESPACE_DIRECTORY, entry.oid()));
+            if !self.directories.contains(&link) {
+                let link = newest.root.join(link);
+                return Err(CombineError::UnlinkedTablespace { link }.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The files, large ones first, so that no long job starts when the others are done.
+    pub fn jobs(&self) -> impl Iterator<Item = &[u8]> + Send {
+        let is_large = |file: &ListedFile<'_>| file.size() >= LARGE_FILE;
+        let small = self.files.iter().filter(move |file| !is_large(file));
+        self.files.iter().filter(is_large).chain(small).map(|file| file.path())
+    }
+
+    pub fn estimated_bytes(&self) -> u64 {
+        self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size()))
+    }
+
+    /// The entries of the backup itself, and of each of its directories.
+    pub fn entries(&self) -> impl Iterator<Item = &Path> {
+        let files = self.files.iter().map(|file| as_path(file.path()));
+        self.directories.iter().map(PathBuf::as_path).chain(files)
+    }
+}
+
+fn is_required(path: &[u8]) -> bool {
+    !is_exempt(path) && !NOT_COPIED.iter().any(|name| name.as_bytes() == path)
+}
+
+fn is_tablespace_link(path: &Path) -> bool {
+    let name = names::below(names::TABLESPACE_DIRECTORY, path.as_os_str().as_bytes());
+    name.is_some_and(|name| name.iter().all(u8::is_ascii_digit))
+}
