@@ -2,7 +2,7 @@
 
 mod args;
 mod plan;
-mod values;
+pub mod values;
 
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;

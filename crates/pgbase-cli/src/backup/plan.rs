@@ -45,7 +45,7 @@ impl Plan {
         let refusals = [
             (on_server && args.format.is_some(), "cannot specify both format and backup target"),
             (
-                on_server && client_compression.is_some(),
+                on_server && side == Some(Side::Client),
                 "client-side compression is not possible when a backup target is specified",
             ),
             (
@@ -57,7 +57,7 @@ impl Plan {
                 "only tar mode backups can be compressed",
             ),
             (
-                on_server && args.write_recovery_conf,
+                (on_server || discarded) && args.write_recovery_conf,
                 "recovery configuration (-R) cannot be written when a backup target is used",
             ),
             (

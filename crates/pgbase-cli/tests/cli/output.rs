@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, Run, Scratch, Unpacked};
+use pgbase_testkit::{Cluster, Postgres, Run, Scratch, Unpacked};
 
 use crate::fixtures::Source;
 use crate::program::backup;
@@ -127,4 +127,25 @@ pub fn assert_lacks_trailer(archive: &Path) {
         Command::new("tar").args(["--block-number", "-tf"]).arg(archive).output().unwrap();
     let listing = String::from_utf8_lossy(&listing.stdout);
     assert!(!listing.contains("Block of NULs"), "the archive looks complete");
+}
+
+/// Has `pg_verifybackup` check the files that it would skip too, by listing them under other names.
+#[track_caller]
+pub fn assert_manifest_is_exact(postgres: &Postgres, data_dir: &Path) {
+    let manifest = fs::read_to_string(data_dir.join("backup_manifest")).unwrap();
+    let mut body = manifest[..manifest.rfind("\"Manifest-Checksum\"").unwrap()].to_owned();
+    let skipped = ["postgresql.auto.conf", "standby.signal"];
+    for name in skipped {
+        body = body.replace(&format!("\"{name}\""), &format!("\"{name}.copy\""));
+        fs::copy(data_dir.join(name), data_dir.join(format!("{name}.copy"))).unwrap();
+    }
+    let scratch = Scratch::new();
+    let renamed = scratch.join("manifest");
+    fs::write(&renamed, &body).unwrap();
+    let digest = Command::new("sha256sum").arg(&renamed).run();
+    fs::write(&renamed, format!("{body}\"Manifest-Checksum\": \"{}\"}}\n", &digest[..64])).unwrap();
+    postgres.command("pg_verifybackup").arg("-m").arg(renamed).arg(data_dir).run();
+    for name in skipped {
+        fs::remove_file(data_dir.join(format!("{name}.copy"))).unwrap();
+    }
 }

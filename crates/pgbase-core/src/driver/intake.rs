@@ -114,9 +114,7 @@ impl<'a> Intake<'a> {
         let raw = if untouched { self.target.raw(&archive, codec)? } else { None };
         let chain = match raw {
             None => unpack(self.chain(archive, self.target.members(&archive)?)?)?,
-            Some(raw) if codec.is_some() && !self.manifest.needs_files() && self.wal.is_none() => {
-                raw
-            }
+            Some(raw) if codec.is_some() && !self.must_see_members() => raw,
             // The stored bytes are the source's; a decoded copy is checked beside them.
             Some(raw) => {
                 Box::new(Tee::new(unpack(self.chain(archive, Box::new(Blackhole))?)?, raw))
@@ -153,6 +151,10 @@ impl<'a> Intake<'a> {
         self.open(archive)?;
         lock(&self.archives).insert(archive, ArchiveState::Finished);
         Ok(())
+    }
+
+    fn must_see_members(&self) -> bool {
+        self.manifest.needs_files() || self.wal.is_some() || !self.settings.exclusions.is_empty()
     }
 
     fn open(&self, archive: Archive) -> Result<()> {

@@ -33,6 +33,7 @@ pub struct StreamTarget {
     action: &'static str,
     compression: Option<Compression>,
     spool_directory: PathBuf,
+    spool_was_chosen: bool,
     context: Context,
     stream: Option<SharedStream>,
     wal_spool: Option<File>,
@@ -54,6 +55,7 @@ impl StreamTarget {
             action: "write to the output stream",
             compression: None,
             spool_directory: std::env::temp_dir(),
+            spool_was_chosen: false,
             context: Context::new(),
             stream: None,
             wal_spool: None,
@@ -61,7 +63,8 @@ impl StreamTarget {
         }
     }
 
-    /// A target that writes to standard output, past its line buffer. Fails if that is closed.
+    /// A target that writes to standard output, past its line buffer. Fails if its descriptor
+    /// cannot be duplicated.
     pub fn stdout() -> Result<Self> {
         let descriptor = std::io::stdout().as_fd().try_clone_to_owned();
         let file = File::from(descriptor.map_err(|cause| Error::io("use standard output", cause))?);
@@ -75,12 +78,16 @@ impl StreamTarget {
 
     /// Sets where streamed WAL waits. The default is the system's temporary directory.
     pub fn spool_directory(self, path: impl Into<PathBuf>) -> Self {
-        Self { spool_directory: path.into(), ..self }
+        Self { spool_directory: path.into(), spool_was_chosen: true, ..self }
     }
 
     fn appender(&self, archive: Archive) -> Result<Appender, TargetError> {
         let stream = Arc::clone(self.stream.as_ref().ok_or(TargetError::NotBegun)?);
         Ok(Appender { stream, prefix: archive.path_prefix(), holding: false })
+    }
+
+    fn new_spool(&self) -> Result<File> {
+        tempfile::tempfile_in(&self.spool_directory).map_err(|cause| self.spool_failed(cause))
     }
 
     fn spool_failed(&self, cause: std::io::Error) -> Error {
@@ -95,6 +102,10 @@ impl Target for StreamTarget {
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.context = context.clone();
+        // The default may never be needed, but a mistyped path should not cost a checkpoint.
+        if self.spool_was_chosen {
+            self.new_spool()?;
+        }
         self.compression.as_ref().map_or(Ok(()), Compression::validate)
     }
 
@@ -103,8 +114,7 @@ impl Target for StreamTarget {
             return Err(TargetError::TablespacesInStream { count: info.tablespaces().len() }.into());
         }
         if info.wal() == WalDelivery::Stream {
-            let spool = tempfile::tempfile_in(&self.spool_directory);
-            self.wal_spool = Some(spool.map_err(|cause| self.spool_failed(cause))?);
+            self.wal_spool = Some(self.new_spool()?);
         }
         self.file_mode = info.file_mode();
         let cancel = self.context.cancel_token();
