@@ -2,10 +2,23 @@
 
 mod backup;
 mod blackhole;
+mod combine;
 mod plain;
 mod tar;
+mod tls;
 mod verify;
 
 use crate::case::Case;
 
-pub const ALL: &[Case] = &[plain::CASE, tar::CASE, blackhole::CASE, verify::PLAIN, verify::TAR];
+pub const ALL: &[Case] = &[
+    plain::CASE,
+    tar::CASE,
+    blackhole::CASE,
+    tls::DISCARDED,
+    tls::PLAIN,
+    combine::XFS,
+    combine::EXT4,
+    combine::XFS_TENFOLD,
+    verify::PLAIN,
+    verify::TAR,
+];

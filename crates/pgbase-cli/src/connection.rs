@@ -1,6 +1,17 @@
-//! The flags that say which server to talk to.
+//! The flags that say which server to talk to, and the password prompt.
 
-use pgbase::{Config, Result};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use pgbase::{CancelToken, Config, Error, Prompt, Result};
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+
+/// The longest password that a server takes.
+const LINE_LIMIT: u64 = 64 << 10;
+const CANCEL_CHECK: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,18 +32,101 @@ pub struct Args {
     /// Connect as this user
     #[arg(short = 'U', long, value_name = "NAME")]
     username: Option<String>,
+
+    /// Never prompt for a password
+    #[arg(short = 'w', long, overrides_with = "password")]
+    no_password: bool,
+
+    /// Prompt for a password before connecting
+    #[arg(short = 'W', long, overrides_with = "no_password")]
+    password: bool,
 }
 
 impl Args {
     pub fn config(&self) -> Result<Config> {
-        let mut config: Config = self.dbname.as_deref().unwrap_or("").parse()?;
-        for (keyword, value) in
-            [("host", &self.host), ("port", &self.port), ("user", &self.username)]
+        let text = self.dbname.as_deref().unwrap_or("");
+        let mut config: Config = text.parse()?;
+        // Monitoring and synchronous_standby_names know a stock tool by its name.
+        if let Some(tool) = crate::identity::stock_tool()
+            && !text.contains("fallback_application_name")
         {
+            config = config.set("fallback_application_name", tool)?;
+        }
+        for (keyword, value) in [
+            ("host", &self.host),
+            ("port", &self.port),
+            ("user", &self.username),
+        ] {
             if let Some(value) = value {
                 config = config.set(keyword, value)?;
             }
         }
-        Ok(config)
+        Ok(match (self.no_password, self.password) {
+            (true, _) => config,
+            (_, true) => config.password_prompt(Prompt::Always, ask_password),
+            _ => config.password_prompt(Prompt::IfNeeded, ask_password),
+        })
+    }
+}
+
+/// Asks at the terminal or, as the stock tools do without one, on standard error and input.
+fn ask_password(cancel: &CancelToken) -> Result<Vec<u8>> {
+    let failed = |cause| Error::io("read the password", cause);
+    let (input, mut output) = prompt_files().map_err(failed)?;
+    let _hidden = HiddenInput::begin(&input).map_err(failed)?;
+    let _ = output.write_all(b"Password: ");
+
+    // On a thread that can be left behind, so that Ctrl-C ends the wait and the echo comes back.
+    let (sender, receiver) = mpsc::channel();
+    let mut reader = BufReader::new(input.take(LINE_LIMIT));
+    let read = move || {
+        let mut line = Vec::new();
+        let _ = sender.send(reader.read_until(b'\n', &mut line).map(|_| line));
+    };
+    std::thread::Builder::new()
+        .name("password".into())
+        .spawn(read)
+        .map_err(failed)?;
+    let line = loop {
+        match receiver.recv_timeout(CANCEL_CHECK) {
+            Err(RecvTimeoutError::Timeout) if !cancel.is_cancelled() => {}
+            outcome => break outcome,
+        }
+    };
+    let _ = output.write_all(b"\n");
+    let mut line = line.map_err(|_| Error::Cancelled)?.map_err(failed)?;
+    while line.pop_if(|last| b"\r\n".contains(last)).is_some() {}
+    Ok(line)
+}
+
+fn prompt_files() -> io::Result<(File, File)> {
+    match File::options().read(true).write(true).open("/dev/tty") {
+        Ok(terminal) => Ok((terminal.try_clone()?, terminal)),
+        Err(_) => Ok((
+            io::stdin().as_fd().try_clone_to_owned()?.into(),
+            io::stderr().as_fd().try_clone_to_owned()?.into(),
+        )),
+    }
+}
+
+/// Keeps a terminal from showing what is typed, until it is dropped.
+struct HiddenInput(File, Termios);
+
+impl HiddenInput {
+    fn begin(input: &File) -> io::Result<Option<Self>> {
+        let Ok(usual) = termios::tcgetattr(input) else {
+            return Ok(None);
+        };
+        let mut silent = usual.clone();
+        silent.local_modes.remove(LocalModes::ECHO);
+        let hidden = Self(input.try_clone()?, usual);
+        termios::tcsetattr(input, OptionalActions::Flush, &silent)?;
+        Ok(Some(hidden))
+    }
+}
+
+impl Drop for HiddenInput {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(&self.0, OptionalActions::Flush, &self.1);
     }
 }

@@ -5,10 +5,15 @@ mod config;
 mod connection;
 mod error;
 mod replication;
+#[cfg(feature = "tls")]
+mod tls;
 mod wal;
 
 pub use backup::{Checkpoint, ServerSource, ServerTarget, WalMethod};
-pub use config::Config;
-pub use connection::{Connection, Mode, Row};
+pub use config::{Config, Endpoint, Prompt};
+pub use connection::{Connection, Mode, Row, Stream};
 pub use error::{ClientError, ServerError};
-pub use wal::{BackupWal, Slot, WalStreaming};
+pub use wal::{
+    BackupWal, ReceiveWal, ReplicationSlot, Slot, WalDirectoryError, WalEvent, WalReport,
+    WalStreaming, WalSync,
+};

@@ -81,7 +81,7 @@ fn a_wrong_password_is_refused_and_not_repeated() {
 #[test]
 fn other_refused_logins_give_their_cause() {
     let Some(server) = server() else { return };
-    assert_refused(&mut as_user(server, "by_scram"), &["password"]);
+    assert_refused(as_user(server, "by_scram").arg("-w"), &["password"]);
     assert_refused(&mut as_user(server, "stranger"), &["stranger", "does not exist"]);
     assert_refused(&mut as_user(server, "unprivileged"), &["walsender|WAL sender"]);
     assert_refused(&mut as_user(server, "by_socket"), &["pg_hba.conf"]);

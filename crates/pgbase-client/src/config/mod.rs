@@ -1,32 +1,59 @@
 //! Where and how to connect.
 
+mod environment;
+mod hosts;
+mod keywords;
 mod parse;
+mod passfile;
+mod prompt;
+mod require_auth;
+mod service;
+mod settings;
+mod standby;
+mod values;
 
-use std::collections::BTreeMap;
-use std::fmt;
+use std::ffi::OsString;
 use std::str::FromStr;
+use std::sync::Arc;
+use std::{fmt, io};
 
-use crate::ClientError;
+use pgbase_core::{CancelToken, Result};
 
-/// The keywords that are honoured, each with the variable that supplies its default.
-const KEYWORDS: [(&str, &str); 10] = [
-    ("host", "PGHOST"),
-    ("hostaddr", "PGHOSTADDR"),
-    ("port", "PGPORT"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("dbname", "PGDATABASE"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("sslmode", "PGSSLMODE"),
-];
+#[cfg(feature = "tls")]
+pub(crate) use environment::read_file;
+pub use hosts::Endpoint;
+pub use prompt::Prompt;
+pub(crate) use require_auth::Method;
+#[cfg(feature = "tls")]
+pub(crate) use settings::TlsVersion;
+pub(crate) use settings::{Binding, CertMode, SessionAttrs, Settings, SslMode, TcpOptions};
 
-/// Connection settings, under libpq's keywords. What is not set here comes from the `PG*`
-/// variables when connecting.
+use crate::{ClientError, Stream};
+use environment::Environment;
+use prompt::Prompter;
+use values::Values;
+
+pub(crate) type Connector = Arc<dyn Fn(&Endpoint) -> io::Result<Stream> + Send + Sync>;
+
+/// Connection settings, under libpq's keywords and with libpq's meanings.
+///
+/// What is not set here is looked up when connecting: first in the service file, if a service is
+/// named, and then in the `PG*` variables. Values are checked then too. Its `Debug` text hides
+/// passwords.
+///
+/// ```
+/// use pgbase_client::Config;
+///
+/// let config: Config = "postgresql://backup@db1,db2?sslmode=verify-full".parse()?;
+/// let config = config.set("target_session_attrs", "prefer-standby")?.without_environment();
+/// # Ok::<(), pgbase_client::ClientError>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Config {
-    values: BTreeMap<&'static str, String>,
+    values: Values,
+    environment: Environment,
+    prompter: Option<Arc<Prompter>>,
+    connector: Option<Connector>,
 }
 
 impl Config {
@@ -35,27 +62,69 @@ impl Config {
         Self::default()
     }
 
-    /// Sets one keyword. Fails if this client does not know it.
+    /// Sets one keyword, or unsets it if the value is empty. Fails if libpq 18 does not know it.
     pub fn set(mut self, keyword: &str, value: impl Into<String>) -> Result<Self, ClientError> {
-        let known = KEYWORDS.iter().find(|known| known.0 == keyword);
-        let unknown = || ClientError::Config(format!("the option {keyword:?} is not supported"));
-        self.values.insert(known.ok_or_else(unknown)?.0, value.into());
+        self.values
+            .set(keyword.as_bytes(), value.into().into_bytes())?;
         Ok(self)
     }
 
-    pub(crate) fn get(&self, keyword: &str) -> Option<String> {
-        let from_environment =
-            || std::env::var(KEYWORDS.iter().find(|known| known.0 == keyword)?.1).ok();
-        self.values
-            .get(keyword)
-            .cloned()
-            .or_else(from_environment)
-            .filter(|value| !value.is_empty())
+    /// Reads these variables in place of the process's. The home directory, with its password,
+    /// service and certificate files, is then known only from a `HOME` among them.
+    #[must_use]
+    pub fn environment(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Self {
+        let variables = variables
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()));
+        self.environment = Environment::Given(Arc::new(variables.collect()));
+        self
     }
 
-    pub(crate) fn number<T: FromStr>(&self, keyword: &str) -> Result<Option<T>, ClientError> {
-        let invalid = |value| ClientError::Config(format!("invalid {keyword} {value:?}"));
-        self.get(keyword).map(|value| value.trim().parse().map_err(|_| invalid(value))).transpose()
+    /// Reads no variables, and no files but those that the settings name.
+    #[must_use]
+    pub fn without_environment(mut self) -> Self {
+        self.environment = Environment::Given(Arc::default());
+        self
+    }
+
+    /// Gets a password from `ask`, which is called at most once for this value and all its clones.
+    ///
+    /// It runs on the thread that connects, while no connection is half open, and should return
+    /// soon after the token is cancelled. An empty answer means that there is no password.
+    #[must_use]
+    pub fn password_prompt(
+        mut self,
+        when: Prompt,
+        ask: impl Fn(&CancelToken) -> Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Self {
+        self.prompter = Some(Arc::new(Prompter::new(when, Box::new(ask))));
+        self
+    }
+
+    /// Gets each connection's stream from `connect`, such as a channel of an SSH tunnel.
+    ///
+    /// Host names are not resolved, and `connect` must reach the same server whenever it is given
+    /// the same endpoint. It may block: it runs on a thread of its own, which is left behind on a
+    /// cancellation or after `connect_timeout`. TLS runs over the stream as `sslmode` says, so set
+    /// that to `disable` for a stream that does its own.
+    ///
+    /// ```
+    /// use std::net::TcpStream;
+    ///
+    /// let config = pgbase_client::Config::new().connector(|endpoint| {
+    ///     Ok(TcpStream::connect((endpoint.host(), endpoint.port()))?.into())
+    /// });
+    /// ```
+    #[must_use]
+    pub fn connector(
+        mut self,
+        connect: impl Fn(&Endpoint) -> io::Result<Stream> + Send + Sync + 'static,
+    ) -> Self {
+        self.connector = Some(Arc::new(connect));
+        self
     }
 }
 
@@ -64,16 +133,30 @@ impl FromStr for Config {
     type Err = ClientError;
 
     fn from_str(text: &str) -> Result<Self, ClientError> {
-        let pairs = parse::pairs(text).map_err(|problem| ClientError::Config(problem.into()))?;
-        pairs
-            .into_iter()
-            .try_fold(Self::new(), |config, (keyword, value)| config.set(&keyword, value))
+        let mut config = Self::new();
+        let mut follows_secret = false;
+        for (keyword, value) in parse::pairs(text).map_err(invalid)? {
+            match config.values.set(&keyword, value) {
+                // What looks like a keyword may be the rest of a badly quoted password.
+                Err(_) if follows_secret => {
+                    return Err(invalid(
+                        "the option after a password is unknown or malformed",
+                    ));
+                }
+                outcome => outcome?,
+            }
+            follows_secret = keywords::is_secret(&keyword);
+        }
+        Ok(config)
     }
 }
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self.values.iter().filter(|(keyword, _)| **keyword != "password");
-        f.debug_map().entries(shown).finish()
+        self.values.fmt(f)
     }
+}
+
+fn invalid(problem: impl fmt::Display) -> ClientError {
+    ClientError::Config(problem.to_string())
 }

@@ -1,13 +1,17 @@
-//! Logging in: trust, password, md5 and SCRAM.
+//! Logging in: trust, password, md5 and SCRAM, within what the settings allow.
 
 use bytes::BytesMut;
 use pgbase_core::{Error, Result};
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::authentication::sasl::{
+    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
+};
 use postgres_protocol::message::frontend;
 
+use super::encryption::Encryption;
 use super::wire::{Reply, Wire};
 use crate::ClientError;
+use crate::config::{Binding, Method, Settings};
 
 const OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
@@ -18,61 +22,118 @@ const SASL: u32 = 10;
 const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
-/// Answers the server's requests until it accepts the login.
-pub(super) fn authenticate(wire: &mut Wire, user: &str, password: Option<&str>) -> Result<()> {
-    let password =
-        || password.map(str::as_bytes).ok_or(ClientError::PasswordRequired { user: user.into() });
-    let (method, data) = request(wire)?;
+/// Answers the server's requests, beginning with `first`, until it accepts the login. `password`
+/// is called only for a method that is allowed.
+pub(super) fn authenticate(
+    wire: &mut Wire,
+    first: &Reply,
+    settings: &Settings,
+    encryption: Option<&Encryption>,
+    password: impl FnOnce() -> Result<Vec<u8>>,
+) -> Result<()> {
+    let (code, data) = request(first)?;
+    let method = method(code, data)?;
+    if !settings.allowed_methods.contains(&method) {
+        let (name, allowed) = (method.name(), settings.values.text("require_auth")?);
+        return Err(failed(format_args!(
+            "the server's method is {name:?}, which require_auth={allowed} does not allow"
+        )));
+    }
+    if settings.binding == Binding::Require && method != Method::Scram {
+        return Err(cannot_bind(format_args!("the server's method is {:?}", method.name())));
+    }
     match method {
-        OK => return Ok(()),
-        CLEARTEXT => {
+        Method::None => return Ok(()),
+        Method::Password => {
             let password = password()?;
-            answer(wire, |message| frontend::password_message(password, message))?;
+            answer(wire, |message| frontend::password_message(&password, message))?;
         }
-        MD5 => {
+        Method::Md5 => {
             let salt = data.try_into().map_err(|_| ClientError::protocol("malformed md5 salt"))?;
-            let hash = md5_hash(user.as_bytes(), password()?, salt);
+            let hash = md5_hash(&settings.user, &password()?, salt);
             answer(wire, |message| frontend::password_message(hash.as_bytes(), message))?;
         }
-        SASL if data.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256.as_bytes()) => {
-            scram(wire, password()?)?;
+        Method::Scram => {
+            let (mechanism, binding) = choose_binding(data, settings, encryption)?;
+            scram(wire, mechanism, ScramSha256::new(&password()?, binding))?;
         }
-        SASL => {
-            return Err(failed(format_args!(
-                "no SASL mechanism in \"{}\" is supported",
-                data.escape_ascii()
-            )));
-        }
-        GSS | SSPI => return Err(failed("GSSAPI and SSPI are not supported")),
-        other => return Err(failed(format_args!("method {other} is not supported"))),
+        Method::Gss => return Err(failed("the server asks for GSSAPI, which is not supported")),
+        Method::Sspi => return Err(failed("the server asks for SSPI, which is not supported")),
+        Method::OAuth => return Err(failed("the server asks for OAuth, which is not supported")),
     }
     expect(wire, OK).map(drop)
 }
 
-fn scram(wire: &mut Wire, password: &[u8]) -> Result<()> {
-    let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
-    answer(wire, |message| {
-        frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), message)
-    })?;
+fn method(code: u32, data: &[u8]) -> Result<Method> {
+    Ok(match code {
+        OK => Method::None,
+        CLEARTEXT => Method::Password,
+        MD5 => Method::Md5,
+        GSS => Method::Gss,
+        SSPI => Method::Sspi,
+        SASL if offers(data, SCRAM_SHA_256) || offers(data, SCRAM_SHA_256_PLUS) => Method::Scram,
+        SASL if offers(data, "OAUTHBEARER") => Method::OAuth,
+        SASL => {
+            let names = data.escape_ascii();
+            return Err(failed(format_args!("no SASL mechanism in \"{names}\" is supported")));
+        }
+        other => return Err(failed(format_args!("method {other} is not supported"))),
+    })
+}
+
+fn offers(mechanisms: &[u8], name: &str) -> bool {
+    mechanisms.split(|&byte| byte == 0).any(|offered| offered == name.as_bytes())
+}
+
+fn choose_binding(
+    mechanisms: &[u8],
+    settings: &Settings,
+    encryption: Option<&Encryption>,
+) -> Result<(&'static str, ChannelBinding)> {
+    let offered = offers(mechanisms, SCRAM_SHA_256_PLUS);
+    let (obstacle, binding) = match encryption.map(|it| it.certificate_hash.clone()) {
+        // Someone between us and the server has taken TLS off, unless that is the caller's stream.
+        None if offered && settings.connector.is_none() => {
+            return Err(failed("the server offers channel binding on a connection without TLS"));
+        }
+        _ if settings.binding == Binding::Disable => ("", ChannelBinding::unsupported()),
+        None => ("the connection does not use TLS", ChannelBinding::unsupported()),
+        // Saying that we could have lets the server notice that its offer was removed.
+        Some(_) if !offered => ("the server does not offer it", ChannelBinding::unrequested()),
+        Some(None) => (
+            "the signature of the server's certificate names no hash",
+            ChannelBinding::unsupported(),
+        ),
+        Some(Some(hash)) => {
+            return Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)));
+        }
+    };
+    if settings.binding == Binding::Require {
+        return Err(cannot_bind(obstacle));
+    }
+    Ok((SCRAM_SHA_256, binding))
+}
+
+fn scram(wire: &mut Wire, mechanism: &str, mut scram: ScramSha256) -> Result<()> {
+    answer(wire, |message| frontend::sasl_initial_response(mechanism, scram.message(), message))?;
     scram.update(&expect(wire, SASL_CONTINUE)?).map_err(failed)?;
     answer(wire, |message| frontend::sasl_response(scram.message(), message))?;
     // Without this proof, anyone could pose as the server.
     scram.finish(&expect(wire, SASL_FINAL)?).map_err(failed)
 }
 
-fn request(wire: &mut Wire) -> Result<(u32, Vec<u8>)> {
-    let reply = wire.reply()?;
-    match &reply {
+fn request(reply: &Reply) -> Result<(u32, &[u8])> {
+    match reply {
         Reply::Other { tag: b'R', body } if let Some((code, data)) = body.split_first_chunk() => {
-            Ok((u32::from_be_bytes(*code), data.into()))
+            Ok((u32::from_be_bytes(*code), data))
         }
         _ => Err(reply.unexpected("an authentication request")),
     }
 }
 
 fn expect(wire: &mut Wire, step: u32) -> Result<Vec<u8>> {
-    match request(wire)? {
-        (code, data) if code == step => Ok(data),
+    match request(&wire.reply()?)? {
+        (code, data) if code == step => Ok(data.into()),
         (code, _) => {
             Err(failed(format_args!("the server sent step {code} in place of step {step}")))
         }
@@ -88,6 +149,10 @@ fn answer(
     wire.send(&message)
 }
 
-fn failed(reason: impl std::fmt::Display) -> Error {
+fn cannot_bind(obstacle: impl std::fmt::Display) -> Error {
+    failed(format_args!("channel_binding=require cannot be met: {obstacle}"))
+}
+
+pub(super) fn failed(reason: impl std::fmt::Display) -> Error {
     ClientError::Authentication(reason.to_string()).into()
 }

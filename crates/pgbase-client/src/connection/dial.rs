@@ -1,85 +1,152 @@
-//! Finds the server and opens a socket to it.
+//! Finds a server's addresses, and opens a stream to one.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 use std::{fmt, io};
 
 use pgbase_core::{CancelToken, Error, Result};
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
-use super::transport::TICK;
-use crate::{ClientError, Config};
+use super::sys;
+use super::transport::{TICK, Transport, with_ticks};
+use crate::config::{Settings, TcpOptions};
+use crate::{ClientError, Endpoint};
 
-/// Where Debian and Red Hat put the socket, and where a build from source does.
-const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
+/// One place to dial, with the entry of the host list that led to it.
+#[derive(Debug, Clone)]
+pub(super) struct Address {
+    pub endpoint: Endpoint,
+    route: Route,
+}
 
 #[derive(Debug, Clone)]
-pub(super) enum Address {
+enum Route {
     Tcp(SocketAddr),
     Unix(PathBuf),
+    Connector,
+}
+
+impl Address {
+    /// Whether `sslmode` is beside the point. A connector's stream could lead anywhere.
+    pub fn is_unix_socket(&self) -> bool {
+        matches!(self.route, Route::Unix(_))
+    }
+
+    pub fn unreachable(&self, cause: io::Error) -> Error {
+        ClientError::Connect { address: self.to_string(), cause }.into()
+    }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => {
-                write!(f, "the server at {}, port {}", address.ip(), address.port())
+        match &self.route {
+            Route::Tcp(address) => {
+                let (ip, port) = (address.ip().to_string(), address.port());
+                match self.endpoint.server_name().filter(|name| *name != ip) {
+                    Some(name) => write!(f, "the server at {name:?} ({ip}), port {port}"),
+                    None => write!(f, "the server at {ip}, port {port}"),
+                }
             }
-            Self::Unix(path) => write!(f, "the server on socket {path:?}"),
+            Route::Unix(path) => write!(f, "the server on socket {path:?}"),
+            Route::Connector => self.endpoint.fmt(f),
         }
     }
 }
 
-/// The addresses to try, in order. Never empty.
-pub(super) fn resolve(config: &Config, cancel: &CancelToken) -> Result<Vec<Address>> {
-    let port = config.number("port")?.unwrap_or(5432_u16);
-    let socket_in = |directory: &str| Path::new(directory).join(format!(".s.PGSQL.{port}"));
-    match config.get("hostaddr").or_else(|| config.get("host")) {
-        None => {
-            let found = SOCKET_DIRECTORIES.map(socket_in).into_iter().find(|path| path.exists());
-            Ok(vec![Address::Unix(found.unwrap_or_else(|| socket_in(SOCKET_DIRECTORIES[0])))])
-        }
-        Some(directory) if directory.starts_with('/') => {
-            Ok(vec![Address::Unix(socket_in(&directory))])
-        }
-        Some(host) => {
-            let address = format!("host {host:?}");
-            let found = interruptible(cancel, None, move || (host, port).to_socket_addrs())?;
-            let found = found.and_then(|found| match found.map(Address::Tcp).collect::<Vec<_>>() {
-                addresses if addresses.is_empty() => Err(io::ErrorKind::AddrNotAvailable.into()),
-                addresses => Ok(addresses),
-            });
-            Ok(found.map_err(|cause| ClientError::Connect { address, cause })?)
-        }
+/// The addresses of one host, in the order to try them. Never empty.
+pub(super) fn resolve(
+    endpoint: &Endpoint,
+    settings: &Settings,
+    cancel: &CancelToken,
+) -> Result<Vec<Address>> {
+    let address = |route| Address { endpoint: endpoint.clone(), route };
+    if settings.connector.is_some() {
+        return Ok(vec![address(Route::Connector)]);
     }
+    if endpoint.is_local() {
+        return Ok(vec![address(Route::Unix(endpoint.socket()))]);
+    }
+    let target = (endpoint.host().to_owned(), endpoint.port());
+    let failed = |cause| ClientError::Connect { address: endpoint.to_string(), cause };
+    let found = interruptible(cancel, None, move || target.to_socket_addrs())?.map_err(failed)?;
+    let mut addresses: Vec<_> = found.map(Route::Tcp).map(address).collect();
+    if addresses.is_empty() {
+        return Err(failed(io::ErrorKind::AddrNotAvailable.into()).into());
+    }
+    if settings.shuffle_hosts {
+        fastrand::shuffle(&mut addresses);
+    }
+    Ok(addresses)
 }
 
 pub(super) fn dial(
     address: &Address,
+    settings: &Settings,
     deadline: Option<Instant>,
     cancel: &CancelToken,
-) -> Result<Socket> {
-    let target = address.clone();
-    let socket = interruptible(cancel, deadline, move || open(&target))?;
-    Ok(socket.map_err(|cause| ClientError::Connect { address: address.to_string(), cause })?)
+) -> Result<Box<dyn Transport>> {
+    let (Address { endpoint, route }, tcp) = (address.clone(), settings.tcp);
+    let connector = settings.connector.clone();
+    let peer = settings.values.bytes("requirepeer").map(Vec::from);
+    let open = move || match (route, connector) {
+        (Route::Tcp(address), _) => open_tcp(address, tcp),
+        (Route::Unix(path), _) => open_unix(&path, peer.as_deref()),
+        (Route::Connector, Some(connect)) if peer.is_none() || !endpoint.is_local() => {
+            connect(&endpoint)?.into_transport()
+        }
+        (Route::Connector, _) => Err(io::Error::other("requirepeer cannot check a connector")),
+    };
+    interruptible(cancel, deadline, open)?.map_err(|cause| address.unreachable(cause))
 }
 
-fn open(address: &Address) -> io::Result<Socket> {
-    let target = match address {
-        Address::Tcp(address) => SockAddr::from(*address),
-        Address::Unix(path) => SockAddr::unix(path)?,
+fn open_tcp(address: SocketAddr, options: TcpOptions) -> io::Result<Box<dyn Transport>> {
+    let target = SockAddr::from(address);
+    let socket = Socket::new(target.domain(), Type::STREAM, None)?;
+    socket.set_tcp_nodelay(true)?;
+    if options.keepalives {
+        let mut keepalive = TcpKeepalive::new();
+        if let Some(idle) = options.idle {
+            keepalive = keepalive.with_time(idle);
+        }
+        #[cfg(not(target_os = "openbsd"))]
+        if let Some(interval) = options.interval {
+            keepalive = keepalive.with_interval(interval);
+        }
+        #[cfg(not(target_os = "openbsd"))]
+        if let Some(count) = options.count {
+            keepalive = keepalive.with_retries(count);
+        }
+        socket.set_tcp_keepalive(&keepalive).map_err(|cause| {
+            io::Error::new(cause.kind(), format!("the keepalives settings were refused: {cause}"))
+        })?;
+    }
+    if let Some(_timeout) = options.user_timeout {
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_user_timeout(Some(_timeout))?;
+    }
+    socket.connect(&target)?;
+    with_ticks(socket)
+}
+
+fn open_unix(path: &Path, required_peer: Option<&[u8]>) -> io::Result<Box<dyn Transport>> {
+    let target = match path.as_os_str().as_bytes().strip_prefix(b"@") {
+        Some(name) => SockAddr::unix(std::ffi::OsString::from_vec([b"\0", name].concat()))?,
+        None => SockAddr::unix(path)?,
     };
     let socket = Socket::new(target.domain(), Type::STREAM, None)?;
     socket.connect(&target)?;
-    if let Address::Tcp(_) = address {
-        socket.set_tcp_nodelay(true)?;
-        socket.set_keepalive(true)?;
+    if let Some(required) = required_peer {
+        let actual = sys::peer_user_name(&socket)?;
+        if actual != required {
+            let (required, actual) = (required.escape_ascii(), actual.escape_ascii());
+            let problem = format!("requirepeer is \"{required}\", but it runs as \"{actual}\"");
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
+        }
     }
-    socket.set_read_timeout(Some(TICK))?;
-    socket.set_write_timeout(Some(TICK))?;
-    Ok(socket)
+    with_ticks(socket)
 }
 
 /// Runs a system call that cannot be interrupted on a thread that can be left behind.

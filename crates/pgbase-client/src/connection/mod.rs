@@ -2,25 +2,35 @@
 
 mod auth;
 mod dial;
-mod low_water;
+mod encryption;
+mod login;
 mod query;
 mod row;
+mod search;
+mod stream;
+mod sys;
 mod transport;
 mod wire;
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use bytes::BytesMut;
-use pgbase_core::{Context, Result};
-use postgres_protocol::message::frontend;
+use pgbase_core::{Context, Error, Result};
 
+#[cfg(feature = "tls")]
+pub(crate) use encryption::{Encryption, Secured};
 pub(crate) use query::only_row;
 pub use row::Row;
+pub use stream::Stream;
+#[cfg(feature = "tls")]
+pub(crate) use transport::{Patience, Transport};
 pub(crate) use wire::Reply;
 
-use crate::{ClientError, Config};
+use crate::config::Settings;
+use crate::{ClientError, Config, Prompt};
 use dial::Address;
+use login::Login;
 use wire::Wire;
 
 /// What a connection is for.
@@ -37,8 +47,11 @@ pub enum Mode {
 /// and the server's notices go to the context's observer.
 pub struct Connection {
     pub(crate) wire: Wire,
-    config: Config,
+    settings: Arc<Settings>,
     address: Address,
+    encrypted: bool,
+    /// The password file, if the password came from there.
+    password_file: Option<PathBuf>,
     backend_pid: u32,
     major_version: u32,
     /// Whether the server has yet to say that it is ready for a command.
@@ -46,96 +59,58 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects and logs in. Fails with a [`ClientError`].
+    /// Completes the settings from the environment, and logs in at the first server that suits
+    /// them. Fails with a [`ClientError`].
     pub fn open(config: &Config, mode: Mode, context: &Context) -> Result<Self> {
-        if let Some(sslmode) =
-            config.get("sslmode").filter(|it| !["disable", "allow", "prefer"].contains(&&**it))
-        {
-            return Err(ClientError::Config(format!("sslmode {sslmode:?} is not supported")).into());
-        }
-        let mut outcome = Err(ClientError::Config("no host to connect to".into()).into());
-        for address in dial::resolve(config, context.cancel_token())? {
-            outcome = Self::open_at(config, address, mode, context);
-            let unreachable = |error: &pgbase_core::Error| {
-                matches!(error.downcast_ref(), Some(ClientError::Connect { .. }))
-            };
-            if !outcome.as_ref().is_err_and(unreachable) {
-                break;
-            }
-        }
-        outcome
+        let settings = Arc::new(Settings::resolve(config)?);
+        Self::with_prompt(&settings, context, || search::search(&settings, mode, context))
     }
 
-    /// Opens another session with the very server that this one reached, even if this one is broken.
+    /// Opens another session at the very address that this one reached, even if this one is broken.
+    /// The host list, name service, environment and `target_session_attrs` are not consulted again.
     pub fn open_sibling(&self, mode: Mode) -> Result<Self> {
-        Self::open_at(&self.config, self.address.clone(), mode, self.wire.context())
+        let context = self.wire.context();
+        let login = Login { settings: &self.settings, address: &self.address, mode, context };
+        Self::with_prompt(&self.settings, context, || login.run())
     }
 
-    fn open_at(config: &Config, address: Address, mode: Mode, context: &Context) -> Result<Self> {
-        let seconds = config.number::<i32>("connect_timeout")?.filter(|seconds| *seconds > 0);
-        let deadline = seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds as u64));
-        let socket = dial::dial(&address, deadline, context.cancel_token())?;
-        let wire = Wire::new(Box::new(socket), context);
-        let mut connection = Self {
-            wire,
-            config: config.clone(),
-            address,
-            backend_pid: 0,
-            major_version: 0,
-            busy: true,
+    /// Asks between two tries, so that no timeout runs while someone types.
+    fn with_prompt(
+        settings: &Settings,
+        context: &Context,
+        connect: impl Fn() -> Result<Self>,
+    ) -> Result<Self> {
+        let prompter = settings.prompter.as_deref();
+        if let Some(prompter) = prompter.filter(|prompter| prompter.when == Prompt::Always) {
+            prompter.ask(context.cancel_token())?;
+        }
+        let lacks_password = |error: &Error| {
+            matches!(error.downcast_ref(), Some(ClientError::PasswordRequired { .. }))
         };
-        connection.wire.set_deadline(deadline);
-        connection.start_up(mode)?;
+        let mut connection = match (connect(), prompter) {
+            (Err(error), Some(prompter)) if lacks_password(&error) => {
+                prompter.ask(context.cancel_token())?;
+                if prompter.answer().is_some() { connect()? } else { return Err(error) }
+            }
+            (outcome, _) => outcome?,
+        };
         connection.wire.set_deadline(None);
         Ok(connection)
     }
 
-    fn start_up(&mut self, mode: Mode) -> Result<()> {
-        let config = &self.config;
-        let no_user =
-            || ClientError::Config("no user was given, and this process's user has no name".into());
-        let user = config.get("user").or_else(|| whoami::username().ok()).ok_or_else(no_user)?;
-        let parameters = [
-            ("user", Some(user.clone())),
-            ("database", config.get("dbname")),
-            ("replication", (mode == Mode::Replication).then(|| "true".into())),
-            ("application_name", config.get("application_name").or(Some("pgbase".into()))),
-            ("options", config.get("options")),
-        ];
-        let parameters =
-            parameters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
-        let mut message = BytesMut::new();
-        frontend::startup_message(parameters, &mut message)
-            .map_err(|cause| ClientError::Config(cause.to_string()))?;
-        self.wire.send(&message)?;
-        auth::authenticate(&mut self.wire, &user, config.get("password").as_deref())?;
-
-        // A role without REPLICATION is refused only now, after its password was accepted.
-        while self.busy {
-            match self.wire.reply()? {
-                Reply::Other { tag: b'K', ref body } if let Some(pid) = body.first_chunk() => {
-                    self.backend_pid = u32::from_be_bytes(*pid);
-                }
-                Reply::Other { tag: b'Z', .. } => self.busy = false,
-                reply => return Err(reply.unexpected("the end of the login")),
-            }
-        }
-        let version = self.wire.parameter("server_version").unwrap_or("");
-        let major = version.split(|character: char| !character.is_ascii_digit()).next();
-        self.major_version = major.and_then(|major| major.parse().ok()).ok_or_else(|| {
-            ClientError::protocol(format_args!("unreadable server version {version:?}"))
-        })?;
-        Ok(())
+    /// The settings for a standby's `primary_conninfo`, wherever they came from: a connection
+    /// string, not yet quoted for a configuration file.
+    ///
+    /// **It holds the password**, unless that came from a password file, which it then names.
+    /// Defaults are left out, and so are keywords that this server's version does not know.
+    pub fn standby_conninfo(&self) -> String {
+        let (file, context) = (self.password_file.as_deref(), self.wire.context());
+        self.settings.standby_conninfo(self.major_version, file, context)
     }
 
-    /// The settings for a standby's `primary_conninfo`, not yet quoted for a configuration file.
-    pub fn standby_conninfo(&self) -> String {
-        let keywords = "user password connect_timeout host hostaddr port options application_name sslmode";
-        let pair = |keyword| {
-            let value = self.config.get(keyword)?.replace('\\', r"\\").replace('\'', r"\'");
-            Some(format!("{keyword}='{value}'"))
-        };
-        keywords.split(' ').filter_map(pair).collect::<Vec<_>>().join(" ")
+    /// Whether the session runs over this client's TLS.
+    pub fn is_encrypted(&self) -> bool {
+        self.encrypted
     }
 
     /// The server's major version, such as 18.

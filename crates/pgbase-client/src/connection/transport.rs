@@ -1,11 +1,13 @@
 //! The byte stream under a connection.
 
-use std::io::{self, Read, Write};
-use std::time::Duration;
+use std::io::{self, ErrorKind, Read, Write};
+use std::time::{Duration, Instant};
 
+use pgbase_core::{CancelToken, Result};
 use socket2::Socket;
 
-use super::low_water::set_receive_low_water;
+use super::sys::set_receive_low_water;
+use crate::ClientError;
 
 /// The longest that a read or write blocks, and so how soon a cancellation is noticed.
 pub(crate) const TICK: Duration = Duration::from_millis(20);
@@ -13,11 +15,55 @@ pub(crate) const TICK: Duration = Duration::from_millis(20);
 /// A stream whose reads and writes give up with `WouldBlock` or `TimedOut` after about a [`TICK`].
 pub(crate) trait Transport: Read + Write + Send {
     /// Asks that reads wait for `bytes` to gather, up to their timeout. One is the usual.
-    fn gather(&mut self, bytes: usize) -> io::Result<()>;
+    fn gather(&mut self, _bytes: usize) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Says that nothing more will be written, if that can be done at once.
+    fn close(&mut self) {}
 }
 
 impl Transport for Socket {
     fn gather(&mut self, bytes: usize) -> io::Result<()> {
         set_receive_low_water(self, bytes)
+    }
+}
+
+pub(super) fn with_ticks(socket: Socket) -> io::Result<Box<dyn Transport>> {
+    socket.set_nonblocking(false)?;
+    socket.set_read_timeout(Some(TICK))?;
+    socket.set_write_timeout(Some(TICK))?;
+    Ok(Box::new(socket))
+}
+
+/// Whether a call only gave up for now.
+pub(crate) fn is_tick(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted)
+}
+
+/// How long to go on trying a call that ticks.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience<'a> {
+    pub cancel: &'a CancelToken,
+    pub deadline: Option<Instant>,
+}
+
+impl Patience<'_> {
+    pub fn check(self) -> Result<()> {
+        self.cancel.check()?;
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Err(ClientError::ConnectionLost(ErrorKind::TimedOut.into()).into());
+        }
+        Ok(())
+    }
+
+    /// The outer error is a cancellation or a missed deadline, and the inner one is the call's.
+    pub fn retry<T>(self, mut call: impl FnMut() -> io::Result<T>) -> Result<io::Result<T>> {
+        loop {
+            match call() {
+                Err(error) if is_tick(&error) => self.check()?,
+                outcome => return Ok(outcome),
+            }
+        }
     }
 }

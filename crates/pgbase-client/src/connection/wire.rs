@@ -8,7 +8,7 @@ use std::time::Instant;
 use pgbase_core::{Context, Error, Result};
 use pgwire_copy::{Event, Reader};
 
-use super::transport::Transport;
+use super::transport::{Patience, Transport};
 use crate::error::from_wire;
 use crate::{ClientError, ServerError};
 
@@ -16,7 +16,7 @@ use crate::{ClientError, ServerError};
 const RECEIVE_BUFFER: usize = 512 << 10;
 /// Waking once for this much, and not for each of the server's messages, saves most of the
 /// client's system time, and the server's cost of waking it.
-const BULK_GATHER: usize = 256 << 10;
+const BULK_GATHER: usize = 512 << 10;
 /// The only reported settings that are kept, so that a server cannot fill memory with others.
 const KEPT_PARAMETERS: [&str; 3] =
     ["server_version", "in_hot_standby", "default_transaction_read_only"];
@@ -85,11 +85,7 @@ impl Wire {
     }
 
     fn may_go_on(&self) -> Result<()> {
-        self.context.cancel_token().check()?;
-        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return Err(ClientError::ConnectionLost(ErrorKind::TimedOut.into()).into());
-        }
-        Ok(())
+        Patience { cancel: self.context.cancel_token(), deadline: self.deadline }.check()
     }
 
     pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -107,20 +103,10 @@ impl Wire {
         &mut self,
         mut call: impl FnMut(&mut dyn Transport) -> io::Result<T>,
     ) -> Result<T> {
-        use ErrorKind::{Interrupted, TimedOut, WouldBlock};
-        loop {
-            match call(&mut **self.reader.get_mut()) {
-                Ok(value) => return Ok(value),
-                Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {
-                    self.may_go_on()?
-                }
-                Err(error) => {
-                    return Err(self
-                        .last_words()
-                        .unwrap_or(ClientError::ConnectionLost(error).into()));
-                }
-            }
-        }
+        let patience = Patience { cancel: self.context.cancel_token(), deadline: self.deadline };
+        let outcome = patience.retry(|| call(&mut **self.reader.get_mut()))?;
+        outcome
+            .map_err(|error| self.last_words().unwrap_or(ClientError::ConnectionLost(error).into()))
     }
 
     /// The error that a server sent before it hung up, which says more than a broken pipe.
@@ -193,5 +179,6 @@ impl Wire {
     pub fn say_goodbye(&mut self) {
         let transport = self.reader.get_mut();
         let _ = transport.write(b"X\0\0\0\x04").and_then(|_| transport.flush());
+        transport.close();
     }
 }

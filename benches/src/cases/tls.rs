@@ -1,0 +1,79 @@
+//! Backups over TLS, with `sslmode=verify-full` and the cipher that the server prefers.
+
+use std::rc::Rc;
+
+use pgbase_testkit::{Certificate, Cluster};
+
+use super::backup::{disk_alone, ours, server_alone, stock};
+use crate::Result;
+use crate::bench::Bench;
+use crate::case::{Case, Contender, Plan};
+
+pub const DISCARDED: Case =
+    Case { name: "tls-discarded", about: "Over TLS, received and discarded", plan: discarded };
+pub const PLAIN: Case =
+    Case { name: "tls-plain", about: "Over TLS, plain, WAL streamed, synced", plan: plain };
+
+fn discarded(bench: &Bench) -> Result<Plan<'_>> {
+    let tls = Tls::turn_on(bench.source()?)?;
+    Ok(Plan {
+        bytes: bench.source_bytes()?,
+        ours: tls.require_of(ours(bench, "-t client-blackhole -X none")?),
+        peer: tls.require_of(stock(bench, "-Ft -D - -X none")?),
+        limits: vec![server_alone(bench)?],
+    })
+}
+
+fn plain(bench: &Bench) -> Result<Plan<'_>> {
+    let (tls, bytes) = (Tls::turn_on(bench.source()?)?, bench.source_bytes()?);
+    let verify = || Ok(bench.postgres.verify_backup(bench.output())?);
+    Ok(Plan {
+        bytes,
+        ours: tls.require_of(ours(bench, "-Fp -D OUT")?).verify(verify),
+        peer: tls.require_of(stock(bench, "-Fp -D OUT --sync-method=syncfs")?).verify(verify),
+        limits: vec![disk_alone(bench, bytes), server_alone(bench)?],
+    })
+}
+
+/// TLS on the source until this is dropped. Left on, the other cases would use it too.
+struct Tls<'a> {
+    source: &'a Cluster,
+    authority: Certificate,
+}
+
+impl<'a> Tls<'a> {
+    fn turn_on(source: &'a Cluster) -> Result<Rc<Self>> {
+        let authority = Certificate::authority("benchmarks").ok_or("openssl was not found")?;
+        let server = authority.issue_for_host("localhost");
+        source.write_file("server.crt", server.pem());
+        source.write_file("server.key", server.key_pem());
+        source.try_sql("ALTER SYSTEM SET ssl = on")?;
+        reload_until(source, "on");
+        // The server keeps what it has loaded, and a run that is killed leaves nothing behind.
+        source.try_sql("ALTER SYSTEM RESET ssl")?;
+        Ok(Rc::new(Self { source, authority }))
+    }
+
+    fn require_of(self: &Rc<Self>, mut contender: Contender<'a>) -> Contender<'a> {
+        let command = contender.command.args(["-h", "localhost"]).env("PGHOSTADDR", "127.0.0.1");
+        command.env("PGSSLMODE", "verify-full").env("PGSSLROOTCERT", self.authority.path());
+        let (tls, before) = (Rc::clone(self), contender.before.take());
+        contender.before(move || {
+            let _kept_on = &tls;
+            before.as_ref().map_or(Ok(()), |step| step())
+        })
+    }
+}
+
+impl Drop for Tls<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            reload_until(self.source, "off");
+        }
+    }
+}
+
+fn reload_until(source: &Cluster, ssl: &str) {
+    source.sql("SELECT pg_reload_conf()");
+    source.wait_for(&format!("SELECT current_setting('ssl') = '{ssl}'"));
+}

@@ -1,0 +1,51 @@
+//! The variables and files that stand behind a [`Config`](super::Config).
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The most that is read from a password, service, certificate or revocation file.
+const FILE_LIMIT: u64 = 64 << 20;
+
+#[derive(Clone, Default)]
+pub(crate) enum Environment {
+    #[default]
+    Process,
+    Given(Arc<BTreeMap<OsString, OsString>>),
+}
+
+impl Environment {
+    /// A variable that is set and not empty.
+    pub fn get(&self, name: &str) -> Option<OsString> {
+        let value = match self {
+            Self::Process => std::env::var_os(name),
+            Self::Given(variables) => variables.get(OsStr::new(name)).cloned(),
+        };
+        value.filter(|value| !value.is_empty())
+    }
+
+    pub fn in_home(&self, name: &str) -> Option<PathBuf> {
+        let home = match self {
+            Self::Process => std::env::home_dir(),
+            Self::Given(_) => self.get("HOME").map(PathBuf::from),
+        };
+        home.map(|home| home.join(name))
+    }
+}
+
+pub(crate) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    File::open(path)?
+        .take(FILE_LIMIT + 1)
+        .read_to_end(&mut contents)?;
+    if contents.len() as u64 > FILE_LIMIT {
+        return Err(io::Error::other(format!(
+            "it is larger than {} MiB",
+            FILE_LIMIT >> 20
+        )));
+    }
+    Ok(contents)
+}

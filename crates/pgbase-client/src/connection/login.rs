@@ -1,0 +1,204 @@
+//! From one address to a session that is ready for commands.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use pgbase_core::{Context, Error, Result};
+
+use super::dial::{self, Address};
+use super::encryption::{self, Encryption};
+use super::transport::Patience;
+use super::wire::Wire;
+use super::{Connection, Mode, Reply, auth};
+use crate::ClientError;
+use crate::config::{CertMode, Settings};
+
+/// Variables that set a parameter of the session.
+const SESSION_VARIABLES: [(&str, &str); 3] =
+    [("datestyle", "PGDATESTYLE"), ("timezone", "PGTZ"), ("geqo", "PGGEQO")];
+const INVALID_PASSWORD: &str = "28P01";
+pub(super) const CANNOT_CONNECT_NOW: &str = "57P03";
+
+pub(super) struct Login<'a> {
+    pub settings: &'a Arc<Settings>,
+    pub address: &'a Address,
+    pub mode: Mode,
+    pub context: &'a Context,
+}
+
+/// How far an attempt got.
+#[derive(Default)]
+struct Progress {
+    encrypted: bool,
+    authenticated: bool,
+}
+
+impl Login<'_> {
+    /// Logs in, with and without TLS as `sslmode` says. The connection keeps its deadline.
+    pub fn run(&self) -> Result<Connection> {
+        let deadline = self.settings.connect_timeout.map(|timeout| Instant::now() + timeout);
+        let (first, second) = encryption::attempts(self.address, self.settings);
+        let mut progress = Progress::default();
+        let error = match self.attempt(first, deadline, &mut progress) {
+            Ok(connection) => return Ok(connection),
+            Err(error) => self.name_address(error),
+        };
+        let worth_another = match error.downcast_ref() {
+            Some(ClientError::Tls { .. }) => {
+                if second.is_some() {
+                    self.context.warn(format_args!("{error}; trying without TLS"));
+                }
+                true
+            }
+            // pg_hba.conf may have another rule for the other kind of connection.
+            Some(ClientError::Server(refusal)) => {
+                progress.encrypted == first
+                    && !progress.authenticated
+                    && refusal.code() != CANNOT_CONNECT_NOW
+            }
+            _ => false,
+        };
+        let Some(second) = second.filter(|_| worth_another) else {
+            return Err(error);
+        };
+        self.attempt(second, deadline, &mut Progress::default()).map_err(|last| {
+            match last.downcast_ref() {
+                None | Some(ClientError::PasswordRequired { .. }) => last,
+                Some(_) => ClientError::of_attempts(vec![error], self.name_address(last)),
+            }
+        })
+    }
+
+    /// A server that hangs up or says nothing during the login counts as one not reached.
+    fn name_address(&self, error: Error) -> Error {
+        match error.downcast_ref() {
+            // Under TLS 1.3, a client hears only after the handshake that its certificate is refused.
+            Some(ClientError::ConnectionLost(cause)) if cause.kind() == ErrorKind::InvalidData => {
+                ClientError::Tls { address: self.address.to_string(), reason: cause.to_string() }
+                    .into()
+            }
+            Some(ClientError::ConnectionLost(cause)) => {
+                self.address.unreachable(io::Error::new(cause.kind(), cause.to_string()))
+            }
+            _ => error,
+        }
+    }
+
+    fn attempt(
+        &self,
+        ask_for_tls: bool,
+        deadline: Option<Instant>,
+        progress: &mut Progress,
+    ) -> Result<Connection> {
+        let Self { settings, address, context, .. } = *self;
+        let cancel = context.cancel_token();
+        let transport = dial::dial(address, settings, deadline, cancel)?;
+        let (transport, encryption) = if ask_for_tls {
+            let patience = Patience { cancel, deadline };
+            encryption::negotiate(transport, address, settings, context, patience)?
+        } else {
+            (transport, None)
+        };
+        progress.encrypted = encryption.is_some();
+        let mut connection = Connection {
+            wire: Wire::new(transport, context),
+            settings: Arc::clone(settings),
+            address: address.clone(),
+            encrypted: encryption.is_some(),
+            password_file: None,
+            backend_pid: 0,
+            major_version: 0,
+            busy: true,
+        };
+        connection.wire.set_deadline(deadline);
+        self.authenticate(&mut connection, encryption.as_ref())?;
+        progress.authenticated = true;
+        finish(&mut connection)?;
+        Ok(connection)
+    }
+
+    fn authenticate(
+        &self,
+        connection: &mut Connection,
+        encryption: Option<&Encryption>,
+    ) -> Result<()> {
+        let (settings, Connection { wire, password_file, .. }) = (self.settings, connection);
+        wire.send(&self.startup_packet()?)?;
+        let mut reply = wire.reply()?;
+        if let Reply::Other { tag: b'v', body } = &reply {
+            let minor =
+                body.first_chunk().map(|&[_, _, high, low]| u16::from_be_bytes([high, low]));
+            if minor.is_none_or(|minor| minor < settings.protocols.0) {
+                return Err(ClientError::refused("the server is older than min_protocol_version"));
+            }
+            reply = wire.reply()?;
+        }
+        if settings.cert_mode == CertMode::Require
+            && !encryption.is_some_and(|encryption| encryption.sent_certificate)
+        {
+            return Err(auth::failed(
+                "sslcertmode=require, but the server asked for no certificate, or there is none",
+            ));
+        }
+        let outcome = auth::authenticate(wire, &reply, settings, encryption, || {
+            let user = String::from_utf8_lossy(&settings.user).into_owned();
+            let password = settings.password(&self.address.endpoint, self.mode, self.context);
+            let password = password.ok_or(ClientError::PasswordRequired { user })?;
+            *password_file = password.file;
+            Ok(password.bytes)
+        });
+        if let (Err(error), Some(file)) = (&outcome, password_file)
+            && let Some(ClientError::Server(refusal)) = error.downcast_ref()
+            && refusal.code() == INVALID_PASSWORD
+        {
+            self.context.warn(format_args!("the password that was refused came from {file:?}"));
+        }
+        outcome
+    }
+
+    fn startup_packet(&self) -> Result<Vec<u8>> {
+        let Settings { values, environment, protocols, user, .. } = &**self.settings;
+        let fallback_name = values.text("fallback_application_name")?.as_bytes();
+        let mut packet = [[0; 2], [0; 2], 3_u16.to_be_bytes(), protocols.1.to_be_bytes()].concat();
+        let mut add = |name: &str, value: Option<&[u8]>| {
+            if let Some(value) = value {
+                packet.extend([name.as_bytes(), b"\0", value, b"\0"].concat());
+            }
+        };
+        add("user", Some(user));
+        add("database", Some(self.settings.database(self.mode)));
+        add("replication", (self.mode == Mode::Replication).then_some(b"true"));
+        add("application_name", values.bytes("application_name").or(Some(fallback_name)));
+        add("options", values.bytes("options"));
+        for (name, variable) in SESSION_VARIABLES {
+            let value = environment.get(variable).filter(|it| !it.eq_ignore_ascii_case("default"));
+            add(name, value.as_deref().map(OsStrExt::as_bytes));
+        }
+        packet.push(0);
+        let too_long = |_| ClientError::Config("the settings are too long".into());
+        let length = u32::try_from(packet.len()).map_err(too_long)?;
+        packet[..4].copy_from_slice(&length.to_be_bytes());
+        Ok(packet)
+    }
+}
+
+/// A role without REPLICATION is refused only here, after its password was accepted.
+fn finish(connection: &mut Connection) -> Result<()> {
+    while connection.busy {
+        match connection.wire.reply()? {
+            Reply::Other { tag: b'K', ref body } if let Some(pid) = body.first_chunk() => {
+                connection.backend_pid = u32::from_be_bytes(*pid);
+            }
+            Reply::Other { tag: b'Z', .. } => connection.busy = false,
+            reply => return Err(reply.unexpected("the end of the login")),
+        }
+    }
+    let version = connection.wire.parameter("server_version").unwrap_or("");
+    let major = version.split(|character: char| !character.is_ascii_digit()).next();
+    connection.major_version = major.and_then(|major| major.parse().ok()).ok_or_else(|| {
+        ClientError::protocol(format_args!("unreadable server version {version:?}"))
+    })?;
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! What neither socket2 nor the standard library offers.
+
+#![allow(unsafe_code, reason = "socket options and the user database")]
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+
+/// Makes reads wait until `bytes` have arrived, or until their timeout.
+pub(super) fn set_receive_low_water(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    let value = libc::c_int::try_from(bytes).unwrap_or(libc::c_int::MAX);
+    let (descriptor, length) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    let pointer = (&raw const value).cast();
+    // SAFETY: the descriptor is borrowed for the call, and the pointer and length describe one live int.
+    let status = unsafe {
+        libc::setsockopt(descriptor, libc::SOL_SOCKET, libc::SO_RCVLOWAT, pointer, length)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The user that runs the other end of a Unix socket.
+pub(super) fn peer_user_name(socket: impl AsFd) -> io::Result<Vec<u8>> {
+    let user = peer_user(socket)?;
+    let (mut entry, mut strings) = (MaybeUninit::uninit(), vec![0; 64 << 10]);
+    let mut found = std::ptr::null_mut();
+    // SAFETY: every pointer is to live storage of the type and length that the call expects.
+    let status = unsafe {
+        libc::getpwuid_r(user, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found)
+    };
+    if status != 0 {
+        return Err(io::Error::from_raw_os_error(status));
+    }
+    if found.is_null() {
+        return Err(io::Error::other(format!("requirepeer: the server's user {user} has no name")));
+    }
+    // SAFETY: on success `found` points to `entry`, whose name is a C string inside `strings`.
+    Ok(unsafe { CStr::from_ptr((*found).pw_name) }.to_bytes().into())
+}
+
+#[cfg(target_os = "linux")]
+fn peer_user(socket: impl AsFd) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let (descriptor, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as _);
+    let pointer = (&raw mut peer).cast();
+    // SAFETY: the descriptor is borrowed for the call, and the pointer and length describe `peer`.
+    let status = unsafe {
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, pointer, &mut length)
+    };
+    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn peer_user(socket: impl AsFd) -> io::Result<libc::uid_t> {
+    let (mut user, mut group) = (!0, !0);
+    // SAFETY: the descriptor is borrowed for the call, and both pointers are to live integers.
+    let status = unsafe { libc::getpeereid(socket.as_fd().as_raw_fd(), &mut user, &mut group) };
+    if status == 0 { Ok(user) } else { Err(io::Error::last_os_error()) }
+}
