@@ -45,6 +45,10 @@ impl Bench {
         })
     }
 
+    pub fn scale(&self) -> u32 {
+        self.scale
+    }
+
     pub fn work_dir(&self) -> &Path {
         &self.work_dir
     }

@@ -1,5 +1,6 @@
 //! What a case is made of. The cases themselves are in [`crate::cases`].
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::Result;
@@ -29,6 +30,8 @@ type Step<'a> = Box<dyn Fn() -> Result<()> + 'a>;
 pub struct Contender<'a> {
     pub label: String,
     pub command: Command,
+    /// Where it writes instead, if that is on another file system.
+    pub output: Option<PathBuf>,
     /// Untimed, just before each run: warms or empties caches.
     pub before: Option<Step<'a>>,
     /// Untimed, after each run: judges the output.
@@ -37,7 +40,12 @@ pub struct Contender<'a> {
 
 impl<'a> Contender<'a> {
     pub fn new(label: impl Into<String>, command: Command) -> Self {
-        Self { label: label.into(), command, before: None, verify: None }
+        Self { label: label.into(), command, output: None, before: None, verify: None }
+    }
+
+    pub fn writing_to(mut self, output: PathBuf) -> Self {
+        self.output = Some(output);
+        self
     }
 
     pub fn before(mut self, step: impl Fn() -> Result<()> + 'a) -> Self {

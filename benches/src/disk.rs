@@ -57,6 +57,14 @@ pub fn warm(path: &Path) -> Result<()> {
     Ok(for_each_file(path, &mut read)?)
 }
 
+/// Drops a synced tree's contents from the page cache. Its inodes and directories stay.
+pub fn evict(path: &Path) -> Result<()> {
+    let mut drop_pages = |file: &Path| {
+        Ok(rustix::fs::fadvise(File::open(file)?, 0, None, rustix::fs::Advice::DontNeed)?)
+    };
+    Ok(for_each_file(path, &mut drop_pages)?)
+}
+
 /// Files that vanish meanwhile, as a running server's do, are passed over.
 fn for_each_file(path: &Path, visit: &mut dyn FnMut(&Path) -> io::Result<()>) -> io::Result<()> {
     let visited = fs::symlink_metadata(path).and_then(|metadata| {

@@ -53,7 +53,8 @@ impl Series {
     }
 
     fn add_run(&mut self, contender: &Contender, bench: &Bench) -> Result<()> {
-        disk::remove(&bench.output())?;
+        let output = contender.output.clone().unwrap_or_else(|| bench.output());
+        disk::remove(&output)?;
         if let Some(before) = &contender.before {
             before()?;
         }
@@ -71,7 +72,7 @@ impl Series {
         if let Some(verify) = &contender.verify {
             verify().map_err(|error| format!("the output of {} is bad: {error}", self.label))?;
         }
-        self.output_bytes = disk::size(&bench.output())?;
+        self.output_bytes = disk::size(&output)?;
         self.samples.push(sample);
         Ok(())
     }

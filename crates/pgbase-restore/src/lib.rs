@@ -1,4 +1,5 @@
-//! Combines and verifies stored PostgreSQL physical backups.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
 
 mod combine;
 mod index;

@@ -46,14 +46,14 @@ fn cloning_reads_and_stores_only_what_changed() {
         let free = || {
             rustix::fs::syncfs(fs::File::open(mount.path()).unwrap()).unwrap();
             let status = rustix::fs::statvfs(mount.path()).unwrap();
-            status.f_bavail * status.f_frsize
+            status.f_bfree * status.f_frsize
         };
         let (free_before, read_before) = (free(), bytes_read());
         let bytes = combine(&backups, &out).jobs(NonZeroUsize::MIN).run().unwrap().bytes();
         let (read, stored) = (bytes_read() - read_before, free_before.saturating_sub(free()));
         assert!((14 * BLOCK as u64..1 << 20).contains(&read), "{kind:?}: read {read}");
-        assert!(stored < 4 << 20, "{kind:?}: stored {stored}");
         assert!(bytes.cloned() >= 4090 * BLOCK as u64, "{kind:?}: {bytes:?}");
+        assert!(stored < 4 << 20, "{kind:?}: stored {stored}");
         assert_output(&out, &expected(&drafts), Crc32c, "cloned");
 
         let copy = combine(&backups, &mount.path().join("copy")).method(CopyMethod::Copy);

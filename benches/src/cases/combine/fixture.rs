@@ -1,0 +1,130 @@
+//! A full backup and an incremental one, made once and kept in the work directory.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use pgbase_format::manifest::{self, Checksum, FileEntry};
+use pgbase_format::{DerivedCrc, IncrementalHeader};
+use pgbase_testkit::Run;
+
+use super::volume::Volume;
+use crate::bench::Bench;
+use crate::{Result, disk};
+
+const BLOCK: u64 = 8192;
+const SEGMENT: u32 = 131_072;
+/// Larger than any catalog, so that the number of small files stays as it is at any real scale.
+const LARGE_RELATION: u64 = 2 << 20;
+
+#[derive(Clone)]
+pub struct Fixture(PathBuf);
+
+impl Fixture {
+    pub fn full(&self) -> PathBuf {
+        self.0.join("full")
+    }
+
+    pub fn incremental(&self) -> PathBuf {
+        self.0.join("incremental")
+    }
+
+    /// The chain at `path`, which `make` fills unless an earlier run did.
+    fn kept(path: PathBuf, make: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
+        if !path.exists() {
+            eprintln!("making {}", path.display());
+            let unfinished = Self(path.with_extension("partial"));
+            disk::remove(&unfinished.0)?;
+            fs::create_dir(&unfinished.0)?;
+            make(&unfinished)?;
+            rustix::fs::syncfs(File::open(&unfinished.0)?)?;
+            fs::rename(unfinished.0, &path)?;
+        }
+        Ok(Self(path))
+    }
+
+    pub fn on(bench: &Bench, volume: &Volume) -> Result<Self> {
+        let name = format!("chain-scale-{}", bench.scale());
+        let original = Self::kept(bench.work_dir().join(&name), |new| new.take(bench))?;
+        Self::kept(volume.path().join(name), |new| copy(&original.0.join("."), &new.0, "never"))
+    }
+
+    /// Backs up a copy of the source, since the source must stay as it is for the other cases.
+    fn take(&self, bench: &Bench) -> Result<()> {
+        let data_dir = self.0.join("cluster");
+        let flags = ["-c", "fast", "--no-sync", "-D"];
+        bench.source()?.command("pg_basebackup").args(flags).arg(&data_dir).try_run()?;
+        let mut cluster = bench.postgres.try_boot(&data_dir)?;
+        cluster.configure("summarize_wal", "on");
+        cluster.restart();
+        cluster.command("pg_basebackup").args(flags).arg(self.full()).try_run()?;
+        // Each row changes a block of the table and one of its index: 3,000 at scale 200.
+        cluster.try_sql(&format!(
+            "UPDATE pgbench_accounts SET abalance = abalance + 1
+             WHERE aid = ANY (ARRAY(SELECT generate_series(1, {}, 13333)))",
+            u64::from(bench.scale()) * 100_000
+        ))?;
+        let mut incremental = cluster.command("pg_basebackup");
+        incremental.args(flags).arg(self.incremental());
+        incremental.arg("-i").arg(self.full().join("backup_manifest")).try_run()?;
+        drop(cluster);
+        disk::remove(&data_dir)
+    }
+
+    /// The same chain with ten times the data in its base, at no cost in space.
+    pub fn tenfold_on(bench: &Bench, volume: &Volume) -> Result<Self> {
+        let original = Self::on(bench, volume)?;
+        Self::kept(volume.path().join(format!("chain-scale-{}-tenfold", bench.scale())), |new| {
+            copy(&original.0.join("."), &new.0, "always")?;
+            new.add_relations()
+        })
+    }
+
+    /// Each added relation is in the incremental backup as a server sends an unchanged one.
+    fn add_relations(&self) -> Result<()> {
+        let (mut wholes, mut stubs) = (Vec::new(), Vec::new());
+        for file in read_manifest(&self.full())?.0 {
+            let path = str::from_utf8(file.path())?;
+            let Some((directory, name)) = path.rsplit_once('/') else { continue };
+            if !directory.starts_with("base/") || file.size() < LARGE_RELATION {
+                continue;
+            }
+            let blocks = u32::try_from(file.size() / BLOCK)?;
+            let stub = IncrementalHeader::new(Vec::new(), blocks, BLOCK as u32, SEGMENT)?.encode();
+            let mut crc = DerivedCrc::default();
+            crc.toggle(0, &stub);
+            for number in 1..10 {
+                let whole = format!("{directory}/{number}0{name}");
+                copy(&self.full().join(path), &self.full().join(&whole), "always")?;
+                wholes.push(FileEntry::new(whole, file.size(), file.mtime(), file.checksum()));
+                let unchanged = format!("{directory}/INCREMENTAL.{number}0{name}");
+                fs::write(self.incremental().join(&unchanged), &stub)?;
+                let checksum = Checksum::from_crc32c(crc.value());
+                stubs.push(FileEntry::new(unchanged, stub.len() as u64, file.mtime(), checksum));
+            }
+        }
+        add_to_manifest(&self.full(), &wholes)?;
+        add_to_manifest(&self.incremental(), &stubs)
+    }
+}
+
+fn copy(from: &Path, to: &Path, reflink: &str) -> Result<()> {
+    let flags = ["-a", &format!("--reflink={reflink}")];
+    Ok(Command::new("cp").args(flags).arg(from).arg(to).try_run().map(drop)?)
+}
+
+fn read_manifest(backup: &Path) -> Result<(Vec<FileEntry>, manifest::Summary)> {
+    let mut files = Vec::new();
+    let summary = manifest::read(File::open(backup.join("backup_manifest"))?, |file| {
+        files.push(file.clone());
+        Ok::<_, manifest::Error>(())
+    })?;
+    Ok((files, summary))
+}
+
+fn add_to_manifest(backup: &Path, added: &[FileEntry]) -> Result<()> {
+    let (files, summary) = read_manifest(backup)?;
+    let mut writer = manifest::Writer::new(Vec::new(), summary.system_identifier());
+    files.iter().chain(added).try_for_each(|file| writer.add(file))?;
+    Ok(fs::write(backup.join("backup_manifest"), writer.finish(summary.wal_ranges())?)?)
+}
