@@ -190,8 +190,8 @@ impl Consumer for Queue<'_> {
 
     /// These segments are durable only at commit. The slot is let go of them all the same, since a
     /// backup that fails needs none of its WAL, and a long one must not fill the server's disk.
-    fn flushed(&self) -> Lsn {
-        Lsn(self.stored.map_or(0, |stored| stored.load(Ordering::Relaxed)))
+    fn progress(&self, next: Position) -> (Lsn, Lsn) {
+        (next.lsn, Lsn(self.stored.map_or(0, |stored| stored.load(Ordering::Relaxed))))
     }
 
     fn has_enough(&self, next: Position) -> bool {

@@ -38,14 +38,22 @@ pub(crate) enum Item {
     Wal { start: Position, bytes: Vec<u8> },
 }
 
-/// Takes what a [`Follower`] receives. No method may block.
+/// Takes what a [`Follower`] receives. Only [`caught_up`](Self::caught_up) may block.
 pub(crate) trait Consumer {
     /// Takes `item`, or gives it back if there is no room yet.
     fn offer(&mut self, item: Item) -> Result<Option<Item>>;
-    /// The position that the server is told is flushed, or zero.
-    fn flushed(&self) -> Lsn;
+    /// The positions that the server is told are written and flushed, or zero, now that all before
+    /// `next` was taken.
+    fn progress(&self, next: Position) -> (Lsn, Lsn);
     /// Whether the stream can end, now that all before `next` was taken.
     fn has_enough(&self, next: Position) -> bool;
+    /// Learns that a stream began.
+    fn began(&self, _start: Position) {}
+    /// Learns that a status is due. If it then flushes more, another is sent.
+    fn want_sync(&self) {}
+    /// Learns that the server has no more than `next`, so that a commit may be waiting. It can
+    /// block for a moment to flush.
+    fn caught_up(&self, _next: Position) {}
 }
 
 /// Remembers its place, so that it can go on over a new connection.
@@ -57,6 +65,7 @@ pub(crate) struct Follower<C> {
     /// The newest timeline whose history the consumer has. The first timeline has none.
     history_through: u32,
     last_status: Instant,
+    reported_flush: Lsn,
 }
 
 /// Why a copy ended.
@@ -79,11 +88,17 @@ impl<C: Consumer> Follower<C> {
             next: start,
             history_through: 1,
             last_status: Instant::now(),
+            reported_flush: Lsn(0),
         }
     }
 
     pub fn position(&self) -> Position {
         self.next
+    }
+
+    /// Goes on with a later timeline, whose first segment repeats its parent's up to the switch.
+    pub fn switch_timeline(&mut self, timeline: u32, switch_point: Lsn) {
+        self.next = Position::segment_start(timeline, switch_point, self.segment_size);
     }
 
     /// Streams until the consumer has enough. The connection is then still in its copy.
@@ -125,7 +140,7 @@ impl<C: Consumer> Follower<C> {
                     self.next.lsn
                 )));
             }
-            self.next = Position::segment_start(next_timeline, switch_point, self.segment_size);
+            self.switch_timeline(next_timeline, switch_point);
         }
     }
 
@@ -138,8 +153,10 @@ impl<C: Consumer> Follower<C> {
 
     fn copy(&mut self, connection: &mut Connection) -> Result<Ending> {
         let mut decoder = Decoder::new();
+        let (mut in_message, mut server_has) = (false, None);
+        self.consumer.began(self.next);
         self.send_status(connection)?;
-        while !self.consumer.has_enough(self.next) {
+        while in_message || !self.consumer.has_enough(self.next) {
             let mut batch = Vec::new();
             let mut status_wanted = false;
             let ended = connection.wire.poll(|event| {
@@ -152,8 +169,9 @@ impl<C: Consumer> Follower<C> {
                     }
                     event => return Err(Reply::from_event(event)?.unexpected("WAL")),
                 };
+                in_message = !chunk.is_last();
                 match decoder.decode(chunk).map_err(from_wire)? {
-                    Some(Message::Data { start, bytes, .. }) => {
+                    Some(Message::Data { start, server_end, bytes }) => {
                         let expected = Lsn(self.next.lsn.0.wrapping_add(batch.len() as u64));
                         if start != expected.0 || start.checked_add(bytes.len() as u64).is_none() {
                             let problem =
@@ -161,6 +179,7 @@ impl<C: Consumer> Follower<C> {
                             return Err(ClientError::protocol(problem));
                         }
                         batch.extend_from_slice(bytes);
+                        server_has = Some(Lsn(server_end));
                     }
                     Some(Message::Keepalive { reply_requested, .. }) => {
                         status_wanted |= reply_requested
@@ -168,14 +187,22 @@ impl<C: Consumer> Follower<C> {
                     _ => {}
                 }
                 Ok(ControlFlow::Continue(()))
-            })?;
-            self.deliver(connection, batch)?;
-            if ended.is_some() {
-                return Ok(Ending::EndOfTimeline);
+            });
+            // What came before an error may be the last that this server ever sends.
+            let delivered = self.deliver(connection, batch);
+            if ended?.is_some() {
+                return delivered.map(|()| Ending::EndOfTimeline);
             }
-            if status_wanted
-                || self.status_interval.is_some_and(|every| self.last_status.elapsed() >= every)
-            {
+            delivered?;
+            if server_has.is_some_and(|end| end <= self.next.lsn) {
+                self.consumer.caught_up(self.next);
+            }
+            let is_due = status_wanted
+                || self.status_interval.is_some_and(|every| self.last_status.elapsed() >= every);
+            if is_due {
+                self.consumer.want_sync();
+            }
+            if is_due || self.consumer.progress(self.next).1 != self.reported_flush {
                 self.send_status(connection)?;
             }
         }
@@ -206,8 +233,9 @@ impl<C: Consumer> Follower<C> {
 
     fn send_status(&mut self, connection: &mut Connection) -> Result<()> {
         let mut message = Vec::new();
-        Status::new(self.next.lsn.0, self.consumer.flushed().0, 0).encode(&mut message);
-        self.last_status = Instant::now();
+        let (written, flushed) = self.consumer.progress(self.next);
+        Status::new(written.0, flushed.0, 0).encode(&mut message);
+        (self.last_status, self.reported_flush) = (Instant::now(), flushed);
         connection.wire.send(&message)
     }
 }

@@ -2,11 +2,15 @@
 
 mod backup;
 mod follow;
+mod receive;
 mod segments;
+mod slot;
 
 use std::time::Duration;
 
 pub use backup::BackupWal;
+pub use receive::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
+pub use slot::ReplicationSlot;
 
 /// The replication slot that keeps the server from removing WAL before it is streamed.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]

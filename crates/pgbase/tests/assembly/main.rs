@@ -5,6 +5,7 @@ mod checks;
 mod incremental;
 mod memory;
 mod own_parts;
+mod receive_wal;
 mod standby;
 mod wal_stream;
 

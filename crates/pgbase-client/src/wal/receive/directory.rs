@@ -1,0 +1,135 @@
+//! The directory of received WAL: its names, its lock and its syncs.
+
+use std::fmt;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use astreamer::Codec;
+use pgbase_core::{Context, Error, Result};
+use pgbase_format::{WalSegment, WalSegmentSize};
+
+use super::{WalDirectoryError, WalSync};
+
+/// Where a file is made before it gets a name that others would trust.
+const DRAFT: &str = "pgbase_receivewal.tmp";
+pub(super) const CODECS: [Option<Codec>; 3] = [None, Some(Codec::Gzip), Some(Codec::Lz4)];
+
+/// A segment's file. It displays as its name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct SegmentFile {
+    pub segment: WalSegment,
+    pub codec: Option<Codec>,
+    pub is_whole: bool,
+}
+
+impl SegmentFile {
+    pub fn parse(name: &str, size: WalSegmentSize) -> Option<Self> {
+        let (name, is_whole) = name.strip_suffix(".partial").map_or((name, true), |it| (it, false));
+        let (name, extension) = name.split_once('.').map_or((name, None), |it| (it.0, Some(it.1)));
+        let codec = CODECS.into_iter().find(|codec| codec.map(Codec::extension) == extension)?;
+        Some(Self { segment: WalSegment::parse(name.as_bytes(), size)?, codec, is_whole })
+    }
+}
+
+impl fmt::Display for SegmentFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.segment.fmt(f)?;
+        if let Some(codec) = self.codec {
+            write!(f, ".{}", codec.extension())?;
+        }
+        f.write_str(if self.is_whole { "" } else { ".partial" })
+    }
+}
+
+pub(super) struct WalDirectory {
+    path: PathBuf,
+    /// Holds the lock, which ends with the process however that ends.
+    handle: File,
+    syncs: bool,
+    has_unsynced_names: bool,
+    pub file_mode: u32,
+}
+
+impl WalDirectory {
+    pub fn claim(path: &Path, sync: WalSync, context: &Context) -> Result<Self> {
+        let handle = File::open(path.join("."))
+            .map_err(|cause| Error::file("open directory", path, cause))?;
+        match handle.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                return Err(WalDirectoryError::Locked { path: path.into() }.into());
+            }
+            Err(TryLockError::Error(cause)) => context.warn(format_args!(
+                "could not lock {path:?}, so nothing keeps a second run out of it: {cause}"
+            )),
+        }
+        let syncs = sync != WalSync::Never;
+        // A run that was killed may have left names that are not durable.
+        Ok(Self { path: path.into(), handle, syncs, has_unsynced_names: true, file_mode: 0o600 })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn join(&self, name: impl fmt::Display) -> PathBuf {
+        self.path.join(name.to_string())
+    }
+
+    /// A new, empty file, for [`publish_draft`](Self::publish_draft) to name.
+    pub fn draft(&self) -> Result<File> {
+        let path = self.join(DRAFT);
+        self.remove(&path)?;
+        let file = File::options().write(true).create_new(true).mode(self.file_mode).open(&path);
+        // The cluster's group access counts, whatever the umask.
+        file.and_then(|file| {
+            file.set_permissions(Permissions::from_mode(self.file_mode)).map(|()| file)
+        })
+        .map_err(|cause| Error::file("create", path, cause))
+    }
+
+    pub fn publish_draft(&mut self, path: &Path) -> Result<()> {
+        self.rename(&self.join(DRAFT), path)
+    }
+
+    pub fn rename(&mut self, from: &Path, to: &Path) -> Result<()> {
+        self.has_unsynced_names = true;
+        fs::rename(from, to).map_err(|cause| Error::file("give a file the name", to, cause))
+    }
+
+    pub fn remove(&self, path: &Path) -> Result<()> {
+        match fs::remove_file(path) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                Err(Error::file("remove", path, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn sync_file(&self, file: &File, path: &Path) -> Result<()> {
+        let synced = if self.syncs { file.sync_data() } else { Ok(()) };
+        synced.map_err(|cause| Error::file("sync", path, cause))
+    }
+
+    /// Syncs a file that an earlier run wrote, and may not have synced.
+    pub fn adopt(&self, path: &Path) -> Result<()> {
+        if self.syncs { astreamer::sync_path(path) } else { Ok(()) }
+    }
+
+    pub fn sync_names(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.has_unsynced_names) && self.syncs {
+            astreamer::sync_path(&self.path)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for WalDirectory {
+    fn drop(&mut self) {
+        let _ = self.remove(&self.join(DRAFT));
+        // Closing is not enough while a child that was just forked shares the descriptor.
+        let _ = self.handle.unlock();
+    }
+}

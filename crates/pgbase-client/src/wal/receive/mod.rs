@@ -1,0 +1,256 @@
+//! Keeps a directory filled with a server's WAL, for point-in-time recovery.
+
+mod directory;
+mod handover;
+mod partial;
+mod resume;
+mod session;
+mod store;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use astreamer::{Codec, Compression};
+use pgbase_core::{CancelToken, Context, Error, Event, Result, Task};
+use pgbase_format::Lsn;
+
+use crate::replication::quote_slot;
+use crate::{ClientError, Config};
+use directory::WalDirectory;
+
+/// When received WAL is synced to stable storage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum WalSync {
+    /// At the end of each segment, at each status interval, when the server asks for a status, and
+    /// when the connection or the run ends.
+    #[default]
+    Periodic,
+    /// As soon as it is written, and the server is told at once, as a synchronous standby must.
+    Immediate,
+    /// Never. A slot is still advanced, so a crash of this machine can lose WAL for good.
+    Never,
+}
+
+/// A step in receiving WAL.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WalEvent<'a> {
+    /// A stream began: at the start, on a new timeline, or over a new connection.
+    #[non_exhaustive]
+    Streaming {
+        /// Its timeline.
+        timeline: u32,
+        /// Its first byte.
+        start: Lsn,
+    },
+    /// A segment is whole and synced, and has its final name.
+    #[non_exhaustive]
+    Segment {
+        /// Its file.
+        path: &'a Path,
+        /// Its timeline.
+        timeline: u32,
+        /// Just past its last byte.
+        end: Lsn,
+    },
+    /// A timeline's history file was added.
+    #[non_exhaustive]
+    History {
+        /// The file.
+        path: &'a Path,
+        /// The timeline.
+        timeline: u32,
+    },
+}
+
+/// The directory cannot take this WAL. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum WalDirectoryError {
+    /// Another run is using it.
+    #[error("another run is receiving WAL into {path:?}")]
+    Locked { path: PathBuf },
+    /// It holds the WAL of one cluster, and the server is another.
+    #[error(
+        "{path:?} is for the WAL of the cluster with system identifier {expected}, \
+         but the server is another cluster, {found}"
+    )]
+    OtherCluster { path: PathBuf, expected: u64, found: u64 },
+    /// Two servers were promoted to the same timeline, and it holds the other one's.
+    #[error("{path:?} differs from the server's history of that timeline; use a new directory")]
+    OtherHistory { path: PathBuf },
+}
+
+impl From<WalDirectoryError> for Error {
+    fn from(error: WalDirectoryError) -> Self {
+        Self::other(error)
+    }
+}
+
+/// How far a run of [`ReceiveWal`] came.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct WalReport {
+    end: Option<(u32, Lsn)>,
+    segments: u64,
+}
+
+impl WalReport {
+    /// The timeline and position up to which WAL is stored, or `None` if that is not known because
+    /// the run was stopped before any arrived.
+    pub fn end(&self) -> Option<(u32, Lsn)> {
+        self.end
+    }
+
+    /// How many segments this run finished.
+    pub fn segments(&self) -> u64 {
+        self.segments
+    }
+}
+
+type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
+
+/// Streams a server's WAL into a directory, under the names that `pg_receivewal` uses.
+///
+/// It starts where the directory's WAL ends, or else where the slot is, or else at the server's
+/// current segment. It follows timeline switches, and connects again when the connection is lost.
+/// A slow disk holds the stream back without losing the connection.
+///
+/// ```no_run
+/// use pgbase_client::{ReceiveWal, WalSync};
+///
+/// let task = ReceiveWal::new("host=db user=replicator".parse()?, "/archive")
+///     .slot("archive")
+///     .sync(WalSync::Immediate)
+///     .spawn();
+/// // Later:
+/// task.cancel_token().cancel();
+/// println!("stored up to {:?}", task.join()?.end());
+/// # Ok::<(), pgbase_core::Error>(())
+/// ```
+#[must_use = "nothing is received until this is run or spawned"]
+pub struct ReceiveWal {
+    config: Config,
+    directory: PathBuf,
+    context: Context,
+    wal_observer: Option<Box<WalObserver>>,
+    slot: Option<String>,
+    compression: Option<Compression>,
+    sync: WalSync,
+    status_interval: Option<Duration>,
+    stop_after: Option<Lsn>,
+    reconnect: bool,
+}
+
+impl ReceiveWal {
+    /// Describes a run into `directory`, which must exist. Nothing is opened yet.
+    pub fn new(config: Config, directory: impl Into<PathBuf>) -> Self {
+        Self {
+            config,
+            directory: directory.into(),
+            context: Context::new(),
+            wal_observer: None,
+            slot: None,
+            compression: None,
+            sync: WalSync::default(),
+            status_interval: Some(Duration::from_secs(10)),
+            stop_after: None,
+            reconnect: true,
+        }
+    }
+
+    /// Streams through this existing [slot](crate::ReplicationSlot), so that the server keeps WAL
+    /// until it is synced here.
+    pub fn slot(self, name: impl Into<String>) -> Self {
+        Self { slot: Some(name.into()), ..self }
+    }
+
+    /// Compresses each segment, with gzip or lz4.
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression: Some(compression), ..self }
+    }
+
+    /// Sets when WAL is synced.
+    pub fn sync(self, sync: WalSync) -> Self {
+        Self { sync, ..self }
+    }
+
+    /// Sets the time between status messages, which is ten seconds by default. With `None`, they
+    /// are sent only as needed.
+    pub fn status_interval(self, status_interval: Option<Duration>) -> Self {
+        Self { status_interval, ..self }
+    }
+
+    /// Ends the run once the byte at `lsn` has arrived, which on an idle server may take a while.
+    pub fn stop_after(self, lsn: Lsn) -> Self {
+        Self { stop_after: Some(lsn), ..self }
+    }
+
+    /// Sets whether a lost connection is made again, as it is by default, to any of the settings'
+    /// hosts. Each attempt that fails is a warning, and the pauses grow to five seconds.
+    pub fn reconnect(self, reconnect: bool) -> Self {
+        Self { reconnect, ..self }
+    }
+
+    /// Sets the function that receives notices and warnings. It is called from the run's threads,
+    /// which wait for it.
+    pub fn observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        Self { context: self.context.with_observer(observer), ..self }
+    }
+
+    /// Sets the function that is told of streams and finished files. It is called from the run's
+    /// threads, which wait for it.
+    pub fn wal_observer(self, observer: impl Fn(WalEvent<'_>) + Send + Sync + 'static) -> Self {
+        Self { wal_observer: Some(Box::new(observer)), ..self }
+    }
+
+    /// Makes `cancel` end the run. That is its usual end, and not an error.
+    pub fn cancel_token(self, cancel: &CancelToken) -> Self {
+        Self { context: self.context.with_cancel_token(cancel), ..self }
+    }
+
+    /// Receives WAL, blocking until the run is cancelled or has enough, and all is synced. Needs
+    /// no runtime.
+    ///
+    /// Fails with a [`WalDirectoryError`], with [`Error::Io`] if a write or sync does, or with a
+    /// [`ClientError`]: if the first connection cannot be made or cannot stream, if the server has
+    /// removed WAL that is needed, or if the connection is lost and is not to be made again.
+    pub fn run(self) -> Result<WalReport> {
+        self.slot.as_deref().map(quote_slot).transpose()?;
+        if let Some(compression) = &self.compression {
+            if !matches!(compression.codec(), Codec::Gzip | Codec::Lz4) {
+                return Err(ClientError::refused(format_args!(
+                    "WAL cannot be compressed with {}; use gzip or lz4",
+                    compression.codec()
+                )));
+            }
+            compression.validate()?;
+        }
+        let directory = WalDirectory::claim(&self.directory, self.sync, &self.context)?;
+        session::run(&self, directory)
+    }
+
+    /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
+    pub fn spawn(self) -> Task<WalReport> {
+        Task::spawn(self.context.cancel_token().clone(), move || self.run())
+    }
+
+    fn emit(&self, event: WalEvent<'_>) {
+        if let Some(observer) = &self.wal_observer {
+            observer(event);
+        }
+    }
+}
+
+impl fmt::Debug for ReceiveWal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReceiveWal")
+            .field("directory", &self.directory)
+            .field("slot", &self.slot)
+            .field("compression", &self.compression)
+            .field("sync", &self.sync)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,177 @@
+//! The segment that is being received.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use astreamer::{ByteSink, Compression, Flush};
+use pgbase_core::{CancelToken, Error, Result};
+use pgbase_format::WalSegment;
+
+use super::directory::{CODECS, SegmentFile, WalDirectory};
+use super::{ReceiveWal, WalSync, resume};
+
+static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+
+/// What an earlier run left of a segment.
+///
+/// A segment is always streamed from its start, but these bytes may be the only copy of commits
+/// that were acknowledged. So they stay in place until the stream has repeated or contradicted them.
+pub(super) struct Earlier {
+    paths: Vec<PathBuf>,
+    /// Without padding.
+    bytes: Vec<u8>,
+    repeated: usize,
+}
+
+impl Earlier {
+    /// Reads and syncs the partial files of `segment`. Of several, the longest counts.
+    pub fn find(directory: &WalDirectory, segment: WalSegment) -> Result<Self> {
+        let mut earlier = Self { paths: Vec::new(), bytes: Vec::new(), repeated: 0 };
+        for codec in CODECS {
+            let path = directory.join(SegmentFile { segment, codec, is_whole: false });
+            if !path.try_exists().map_err(|cause| Error::file("examine", &path, cause))? {
+                continue;
+            }
+            let mut bytes = resume::read(&path, codec, segment)?.bytes;
+            bytes.truncate(bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
+            directory.adopt(&path)?;
+            earlier.paths.push(path);
+            if bytes.len() > earlier.bytes.len() {
+                earlier.bytes = bytes;
+            }
+        }
+        Ok(earlier)
+    }
+
+    /// Whether the files already hold `next`, and more after it.
+    pub fn covers(&mut self, next: &[u8]) -> bool {
+        let rest = &self.bytes[self.repeated..];
+        let covers = rest.len() > next.len() && rest.starts_with(next);
+        if covers {
+            self.repeated += next.len();
+        }
+        covers
+    }
+
+    fn is_contradicted_by(&self, next: &[u8]) -> bool {
+        !next.starts_with(&self.bytes[self.repeated..])
+    }
+}
+
+/// A `.partial` file that is open for writing.
+pub(super) struct Partial {
+    name: SegmentFile,
+    path: PathBuf,
+    file: Arc<File>,
+    sink: Box<dyn ByteSink>,
+}
+
+impl Partial {
+    /// Makes the file, with what was repeated of `earlier` and then `next`, in `earlier`'s place.
+    pub fn create(
+        directory: &mut WalDirectory,
+        options: &ReceiveWal,
+        segment: WalSegment,
+        earlier: &Earlier,
+        next: &[u8],
+    ) -> Result<Self> {
+        let codec = options.compression.as_ref().map(Compression::codec);
+        let name = SegmentFile { segment, codec, is_whole: false };
+        let (path, file) = (directory.join(name), Arc::new(directory.draft()?));
+        let output = Box::new(Output { file: Arc::clone(&file), path: path.clone() });
+        let sink = match &options.compression {
+            None => {
+                let padded = pad(&file, segment.size().bytes(), options.sync);
+                padded.map_err(|cause| Error::file("write", &path, cause))?;
+                output
+            }
+            // Handing each commit to a worker would only delay it.
+            Some(settings)
+                if options.sync == WalSync::Immediate && settings.workers().is_none() =>
+            {
+                compress(&settings.clone().with_workers(0), output)?
+            }
+            Some(settings) => compress(settings, output)?,
+        };
+        let mut partial = Self { name, path, file, sink };
+        partial.write(&earlier.bytes[..earlier.repeated])?;
+        partial.write(next)?;
+        let Some(replaced) = earlier.paths.first() else {
+            directory.publish_draft(&partial.path)?;
+            return Ok(partial);
+        };
+        if earlier.is_contradicted_by(next) {
+            options
+                .context
+                .warn(format_args!("replacing {replaced:?}, which differs from the server's WAL"));
+        }
+        partial.sync(directory)?;
+        directory.publish_draft(&partial.path)?;
+        directory.sync_names()?;
+        for other in earlier.paths.iter().filter(|path| **path != partial.path) {
+            directory.remove(other)?;
+        }
+        Ok(partial)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.sink.write(bytes)
+    }
+
+    pub fn sync(&mut self, directory: &WalDirectory) -> Result<()> {
+        self.sink.flush(Flush::PassOn)?;
+        directory.sync_file(&self.file, &self.path)
+    }
+
+    /// Ends the file and syncs its contents. It keeps its name.
+    pub fn close(self, directory: &WalDirectory) -> Result<()> {
+        self.sink.finish()?;
+        directory.sync_file(&self.file, &self.path)
+    }
+
+    /// Closes a file that has its whole segment, and gives it its final name.
+    pub fn complete(self, directory: &mut WalDirectory) -> Result<PathBuf> {
+        let from = self.path.clone();
+        let to = directory.join(SegmentFile { is_whole: true, ..self.name });
+        self.close(directory)?;
+        directory.rename(&from, &to)?;
+        Ok(to)
+    }
+}
+
+/// Once WAL is in hand it is stored, so nothing cancels this.
+fn compress(settings: &Compression, output: Box<Output>) -> Result<Box<dyn ByteSink>> {
+    astreamer::compress(settings, &CancelToken::new(), output)
+}
+
+/// A server takes only files of the full size, so a partial one has it from the start.
+fn pad(mut file: &File, size: u64, sync: WalSync) -> std::io::Result<()> {
+    if sync != WalSync::Immediate {
+        return file.set_len(size);
+    }
+    // Over blocks that exist, a commit's sync need not wait for the file system's journal.
+    (0..size / ZEROS.len() as u64).try_for_each(|_| file.write_all(&ZEROS))?;
+    file.rewind()
+}
+
+struct Output {
+    file: Arc<File>,
+    path: PathBuf,
+}
+
+impl ByteSink for Output {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|cause| Error::file("write", &self.path, cause))
+    }
+
+    fn flush(&mut self, how: Flush) -> Result<()> {
+        let synced = if how == Flush::Durable { self.file.sync_data() } else { Ok(()) };
+        synced.map_err(|cause| Error::file("sync", &self.path, cause))
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
