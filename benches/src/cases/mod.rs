@@ -4,6 +4,7 @@ mod backup;
 mod blackhole;
 mod combine;
 mod plain;
+mod receivewal;
 mod tar;
 mod tls;
 mod verify;
@@ -21,4 +22,5 @@ pub const ALL: &[Case] = &[
     combine::XFS_TENFOLD,
     verify::PLAIN,
     verify::TAR,
+    receivewal::CASE,
 ];
