@@ -1,6 +1,6 @@
 //! Makes one file of the output, by the cheapest means that the method allows.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use fileclone::{Copier, Method};
 use pgbase_core::disk::Destinations;
 use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
+use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::chain::{as_path, is_exempt, is_wal};
 use super::input::pieces;
@@ -57,7 +58,7 @@ impl Assembler<'_> {
         let (path, size) = (&self.destinations.root().join(as_path(&recipe.path)), recipe.size);
         let linked = self.method == CopyMethod::Link && is_linkable(&recipe);
         let made = if let Some(original) = recipe.original().filter(|_| linked) {
-            fs::hard_link(&original.path, path)
+            linkat(CWD, &original.path, CWD, path, AtFlags::SYMLINK_FOLLOW)
                 .map_err(|cause| transfer_failed("link", &original.path, path, cause))?;
             // Nothing says that the input was ever synced.
             self.destinations.sync_file(&original.file, path)?;

@@ -107,8 +107,10 @@ impl Run<'_> {
             Result::<_>::Ok(Mutex::new(manifest::Writer::new(sink, source.system_identifier())))
         });
         let manifest = manifest.transpose()?;
-        let unwritable =
-            |cause| Error::file("write", destinations.root().join(names::MANIFEST), cause);
+        // The sink's own error names the file, and may be a cancellation.
+        let unwritable = |cause: std::io::Error| {
+            cause.downcast().unwrap_or_else(|cause| Error::io("write the manifest", cause))
+        };
         let list = |path: &[u8], size, checksum: Checksum| match &manifest {
             Some(writer) if !is_wal(path) => {
                 let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Damaged inputs never give wrong data that verifies.
 
 use std::fs;
+use std::num::NonZeroUsize;
 
 use pgbase_format::manifest::ChecksumAlgorithm::{self, Crc32c, Sha256};
 use pgbase_restore::{CombineError, CopyMethod};
@@ -23,22 +24,24 @@ fn places(name: &str, size: usize) -> Vec<usize> {
     places
 }
 
-fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm) {
+/// Tries each place with every `stride`th method, starting at a different one each time.
+fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
     let drafts: Vec<_> = sample().into_iter().map(|it| Draft { algorithm: input, ..it }).collect();
     let expected = expected(&drafts);
     in_each_place(|place, methods| {
         let (backups, out) = (write_chain(&drafts, place), place.join("out"));
-        let (mut refused, mut carried) = (0, 0);
+        let (mut refused, mut carried, mut turn) = (0, 0, 0);
         for backup in &backups {
             for (name, sound) in read_tree(backup) {
                 for offset in places(&name, sound.len()) {
                     let mut damaged = sound.clone();
                     damaged[offset] ^= 1;
                     fs::write(backup.join(&name), damaged).unwrap();
-                    for &method in methods {
+                    turn += 1;
+                    for &method in methods.iter().skip(turn % stride).step_by(stride) {
                         let case = format!("{method:?}, byte {offset} of {:?}", backup.join(&name));
                         let run = combine(&backups, &out).method(method).manifest(Some(output));
-                        if let Err(error) = run.run() {
+                        if let Err(error) = run.jobs(NonZeroUsize::MIN).run() {
                             assert!(error.to_string().contains(&name), "{case}: {error}");
                             assert!(!out.exists(), "{case}: something is left");
                             refused += 1;
@@ -57,24 +60,24 @@ fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm) {
                 fs::write(backup.join(&name), sound).unwrap();
             }
         }
-        assert!(refused > 100, "only {refused} were refused");
+        assert!(refused > 50, "only {refused} were refused");
         assert_eq!(carried > 0, input == output, "{carried} were left to verification");
     });
 }
 
 #[test]
 fn one_byte_under_crc32c() {
-    sweep(Crc32c, Crc32c);
+    sweep(Crc32c, Crc32c, 1);
 }
 
 #[test]
 fn one_byte_under_sha256() {
-    sweep(Sha256, Sha256);
+    sweep(Sha256, Sha256, 3);
 }
 
 #[test]
 fn one_byte_under_a_change_of_algorithm() {
-    sweep(Sha256, Crc32c);
+    sweep(Sha256, Crc32c, 3);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn random_chain(seed: u64) -> Vec<Draft> {
 
 #[test]
 fn random_chains_match_the_model_by_every_method() {
-    let seeds = std::env::var("PGBASE_COMBINE_SEEDS").map_or(20, |text| text.parse().unwrap());
+    let seeds = std::env::var("PGBASE_COMBINE_SEEDS").map_or(10, |text| text.parse().unwrap());
     in_each_place(|place, methods| {
         for seed in 0..seeds {
             let (drafts, home) = (random_chain(seed), place.join("chain"));

@@ -229,9 +229,9 @@ pub fn assert_output(output: &Path, expected: &Contents, algorithm: ChecksumAlgo
     assert!(verifies, "{case}: the manifest is wrong");
 }
 
-/// A combine that does not wait for the disk.
+/// A combine that does not wait for the disk, and whose buffers are quick to set up.
 pub fn combine(backups: &[PathBuf], output: &Path) -> Combine {
-    Combine::new(backups, output).disk(DiskOptions::new().no_sync())
+    Combine::new(backups, output).disk(DiskOptions::new().no_sync().buffers(4, 256 << 10))
 }
 
 /// Runs `combine`, and gives its warnings.
