@@ -25,7 +25,9 @@ const CHEAPEST_FIRST: [Method; Method::COUNT] =
 /// copy to separate ranges of one file.
 ///
 /// Every call blocks, and none syncs. Files must not be open for appending or for direct I/O.
-/// Their positions are not used; the source's may move while holes are looked for, and is put back.
+/// Their positions are not used. The source's moves while holes are looked for, and is put back,
+/// which is reliable only if no other thread uses that file.
+///
 /// After a failure, the bytes that were to be replaced may hold anything.
 #[derive(Clone)]
 pub struct Copier {

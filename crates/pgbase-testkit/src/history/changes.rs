@@ -13,6 +13,8 @@ pub(super) enum Change {
     /// Deletes the last rows, and has vacuum give their pages back.
     Shrink,
     ShrinkAndRegrow,
+    /// Leaves empty pages where the last backup has rows.
+    HalveAndCopy,
     Truncate,
     Rewrite,
     CreateTable,
@@ -67,9 +69,17 @@ impl Table {
         format!("VACUUM (FREEZE, INDEX_CLEANUP ON) {}", self.name)
     }
 
-    fn shrink(&mut self, percent: usize) -> Vec<String> {
-        self.top -= self.top * percent / 100;
-        vec![format!("DELETE FROM {} WHERE id > {}", self.name, self.top), self.vacuum()]
+    fn shrink(&mut self, cluster: &Cluster, percent: usize) {
+        let (name, vacuum) = (self.name.clone(), self.vacuum());
+        let length = || -> usize {
+            let query = format!("SELECT pg_relation_size('{name}') / 8192");
+            cluster.sql_in(&self.database, &query).parse().expect("a number of blocks")
+        };
+        // By position, since updates move rows of any number to the end.
+        let kept = length() * (100 - percent) / 100;
+        let delete = format!("DELETE FROM {name} WHERE ctid >= '({kept},0)'");
+        run(cluster, &self.database, &[delete, vacuum]);
+        assert!(length() <= kept, "vacuum did not truncate {name}");
     }
 }
 
@@ -160,6 +170,7 @@ impl Workload {
             Change::ToggleLogging => self.tables.len() - 1,
             // A database cannot move to a tablespace in which it has a table already.
             Change::MoveTable => 1,
+            Change::HalveAndCopy => 0,
             _ if dice.below(4) > 0 => dice.below(BUSY_TABLES),
             _ => dice.below(self.tables.len()),
         };
@@ -178,11 +189,14 @@ impl Workload {
             Change::Copy if may_copy || !table.vacuumed => vec![table.copy(rows)],
             Change::Insert | Change::Copy => vec![table.insert(rows)],
             Change::Vacuum => vec![table.vacuum()],
-            Change::Shrink => table.shrink(15 + dice.below(35)),
+            Change::Shrink => return table.shrink(cluster, 15 + dice.below(25)),
             Change::ShrinkAndRegrow => {
-                let mut statements = table.shrink(15 + dice.below(35));
-                statements.push(if may_copy { table.copy(rows) } else { table.insert(rows) });
-                statements
+                table.shrink(cluster, 15 + dice.below(25));
+                vec![if may_copy { table.copy(rows) } else { table.insert(rows) }]
+            }
+            Change::HalveAndCopy => {
+                table.shrink(cluster, 50);
+                vec![table.copy(4000)]
             }
             Change::Truncate => {
                 table.top = 0;

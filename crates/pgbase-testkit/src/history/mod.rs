@@ -110,6 +110,10 @@ impl History {
                 standby.promote();
                 chain.replace_source(standby);
             }
+            if self.copy_after_truncation {
+                // Last, since most other changes would fill the empty pages or cut them off.
+                hand.push(Change::HalveAndCopy);
+            }
             for change in hand {
                 workload.apply(chain.source(), change, standby.is_some());
             }
