@@ -6,6 +6,8 @@ use pgbase_core::Error;
 use pgbase_format::Lsn;
 use pgbase_format::manifest::Checksum;
 
+use super::chain::{Files, as_path};
+
 /// The inputs of a [`Combine`](crate::Combine) do not fit together, are damaged, or cannot go where
 /// they were asked to. Get it with [`Error::downcast_ref`].
 #[derive(Debug, thiserror::Error)]
@@ -15,9 +17,9 @@ pub enum CombineError {
     /// The chain is empty.
     #[error("no backups were given")]
     NoBackups,
-    /// An input is a tar backup.
-    #[error("{backup:?} is a tar backup; unpack it first, since only plain backups are combined")]
-    NotPlain { backup: PathBuf },
+    /// An input is a tar backup, and what was asked for works on plain ones only.
+    #[error("{backup:?} is a tar backup, but {what} needs plain backups")]
+    NotPlain { backup: PathBuf, what: &'static str },
     /// An input lacks a file that every backup has.
     #[error("{backup:?} is not a backup, or a server has run in it: it has no {name}")]
     NotABackup { backup: PathBuf, name: &'static str },
@@ -80,7 +82,7 @@ pub enum CombineError {
     #[error("{path:?} is damaged: its checksum is {actual}, but the manifest says {expected}")]
     Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
     /// The output has no place for a tablespace.
-    #[error("the tablespace at {location:?} (linked from {link:?}) needs a tablespace mapping")]
+    #[error("the tablespace at {location:?} (named by {link:?}) needs a tablespace mapping")]
     UnmappedTablespace { link: PathBuf, location: PathBuf },
     /// A tablespace's link is relative, so no mapping can name it.
     #[error("the tablespace link {link:?} leads to the relative path {location:?}")]
@@ -102,6 +104,15 @@ pub enum CombineError {
 impl CombineError {
     pub(super) fn invalid(path: impl Into<PathBuf>, problem: impl ToString) -> Error {
         Self::Invalid { path: path.into(), problem: problem.to_string() }.into()
+    }
+
+    pub(super) fn incremental_in_full(path: PathBuf) -> Error {
+        Self::invalid(path, "it is an incremental file in a full backup")
+    }
+
+    pub(super) fn missing_base(earlier: &Files, later: &Files, path: &[u8]) -> Error {
+        let (earlier, later) = (earlier.root.clone(), later.root.clone());
+        Self::MissingBase { earlier, later, path: as_path(path).into() }.into()
     }
 }
 

@@ -32,6 +32,16 @@ impl Summer {
     pub fn finish(self) -> Result<Checksum> {
         self.0.map_or(Ok(Checksum::NONE), |hasher| digest::to_checksum(&hasher.finish()))
     }
+
+    /// Compares the checksum with what a manifest says of the file at `path`.
+    pub fn check(self, expected: Checksum, path: PathBuf) -> Result<()> {
+        let actual = self.finish()?;
+        if actual != expected {
+            let (expected, actual) = (Box::new(expected), Box::new(actual));
+            return Err(CombineError::Checksum { path, expected, actual }.into());
+        }
+        Ok(())
+    }
 }
 
 pub(super) struct Input {
@@ -137,12 +147,7 @@ impl Input {
     /// Reads what is left, and compares the whole with the manifest's checksum.
     pub fn check(mut self) -> Result<()> {
         self.skip_to(self.size)?;
-        let actual = self.summer.finish()?;
-        if actual != self.expected {
-            let (expected, actual) = (Box::new(self.expected), Box::new(actual));
-            return Err(CombineError::Checksum { path: self.path, expected, actual }.into());
-        }
-        Ok(())
+        self.summer.check(self.expected, self.path)
     }
 
     /// The checked contents of a file of at most `limit` bytes.

@@ -6,94 +6,69 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use pgbase_core::disk::Destinations;
-use pgbase_core::{Context, Error, Result, TablespaceMapping, TargetError, names};
+use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, TargetError, names};
 
 use super::CombineError;
-use super::chain::Chain;
-use super::tree::Tree;
+use super::chain::{Files, newest};
+use super::tree::Tablespace;
 
 pub(super) struct Layout {
     root: PathBuf,
     /// Each tablespace's link, relative to the root, and its new location.
     tablespaces: Vec<(PathBuf, PathBuf)>,
-    directory_mode: u32,
+    /// The tablespaces' old locations.
+    mapped: Vec<PathBuf>,
+    pub modes: Modes,
+}
+
+/// The modes of what is created.
+#[derive(Clone, Copy)]
+pub(super) struct Modes {
+    pub group_access: bool,
 }
 
 impl Layout {
-    /// Finds a place for every tablespace, and makes sure that none lies in an input.
-    pub fn new(
-        root: &Path,
+    /// An output without tablespaces so far. Fails if it lies in an input.
+    pub fn new(root: &Path, backups: &[Files]) -> Result<Self> {
+        let (tablespaces, mapped, modes) = (Vec::new(), Vec::new(), Modes { group_access: false });
+        let layout = Self { root: root.into(), tablespaces, mapped, modes };
+        layout.check_apart_from(backups).map(|()| layout)
+    }
+
+    /// Finds a place for a tablespace of the newest backup, which must not lie in an input.
+    pub fn place(
+        &mut self,
+        space: &Tablespace,
         mappings: &[TablespaceMapping],
-        chain: &Chain,
-        tree: &Tree,
-        context: &Context,
-    ) -> Result<Self> {
-        let mut tablespaces = Vec::new();
-        for space in &tree.tablespaces {
-            let link = chain.newest().files.root.join(&space.link);
-            let location = space.location.clone();
-            if location.is_relative() {
-                return Err(CombineError::RelativeTablespace { link, location }.into());
-            }
-            let mapping = mappings.iter().find(|mapping| mapping.matches(&location));
-            let mapping = mapping.ok_or(CombineError::UnmappedTablespace { link, location })?;
-            tablespaces.push((space.link.clone(), mapping.new_location().into()));
-        }
+        backups: &[Files],
+    ) -> Result<&Path> {
+        self.tablespaces.push((space.link.clone(), new_location(space, mappings, backups)?));
+        self.mapped.push(space.location.clone());
+        self.check_apart_from(backups)?;
+        Ok(&self.tablespaces[self.tablespaces.len() - 1].1)
+    }
+
+    pub fn warn_of_unused(&self, mappings: &[TablespaceMapping], context: &Context) {
         for mapping in mappings {
-            if !tree.tablespaces.iter().any(|space| mapping.matches(&space.location)) {
+            if !self.mapped.iter().any(|location| mapping.matches(location)) {
                 let old = mapping.old_location();
                 context
                     .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
             }
         }
-        let directory_mode = if tree.group_access { 0o750 } else { 0o700 };
-        let layout = Self { root: root.into(), tablespaces, directory_mode };
-        layout.check_apart_from(chain)?;
-        Ok(layout)
     }
 
     fn destinations(&self) -> impl Iterator<Item = &PathBuf> {
         [&self.root].into_iter().chain(self.tablespaces.iter().map(|(_, location)| location))
     }
 
-    fn check_apart_from(&self, chain: &Chain) -> Result<()> {
-        let mut inputs = Vec::new();
-        for root in chain.links().iter().map(|link| &link.files.root) {
-            let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
-            let links = links.flatten().map(|entry| entry.path());
-            let parts = [root.clone(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
-            inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
-        }
-        let mut taken = Vec::new();
-        for output in self.destinations() {
-            let real = resolve(output)?;
-            if let Some((_, input)) = inputs.iter().find(|(input, _)| real.starts_with(input)) {
-                let (output, input) = (output.clone(), input.clone());
-                return Err(CombineError::OutputInsideInput { output, input }.into());
-            }
-            if taken.contains(&real) {
-                return Err(TargetError::SharedDestination { path: output.clone() }.into());
-            }
-            taken.push(real);
-        }
-        Ok(())
+    fn check_apart_from(&self, backups: &[Files]) -> Result<()> {
+        check_apart(self.destinations(), backups)
     }
 
     /// What claiming the destinations would refuse, for a dry run.
     pub fn check_empty(&self) -> Result<()> {
-        for path in self.destinations() {
-            match fs::read_dir(path).and_then(|mut entries| entries.next().transpose()) {
-                Ok(Some(entry)) => {
-                    let (path, entry) = (path.clone(), entry.file_name());
-                    return Err(TargetError::NotEmpty { path, entry }.into());
-                }
-                Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                    return Err(Error::file("read directory", path, cause));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        self.destinations().try_for_each(|path| check_empty(path))
     }
 
     /// The destination that `path` of the output lies in, and the rest of the path.
@@ -104,37 +79,51 @@ impl Layout {
         found.unwrap_or((&self.root, path))
     }
 
-    /// Claims the tablespaces, and creates all directories and links.
-    pub fn create(&mut self, tree: &Tree, destinations: &mut Destinations) -> Result<()> {
+    /// Claims the root.
+    pub fn claim(&mut self, disk: &DiskOptions, context: &Context) -> Result<Destinations> {
+        let destinations = Destinations::claim(&self.root, disk, context)?;
         self.root = destinations.root().into();
-        for (_, location) in &mut self.tablespaces {
-            *location = destinations.claim_another(location)?;
-        }
-        destinations.set_cluster_mode(self.directory_mode)?;
-        for (destination, path) in tree.entries().map(|path| self.locate(path)) {
-            if path.parent() == Some(Path::new("")) {
-                destinations.own(destination, path);
-            }
-        }
-        for directory in &tree.directories {
-            let path = self.root.join(directory);
-            let made = match self.tablespaces.iter().find(|(link, _)| link == directory) {
-                Some((_, location)) => symlink(location, &path),
-                None => DirBuilder::new().mode(self.directory_mode).create(&path).and_then(|()| {
-                    fs::set_permissions(&path, Permissions::from_mode(self.directory_mode))
-                }),
-            };
-            made.map_err(|cause| Error::file("create", path, cause))?;
-        }
-        Ok(())
+        Ok(destinations)
     }
 
-    pub fn file_mode(&self) -> u32 {
-        self.directory_mode & 0o640
+    /// Notes that `path` of the output is about to be created, so that a clean-up removes it.
+    pub fn own(&self, path: &Path, destinations: &Destinations) {
+        let (destination, rest) = self.locate(path);
+        if rest.parent() == Some(Path::new("")) {
+            destinations.own(destination, rest);
+        }
     }
 
-    pub fn create_file(&self, path: &Path) -> Result<File> {
-        let mode = self.file_mode();
+    /// Creates a directory of the output, or claims a tablespace and links to it.
+    pub fn create_directory(&self, path: &Path, destinations: &mut Destinations) -> Result<()> {
+        self.own(path, destinations);
+        let absolute = self.root.join(path);
+        let Some((_, location)) = self.tablespaces.iter().find(|(link, _)| link == path) else {
+            return self.modes.create_directory(&absolute);
+        };
+        let location = destinations.claim_another(location)?;
+        destinations.set_cluster_mode(self.modes.directory())?;
+        symlink(location, &absolute).map_err(|cause| Error::file("create", absolute, cause))
+    }
+}
+
+impl Modes {
+    pub fn directory(self) -> u32 {
+        if self.group_access { 0o750 } else { 0o700 }
+    }
+
+    pub fn file(self) -> u32 {
+        self.directory() & 0o640
+    }
+
+    pub fn create_directory(self, path: &Path) -> Result<()> {
+        let made = DirBuilder::new().mode(self.directory()).create(path);
+        made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(self.directory())))
+            .map_err(|cause| Error::file("create", path, cause))
+    }
+
+    pub fn create_file(self, path: &Path) -> Result<File> {
+        let mode = self.file();
         let file = File::options().write(true).create_new(true).mode(mode).open(path);
         file.and_then(|file| {
             // The umask may have taken the group's access away.
@@ -144,6 +133,60 @@ impl Layout {
             Ok(file)
         })
         .map_err(|cause| Error::file("create", path, cause))
+    }
+}
+
+/// Where `mappings` send a tablespace of the newest backup.
+pub(super) fn new_location(
+    space: &Tablespace,
+    mappings: &[TablespaceMapping],
+    backups: &[Files],
+) -> Result<PathBuf> {
+    let (link, location) = (newest(backups).root.join(&space.link), space.location.clone());
+    if location.is_relative() {
+        return Err(CombineError::RelativeTablespace { link, location }.into());
+    }
+    let mapping = mappings.iter().find(|mapping| mapping.matches(&location));
+    Ok(mapping.ok_or(CombineError::UnmappedTablespace { link, location })?.new_location().into())
+}
+
+/// Fails if one of `outputs` lies in one of `backups`, or two are the same.
+pub(super) fn check_apart<'a>(
+    outputs: impl Iterator<Item = &'a PathBuf>,
+    backups: &[Files],
+) -> Result<()> {
+    let mut inputs = Vec::new();
+    for root in backups.iter().filter_map(|backup| backup.stored.path()) {
+        let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
+        let links = links.flatten().map(|entry| entry.path());
+        let parts = [root.into(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
+        inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
+    }
+    let mut taken = Vec::new();
+    for output in outputs {
+        let real = resolve(output)?;
+        if let Some((_, input)) = inputs.iter().find(|(input, _)| real.starts_with(input)) {
+            let (output, input) = (output.clone(), input.clone());
+            return Err(CombineError::OutputInsideInput { output, input }.into());
+        }
+        if taken.contains(&real) {
+            return Err(TargetError::SharedDestination { path: output.clone() }.into());
+        }
+        taken.push(real);
+    }
+    Ok(())
+}
+
+/// Fails unless the directory is absent or empty.
+pub(super) fn check_empty(path: &Path) -> Result<()> {
+    match fs::read_dir(path).and_then(|mut entries| entries.next().transpose()) {
+        Ok(Some(entry)) => {
+            Err(TargetError::NotEmpty { path: path.into(), entry: entry.file_name() }.into())
+        }
+        Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            Err(Error::file("read directory", path, cause))
+        }
+        _ => Ok(()),
     }
 }
 

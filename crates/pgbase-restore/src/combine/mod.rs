@@ -4,18 +4,23 @@ mod assemble;
 mod chain;
 mod error;
 mod forecast;
+mod geometry;
 mod hints;
 mod input;
 mod layout;
+mod listing;
+mod papers;
 mod plan;
 mod recipe;
 mod report;
 mod run;
+mod stream;
 mod tree;
 
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pgbase_core::{CancelToken, Context, DiskOptions, Event, Result, TablespaceMapping, Task};
 use pgbase_format::manifest::ChecksumAlgorithm;
@@ -25,7 +30,8 @@ pub use report::{CombineReport, CombinedBytes, CombinedFile};
 
 use crate::StoredBackup;
 
-/// How a [`Combine`] gets the inputs' bytes into the output.
+/// How a [`Combine`] gets the inputs' bytes into the output. A chain with a tar backup is always
+/// copied, and fails with a method that asks for anything else.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CopyMethod {
@@ -52,6 +58,10 @@ type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
 /// arithmetic. Damage in a checksummed input either fails the combine or makes the output fail
 /// verification; it never gets a fresh checksum.
 ///
+/// Any of the backups may be a tar backup, in a directory or a store. The chain is then read from
+/// the newest backup to the oldest, each archive once and checked on the way, and nothing is staged
+/// or cloned. A full tar backup alone is simply restored.
+///
 /// It takes about 32 MiB of write buffers, 1 MiB for each job, and 60 bytes for each file of each
 /// backup and of the output.
 #[must_use = "a combine does nothing until it is run or spawned"]
@@ -65,11 +75,11 @@ pub struct Combine {
     jobs: Option<NonZeroUsize>,
     dry_run: bool,
     context: Context,
-    on_file: Option<Box<OnFile>>,
+    on_file: Option<Arc<OnFile>>,
 }
 
 impl Combine {
-    /// Describes a combine of plain `backups`, oldest first, into the directory `output`, which
+    /// Describes a combine of `backups`, oldest first, into the directory `output`, which
     /// must be absent or empty. A full backup alone is a chain too. Nothing is opened yet.
     pub fn new(
         backups: impl IntoIterator<Item = impl Into<StoredBackup>>,
@@ -90,7 +100,8 @@ impl Combine {
     }
 
     /// Says where a tablespace goes. The old location is the target of its link in the newest
-    /// backup. Every linked tablespace needs a mapping; one that matches nothing is a warning.
+    /// backup, or for a tar backup what its `tablespace_map` says. Every such tablespace needs a
+    /// mapping; one that matches nothing is a warning.
     pub fn map_tablespace(mut self, mapping: TablespaceMapping) -> Self {
         self.mappings.push(mapping);
         self
@@ -115,13 +126,15 @@ impl Combine {
     }
 
     /// Sets how many files are worked on at once: 8 by default, and fewer if the limit on open
-    /// files is too low for the chain's length.
+    /// files is too low for the chain's length. Of a tar backup, at most 2 archives are read at
+    /// once by default.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {
         Self { jobs: Some(jobs), ..self }
     }
 
     /// Checks the chain and plans every file, but makes no output, so that the report says what a
-    /// real run would do. Data blocks are not read.
+    /// real run would do. Data blocks are not read, unless the chain has a tar backup: then all is
+    /// read and checked.
     ///
     /// To learn which methods work, it briefly creates a file in or above each destination.
     pub fn dry_run(self, dry_run: bool) -> Self {
@@ -137,7 +150,7 @@ impl Combine {
 
     /// Sets a function that is told how each file was made. It is called as the observer is.
     pub fn on_file(self, on_file: impl Fn(CombinedFile<'_>) + Send + Sync + 'static) -> Self {
-        Self { on_file: Some(Box::new(on_file)), ..self }
+        Self { on_file: Some(Arc::new(on_file)), ..self }
     }
 
     /// Makes `cancel` stop the combine. Once the final names are being given, it has no effect.
@@ -151,9 +164,10 @@ impl Combine {
     /// Fails with a [`CombineError`], a [`ManifestError`](crate::ManifestError), a
     /// [`TargetError`](pgbase_core::TargetError), an I/O error or
     /// [`Error::Cancelled`](pgbase_core::Error::Cancelled). Whether the backups fit together is
-    /// checked before anything is created.
+    /// checked before anything is created, except that an archive's label and control file are
+    /// checked as they pass.
     pub fn run(self) -> Result<CombineReport> {
-        run::run(&self)
+        run::run(self)
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.

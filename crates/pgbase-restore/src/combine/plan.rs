@@ -39,59 +39,72 @@ impl Run {
 /// Each version is asked for ascending offsets and no block twice, so it can be a stream.
 #[derive(Debug)]
 pub(super) struct Planner {
-    block_size: u64,
-    /// The blocks that an older version may yet supply, ascending. Those never supplied are zeros.
-    open: Vec<Range<u32>>,
+    /// No older version may supply a block from here on. Blocks never supplied are zeros.
+    limit: u32,
+    /// A bit for each block that has been supplied, up to the last such.
+    supplied: Vec<u64>,
 }
 
 impl Planner {
-    pub fn new(blocks: u32, block_size: u32) -> Self {
-        let open = (blocks > 0).then_some(0..blocks).into_iter().collect();
-        Self { block_size: block_size.into(), open }
+    pub fn new(blocks: u32) -> Self {
+        Self { limit: blocks, supplied: Vec::new() }
     }
 
     /// Whether no older version can matter.
     pub fn is_settled(&self) -> bool {
-        self.open.is_empty()
+        self.next(0, false) == self.limit
+    }
+
+    /// The first block from `block` on that has or has not been supplied, or else the limit.
+    fn next(&self, mut block: u32, supplied: bool) -> u32 {
+        while block < self.limit {
+            let Some(&word) = self.supplied.get(block as usize / 64) else {
+                return if supplied { self.limit } else { block };
+            };
+            match (if supplied { word } else { !word }) >> (block % 64) {
+                0 => block = (block | 63).saturating_add(1),
+                bits => return (block + bits.trailing_zeros()).min(self.limit),
+            }
+        }
+        self.limit
     }
 
     /// What an incremental file supplies.
     ///
     /// Its truncation length binds all older versions, wherever in the chain it stands. Otherwise
     /// rows that were deleted and cut off would return when the file has grown again.
-    pub fn take_incremental(&mut self, header: &IncrementalHeader) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
-        let mut held = header.offsets().peekable();
-        let mut still_open = Vec::new();
-        let mut leave_open = |start: u32, end: u32| {
-            let end = end.min(header.truncation_length());
-            still_open.extend((start < end).then_some(start..end));
-        };
-        for Range { mut start, end } in self.open.drain(..) {
-            while let Some((block, from)) = held.next_if(|&(block, _)| block < end) {
-                if block < start {
-                    continue;
-                }
-                leave_open(start, block);
-                start = block + 1;
-                let to = u64::from(block) * self.block_size;
-                match runs.last_mut() {
-                    // Adjacent blocks are adjacent in the incremental file too.
-                    Some(run) if run.end() == to => run.len += self.block_size,
-                    _ => runs.push(Run { to, from, len: self.block_size }),
-                }
+    pub fn take_incremental(&mut self, header: &IncrementalHeader, block_size: u32) -> Vec<Run> {
+        let (mut runs, block_size) = (Vec::<Run>::new(), u64::from(block_size));
+        for (block, from) in header.offsets().take_while(|&(block, _)| block < self.limit) {
+            let (word, bit) = (block as usize / 64, 1 << (block % 64));
+            self.supplied.resize(self.supplied.len().max(word + 1), 0);
+            if self.supplied[word] & bit != 0 {
+                continue;
             }
-            leave_open(start, end);
+            self.supplied[word] |= bit;
+            let to = u64::from(block) * block_size;
+            match runs.last_mut() {
+                // Adjacent blocks are adjacent in the incremental file too.
+                Some(run) if run.end() == to => run.len += block_size,
+                _ => runs.push(Run { to, from, len: block_size }),
+            }
         }
-        self.open = still_open;
+        self.limit = self.limit.min(header.truncation_length());
         runs
     }
 
-    /// What a whole file of `size` bytes supplies. A partial last block counts for nothing.
-    pub fn take_whole(self, size: u64) -> Vec<Run> {
-        let whole_blocks = 0..size - size % self.block_size;
-        let bytes = |block: u32| u64::from(block) * self.block_size;
-        let runs = self.open.iter().map(|open| Run::in_place(bytes(open.start)..bytes(open.end)));
-        runs.filter_map(|run| run.within(whole_blocks.clone())).collect()
+    /// What a whole file of `size` bytes supplies, which settles the file. A partial last block
+    /// counts for nothing.
+    pub fn take_whole(&mut self, size: u64, block_size: u32) -> Vec<Run> {
+        let block_size = u64::from(block_size);
+        self.limit = self.limit.min((size / block_size).try_into().unwrap_or(u32::MAX));
+        let (mut runs, mut start) = (Vec::new(), self.next(0, false));
+        while start < self.limit {
+            let end = self.next(start, true);
+            runs.push(Run::in_place(u64::from(start) * block_size..u64::from(end) * block_size));
+            start = self.next(end, false);
+        }
+        self.limit = 0;
+        runs
     }
 }

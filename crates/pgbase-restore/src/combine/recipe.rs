@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use pgbase_core::{CancelToken, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
-use pgbase_format::{ControlFile, DerivedCrc, IncrementalHeader};
+use pgbase_format::{DerivedCrc, IncrementalHeader};
 
 use super::CombineError;
-use super::chain::{Chain, as_path};
+use super::chain::Chain;
+use super::geometry::Geometry;
 use super::hints::{self, Scattered};
 use super::input::{Input, Summer, pieces};
 use super::plan::{Planner, Run};
@@ -47,7 +48,7 @@ impl Recipe {
     /// For the file that the newest backup has at `stored`.
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
         let newest = chain.newest();
-        let mut input = newest.files.open(stored, cancel)?;
+        let mut input = newest.open(stored, cancel)?;
         let Some(path) = whole_name(stored) else {
             let size = input.size;
             let runs = (size > 0).then(|| Run::in_place(0..size)).into_iter().collect();
@@ -55,35 +56,33 @@ impl Recipe {
             return Ok(Self { path: stored.into(), size, base, changes: Vec::new() });
         };
 
-        let control = &newest.control;
-        let mut header = read_header(&mut input, control)?;
-        let size = u64::from(header.restored_blocks()) * u64::from(control.block_size());
-        let mut planner = Planner::new(header.restored_blocks(), control.block_size());
+        let geometry = Geometry::of(&chain.papers.control);
+        let mut header = read_header(&mut input, geometry)?;
+        let size = u64::from(header.restored_blocks()) * u64::from(geometry.block_size);
+        let mut planner = Planner::new(header.restored_blocks());
         let mut recipe = Self { path, size, base: None, changes: Vec::new() };
-        for pair in chain.links().windows(2).rev() {
-            let runs = planner.take_incremental(&header);
+        for pair in chain.backups.windows(2).rev() {
+            let runs = planner.take_incremental(&header, geometry.block_size);
             if runs.is_empty() {
                 input.check()?;
             } else {
                 recipe.changes.push(Layer { input, runs });
             }
-            let (earlier, later) = (&pair[0].files, &pair[1].files);
+            let (earlier, later) = (&pair[0], &pair[1]);
             if planner.is_settled() {
                 return Ok(recipe);
             } else if earlier.has(&recipe.path) {
                 let input = earlier.open(&recipe.path, cancel)?;
-                let runs = planner.take_whole(input.size);
+                let runs = planner.take_whole(input.size, geometry.block_size);
                 recipe.base = (!runs.is_empty()).then_some(Layer { input, runs });
                 return Ok(recipe);
             } else if !earlier.has(&incremental_name(&recipe.path)) {
-                let (earlier, later) = (earlier.root.clone(), later.root.clone());
-                let path = as_path(&recipe.path).into();
-                return Err(CombineError::MissingBase { earlier, later, path }.into());
+                return Err(CombineError::missing_base(earlier, later, &recipe.path));
             }
             input = earlier.open(stored, cancel)?;
-            header = read_header(&mut input, control)?;
+            header = read_header(&mut input, geometry)?;
         }
-        Err(CombineError::invalid(input.path, "it is an incremental file in a full backup"))
+        Err(CombineError::incremental_in_full(input.path))
     }
 
     /// The base comes first.
@@ -177,23 +176,13 @@ impl Recipe {
     }
 }
 
-fn read_header(input: &mut Input, control: &ControlFile) -> Result<IncrementalHeader> {
-    let (block_size, segment) = (control.block_size(), control.blocks_per_segment());
+fn read_header(input: &mut Input, geometry: Geometry) -> Result<IncrementalHeader> {
     let mut bytes = vec![0; input.size.min(IncrementalHeader::PREFIX_SIZE as u64) as usize];
     input.read(0, &mut bytes)?;
-    let size = IncrementalHeader::size_from_prefix(&bytes, block_size, segment)
-        .map_err(|cause| CombineError::invalid(&input.path, cause))?;
     let prefix = bytes.len();
-    bytes.resize(size.min(input.size) as usize, 0);
+    bytes.resize(geometry.header_size(&bytes, input.size, &input.path)?, 0);
     input.read(prefix as u64, &mut bytes[prefix..])?;
-    let header = IncrementalHeader::parse(&bytes, block_size, segment)
-        .map_err(|cause| CombineError::invalid(&input.path, cause))?;
-    if header.file_size() != input.size {
-        let (actual, expected) = (input.size, header.file_size());
-        let problem = format!("it has {actual} bytes, but its header calls for {expected}");
-        return Err(CombineError::invalid(&input.path, problem));
-    }
-    Ok(header)
+    geometry.parse_header(&bytes, input.size, &input.path)
 }
 
 /// Gives a file's contents in order, reading each input once and checking it.

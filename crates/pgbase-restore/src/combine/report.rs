@@ -1,12 +1,15 @@
 //! What a combine tells its caller, as it goes and at the end.
 
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use dio_writer::Choice;
 use pgbase_core::{Context, Event, Progress, Receipt};
 
+use super::chain::as_path;
+use super::papers::Papers;
+use super::{Combine, OnFile};
 use crate::parallel::lock;
 
 const REPORT_EVERY: Duration = Duration::from_millis(100);
@@ -101,8 +104,9 @@ impl CombineReport {
 }
 
 /// Adds up the files, and reports progress.
-pub(super) struct Meter<'a> {
-    context: &'a Context,
+pub(super) struct Meter {
+    context: Context,
+    on_file: Option<Arc<OnFile>>,
     estimate: u64,
     state: Mutex<State>,
 }
@@ -114,12 +118,12 @@ struct State {
     last_shown: Instant,
 }
 
-impl<'a> Meter<'a> {
-    pub fn new(context: &'a Context, estimate: u64) -> Self {
+impl Meter {
+    pub fn new(combine: &Combine, estimate: u64) -> Self {
         let (bytes, receipt) = (CombinedBytes::default(), Receipt::not_durable());
         let report = CombineReport { bytes, files: 0, receipt };
         let state = Mutex::new(State { report, done: 0, last_shown: Instant::now() });
-        Self { context, estimate, state }
+        Self { context: combine.context.clone(), on_file: combine.on_file.clone(), estimate, state }
     }
 
     pub fn advance(&self, bytes: u64) {
@@ -133,7 +137,10 @@ impl<'a> Meter<'a> {
         }
     }
 
-    pub fn count_file(&self, bytes: CombinedBytes) {
+    pub fn count_file(&self, path: &[u8], bytes: CombinedBytes, sources: usize) {
+        if let Some(on_file) = &self.on_file {
+            on_file(CombinedFile { path: as_path(path), bytes, sources });
+        }
         let report = &mut lock(&self.state).report;
         report.files += 1;
         report.bytes.cloned += bytes.cloned;
@@ -141,8 +148,15 @@ impl<'a> Meter<'a> {
         report.bytes.copied += bytes.copied;
     }
 
-    /// Reports the final figures, which replace the estimate.
-    pub fn close(&self) -> CombineReport {
+    /// Counts the papers, and reports the final figures, which replace the estimate.
+    pub fn close(&self, papers: &Papers) -> CombineReport {
+        for (name, contents) in papers.files() {
+            self.count_file(
+                name.as_bytes(),
+                CombinedBytes::with_cloned(contents.len() as u64, 0),
+                1,
+            );
+        }
         let report = lock(&self.state).report.clone();
         let total = report.bytes.total();
         self.context.emit(Event::Progress(Progress::new(total, Some(total), report.files)));

@@ -10,13 +10,13 @@ use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
 use super::CombineError;
-use super::chain::{Chain, Files, as_path, is_exempt};
+use super::chain::{Files, as_path, is_exempt, newest};
 use super::input::Input;
 
 const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
 const VERSION_FILE: &str = "PG_VERSION";
 const MAX_VERSION_FILE: usize = 1 << 10;
-const MAX_TABLESPACE_MAP: usize = 16 << 20;
+pub(super) const MAX_TABLESPACE_MAP: usize = 16 << 20;
 const LARGE_FILE: u64 = 16 << 20;
 /// These are written anew, except for the map: a server would rebuild the output's tablespace
 /// links from it, and so use the source's directories.
@@ -45,6 +45,7 @@ pub(super) fn incremental_name(path: &[u8]) -> Vec<u8> {
 }
 
 /// A tablespace that lies outside its backup.
+#[derive(Clone)]
 pub(super) struct Tablespace {
     /// Relative to the backup.
     pub link: PathBuf,
@@ -61,8 +62,9 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub fn scan(chain: &Chain, context: &Context) -> Result<Self> {
-        let newest = &chain.newest().files;
+    /// Walks the newest of `backups`, which is plain.
+    pub fn scan(backups: &[Files], context: &Context) -> Result<Self> {
+        let newest = newest(backups);
         let root = fs::metadata(&newest.root)
             .map_err(|cause| Error::file("inspect", &newest.root, cause))?;
         let mut tree = Self {
@@ -83,7 +85,7 @@ impl Tree {
                 let kind = entry.file_type().map_err(unreadable)?;
                 let path = directory.join(entry.file_name());
                 if kind.is_file() {
-                    tree.add_file(path.as_os_str().as_bytes(), chain, &mut seen, context)?;
+                    tree.add_file(path.as_os_str().as_bytes(), backups, &mut seen, context)?;
                 } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
                     // A backup cannot recover without its WAL, wherever that was put.
                     tree.directories.push(path);
@@ -101,43 +103,26 @@ impl Tree {
             visited += 1;
         }
         tree.check_tablespace_map(newest, context)?;
-
-        // The new manifest would not list a lost file, so nothing later could miss it.
-        let mut listed = newest.manifest.iter().flat_map(|manifest| manifest.files().iter());
-        match listed.find(|file| !seen[file.position()] && is_required(file.path())) {
-            Some(file) => Err(CombineError::Missing { path: newest.path(file.path()) }.into()),
-            None => Ok(tree),
-        }
+        check_complete(newest, &seen).map(|()| tree)
     }
 
     fn add_file(
         &mut self,
         path: &[u8],
-        chain: &Chain,
+        backups: &[Files],
         seen: &mut [bool],
         context: &Context,
     ) -> Result<()> {
-        if NOT_COPIED.iter().any(|name| name.as_bytes() == path) {
+        if is_not_copied(path) {
             return Ok(());
         }
-        let newest = &chain.newest().files;
-        let (listed, whole) = (newest.listed(path), whole_name(path));
-        if let Some(listed) = listed {
-            seen[listed.position()] = true;
-        } else if newest.manifest.is_some() && !is_exempt(path) {
-            let problem = "its backup's manifest does not list it";
-            if whole.is_some() || newest.has(&incremental_name(path)) {
-                return Err(CombineError::invalid(newest.path(path), problem));
+        let newest = newest(backups);
+        let size = match admit(newest, path, context)? {
+            Some(listed) => {
+                seen[listed.position()] = true;
+                guess_size(backups, listed)
             }
-            context.warn(format_args!("{:?} is copied, but {problem}", newest.path(path)));
-        }
-        let size = match (whole, listed) {
-            (Some(whole), _) => {
-                let base = chain.links().iter().rev().find_map(|link| link.files.listed(&whole));
-                base.or(listed).map_or(0, |file| file.size())
-            }
-            (None, Some(listed)) => listed.size(),
-            (None, None) => fs::metadata(newest.path(path)).map_or(0, |file| file.len()),
+            None => fs::metadata(newest.path(path)).map_or(0, |file| file.len()),
         };
         self.files.push(path, size, 0, &Checksum::NONE);
         Ok(())
@@ -180,18 +165,51 @@ impl Tree {
         self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size()))
     }
 
-    /// The entries of the backup itself, and of each of its directories.
-    pub fn entries(&self) -> impl Iterator<Item = &Path> {
-        let files = self.files.iter().map(|file| as_path(file.path()));
-        self.directories.iter().map(PathBuf::as_path).chain(files)
+    /// The files' paths in the newest backup.
+    pub fn file_paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|file| as_path(file.path()))
     }
 }
 
-fn is_required(path: &[u8]) -> bool {
-    !is_exempt(path) && !NOT_COPIED.iter().any(|name| name.as_bytes() == path)
+pub(super) fn is_not_copied(path: &[u8]) -> bool {
+    NOT_COPIED.iter().any(|name| name.as_bytes() == path)
 }
 
-fn is_tablespace_link(path: &Path) -> bool {
+/// Lets a file of the newest backup into the output, and gives its entry in the manifest.
+pub(super) fn admit<'a>(
+    newest: &'a Files,
+    path: &[u8],
+    context: &Context,
+) -> Result<Option<ListedFile<'a>>> {
+    let listed = newest.listed(path);
+    if listed.is_none() && newest.manifest.is_some() && !is_exempt(path) {
+        let problem = "its backup's manifest does not list it";
+        if whole_name(path).is_some() || newest.has(&incremental_name(path)) {
+            return Err(CombineError::invalid(newest.path(path), problem));
+        }
+        context.warn(format_args!("{:?} is copied, but {problem}", newest.path(path)));
+    }
+    Ok(listed)
+}
+
+/// The size in the output of a file of the newest backup, as far as the manifests tell.
+pub(super) fn guess_size(backups: &[Files], listed: ListedFile<'_>) -> u64 {
+    let base = |whole: Vec<u8>| backups.iter().rev().find_map(|backup| backup.listed(&whole));
+    whole_name(listed.path()).and_then(base).map_or(listed.size(), |base| base.size())
+}
+
+/// Fails unless each file of the manifest was `seen`, by its position there. The new manifest would
+/// not list a lost file, so nothing later could miss it.
+pub(super) fn check_complete(newest: &Files, seen: &[bool]) -> Result<()> {
+    let is_required = |path| !is_exempt(path) && !is_not_copied(path);
+    let mut listed = newest.manifest.iter().flat_map(|manifest| manifest.files().iter());
+    match listed.find(|file| !seen[file.position()] && is_required(file.path())) {
+        Some(file) => Err(CombineError::Missing { path: newest.path(file.path()) }.into()),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn is_tablespace_link(path: &Path) -> bool {
     let name = names::below(names::TABLESPACE_DIRECTORY, path.as_os_str().as_bytes());
     name.is_some_and(|name| name.iter().all(u8::is_ascii_digit))
 }

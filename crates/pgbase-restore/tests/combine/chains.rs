@@ -62,14 +62,14 @@ fn changes_to_nothing_are_refused() {
 }
 
 #[test]
-fn what_is_no_plain_backup_is_refused() {
+fn what_is_no_backup_is_refused() {
     let scratch = Scratch::new();
     let message = |name| combine(&[scratch.join(name)], &scratch.join("out")).run().unwrap_err();
     assert!(message("absent").to_string().contains("absent"));
 
     fs::create_dir(scratch.join("tar")).unwrap();
     fs::write(scratch.join("tar/base.tar.zst"), "").unwrap();
-    assert!(matches!(cause(&message("tar")), CombineError::NotPlain { .. }));
+    assert!(matches!(cause(&message("tar")), CombineError::NoManifest { .. }));
 
     Draft::full().write(&scratch.join("booted"));
     fs::remove_file(scratch.join("booted/backup_label")).unwrap();

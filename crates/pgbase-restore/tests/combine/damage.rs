@@ -10,7 +10,7 @@ use pgbase_testkit::{FileSystem, Mount, Scratch};
 use crate::support::*;
 
 /// Each word of an incremental header, its padding, every block, both ends, and all over a text.
-fn places(name: &str, size: usize) -> Vec<usize> {
+pub fn places(name: &str, size: usize) -> Vec<usize> {
     let mut places = vec![0, size.saturating_sub(1)];
     match name {
         "global/pg_control" => places.extend([8, 217, 293, 600]),

@@ -1,10 +1,12 @@
 //! `Combine` on chains that are built by hand. Those of real servers are in the command's tests.
 
+mod archives;
 mod chains;
 mod checksums;
 mod damage;
 mod failures;
 mod methods;
 mod model;
+mod packing;
 mod support;
 mod tablespaces;

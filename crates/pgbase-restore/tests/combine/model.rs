@@ -7,7 +7,7 @@ use pgbase_testkit::noise;
 
 use crate::support::*;
 
-fn random_chain(seed: u64) -> Vec<Draft> {
+pub fn random_chain(seed: u64) -> Vec<Draft> {
     let mut dice = Dice(seed);
     // Blocks of 1 KiB are smaller than any file system's clone unit.
     let block_size = [1024, 8192][seed as usize % 2];
@@ -43,7 +43,7 @@ fn random_chain(seed: u64) -> Vec<Draft> {
 }
 
 #[test]
-fn random_chains_match_the_model_by_every_method() {
+pub fn random_chains_match_the_model_by_every_method() {
     let seeds = std::env::var("PGBASE_COMBINE_SEEDS").map_or(10, |text| text.parse().unwrap());
     in_each_place(|place, methods| {
         for seed in 0..seeds {

@@ -1,0 +1,84 @@
+//! The output's files as they are finished, and the three that are written from memory.
+
+use std::io::{self, Write};
+use std::sync::Mutex;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use astreamer::{OpenWriter, SinkWriter};
+use pgbase_core::disk::Destinations;
+use pgbase_core::{Error, Result, names};
+use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
+
+use super::chain::is_wal;
+use super::input::Summer;
+use super::layout::Modes;
+use super::papers::Papers;
+use crate::index::ManifestIndex;
+use crate::parallel::lock;
+
+/// What the output's manifest will list.
+pub(super) struct Listing {
+    /// `None` if there is to be no manifest.
+    algorithm: Option<ChecksumAlgorithm>,
+    files: Mutex<FileList>,
+}
+
+impl Listing {
+    pub fn new(algorithm: Option<ChecksumAlgorithm>) -> Self {
+        Self { algorithm, files: Mutex::new(FileList::new()) }
+    }
+
+    /// The checksum that `path` needs. WAL has checksums of its own, and manifests leave it out.
+    pub fn algorithm_for(&self, path: &[u8]) -> ChecksumAlgorithm {
+        self.algorithm.filter(|_| !is_wal(path)).unwrap_or(ChecksumAlgorithm::None)
+    }
+
+    pub fn add(&self, path: &[u8], size: u64, checksum: &Checksum) {
+        if self.algorithm.is_some() && !is_wal(path) {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            lock(&self.files).push(path, size, now.as_secs() as i64, checksum);
+        }
+    }
+
+    /// Adds the papers, and writes the manifest, which takes the WAL ranges from `source`.
+    pub fn write<W: Write>(&self, papers: &Papers, source: &ManifestIndex, output: W) -> Result<W> {
+        for (name, contents) in papers.files() {
+            let mut summer = Summer::new(self.algorithm_for(name.as_bytes()));
+            summer.update(&contents);
+            self.add(name.as_bytes(), contents.len() as u64, &summer.finish()?);
+        }
+        // A sink's own error names the file, and may be a cancellation.
+        let unwritable = |cause: io::Error| Error::from_io("write the manifest", cause);
+        let mut writer = manifest::Writer::new(output, source.system_identifier());
+        for file in lock(&self.files).iter() {
+            writer.add(&file.to_entry()).map_err(unwritable)?;
+        }
+        writer.finish(source.wal_ranges()).map_err(unwritable)
+    }
+
+    /// Writes the label, the control file and the manifest of a new output.
+    pub fn complete(
+        &self,
+        papers: &Papers,
+        source: Option<&ManifestIndex>,
+        modes: Modes,
+        destinations: &Destinations,
+    ) -> Result<()> {
+        for (name, contents) in papers.files() {
+            let size = Some(contents.len() as u64);
+            let mut sink = if name == names::CONTROL_FILE {
+                // Named only at commit, so that an unfinished output cannot be started.
+                destinations.create_withheld(name, modes.file(), size)?
+            } else {
+                let path = destinations.root().join(name);
+                destinations.own(destinations.root(), name.as_ref());
+                destinations.ring().open(modes.create_file(&path)?, &path, size)?
+            };
+            sink.write(&contents)?;
+            sink.finish()?;
+        }
+        let Some(source) = source.filter(|_| self.algorithm.is_some()) else { return Ok(()) };
+        let sink = destinations.create_withheld(names::MANIFEST, modes.file(), None)?;
+        self.write(papers, source, SinkWriter::new(sink))?.finish()
+    }
+}

@@ -1,0 +1,48 @@
+//! Applies a plain backup that stands in a chain with tar backups.
+
+use pgbase_core::Result;
+
+use super::Restore;
+use super::version::Version;
+use crate::combine::assemble::BUFFER_SIZE;
+use crate::combine::input::pieces;
+use crate::combine::tree::{Tree, incremental_name};
+use crate::parallel::{self, lock};
+
+pub(super) fn apply_newest(restore: &Restore, tree: &Tree) -> Result<()> {
+    let Restore { output, combine, backups, .. } = restore;
+    output.set_group_access(tree.group_access)?;
+    tree.tablespaces.iter().try_for_each(|space| output.link(space, combine, backups))?;
+    output.warn_of_unused_mappings(combine);
+    tree.directories.iter().try_for_each(|directory| output.create_directory(directory))?;
+    apply(restore, backups.len() - 1, tree.jobs())
+}
+
+/// Reads only the files that are wanted. One that the backup lacks stays wanted.
+pub(super) fn apply_older(restore: &Restore, index: usize) -> Result<()> {
+    let backup = &restore.backups[index];
+    let find = |path: &Vec<u8>| {
+        [path.clone(), incremental_name(path)].into_iter().find(|stored| backup.has(stored))
+    };
+    let mut files: Vec<_> = lock(&restore.wanted).keys().filter_map(find).collect();
+    files.sort();
+    apply(restore, index, files.iter().map(Vec::as_slice))
+}
+
+fn apply<'a>(
+    restore: &Restore,
+    index: usize,
+    files: impl Iterator<Item = &'a [u8]> + Send,
+) -> Result<()> {
+    let (cancel, new_buffer) = (restore.cancel_token(), || vec![0; BUFFER_SIZE]);
+    parallel::run(restore.jobs(), cancel, files, new_buffer, |buffer, stored| {
+        let input = restore.backups[index].open(stored, cancel)?;
+        let mut version = Version::begin(restore, index, stored, input.size, input.path.clone())?;
+        for piece in pieces(0..input.size, buffer.len()) {
+            let buffer = &mut buffer[..(piece.end - piece.start) as usize];
+            input.peek(piece.start, buffer)?;
+            version.data(restore, buffer)?;
+        }
+        version.end(restore).map(drop)
+    })
+}

@@ -1,0 +1,232 @@
+//! A combine with tar backups, which can only be read from start to end.
+//!
+//! The backups are applied one at a time, newest first. The newest says which files there are, and
+//! each older one fills in what is still open, so nothing is read or written twice.
+
+mod archive;
+mod directory;
+mod output;
+mod scatter;
+mod version;
+
+use std::collections::{BTreeMap, HashMap};
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pgbase_core::{CancelToken, Event, Phase, Result};
+use pgbase_format::DerivedCrc;
+use pgbase_format::manifest::{Checksum, FileList};
+
+use self::archive::Archives;
+use self::output::Output;
+use super::assemble::BUFFER_SIZE;
+use super::chain::{Files, as_path, newest};
+use super::geometry::Geometry;
+use super::input::{Input, Summer};
+use super::listing::Listing;
+use super::papers::Dossier;
+use super::plan::Planner;
+use super::report::{CombineReport, CombinedBytes, Meter};
+use super::run::{DEFAULT_JOBS, check_manifest_is_possible, conclude};
+use super::tree::{Tree, guess_size, incremental_name, whole_name};
+use super::{Combine, CombineError, CopyMethod};
+use crate::parallel::{self, lock};
+
+/// A file of the output for which older backups may still have blocks.
+struct Unsettled {
+    blocks: u32,
+    planner: Planner,
+    /// Of what has been supplied so far.
+    crc: DerivedCrc,
+    /// How many backups have supplied something. The file exists once one has.
+    sources: usize,
+}
+
+/// What the threads of one run share.
+struct Restore {
+    combine: Combine,
+    backups: Vec<Files>,
+    dossier: Mutex<Dossier>,
+    output: Output,
+    /// Known once the newest backup's control file has been read.
+    geometry: OnceLock<Geometry>,
+    /// Until then, for each block size that was inferred, the most blocks of a file and that file.
+    inferred: Mutex<BTreeMap<Option<u32>, (u32, PathBuf)>>,
+    /// The files that the backup being read must have, and those that the one before it must.
+    wanted: Mutex<HashMap<Vec<u8>, Unsettled>>,
+    wanted_next: Mutex<HashMap<Vec<u8>, Unsettled>>,
+    listing: Listing,
+    /// The files that were not written in order, and need a checksum that can only be taken so.
+    unsummed: Mutex<FileList>,
+    meter: Meter,
+}
+
+/// How one backup is read.
+enum Reading {
+    Archives(Archives),
+    NewestDirectory(Tree),
+    OlderDirectory,
+}
+
+pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport> {
+    let context = combine.context.clone();
+    check_method(combine.method, &backups)?;
+    let dossier = Mutex::new(Dossier::open(&backups, context.cancel_token())?);
+    let plan = |(index, backup): (usize, &Files)| match backup.is_plain {
+        false => Archives::list(backup, context.cancel_token()).map(Reading::Archives),
+        true if index + 1 < backups.len() => Ok(Reading::OlderDirectory),
+        true => Tree::scan(&backups, &context).map(Reading::NewestDirectory),
+    };
+    let readings = backups.iter().enumerate().map(plan).collect::<Result<Vec<_>>>()?;
+    check_manifest_is_possible(&combine, &backups)?;
+    let estimate = survey(&backups)?;
+
+    let restore = Arc::new(Restore {
+        output: Output::claim(&combine, &backups)?,
+        meter: Meter::new(&combine, estimate),
+        listing: Listing::new(combine.manifest),
+        unsummed: Mutex::new(FileList::new()),
+        geometry: OnceLock::new(),
+        inferred: Mutex::default(),
+        wanted: Mutex::default(),
+        wanted_next: Mutex::default(),
+        combine,
+        backups,
+        dossier,
+    });
+    let outcome = catch_unwind(AssertUnwindSafe(|| restore.fill(&readings)));
+    let destinations = restore.output.take_destinations();
+    // It holds the ring, whose writes must have ended before a clean-up.
+    drop(restore);
+    match destinations {
+        Some(destinations) => conclude(outcome, destinations, &context),
+        None => outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+    }
+}
+
+fn check_method(method: CopyMethod, backups: &[Files]) -> Result<(), CombineError> {
+    let what = match method {
+        CopyMethod::Automatic | CopyMethod::Copy => return Ok(()),
+        CopyMethod::Clone => "cloning",
+        CopyMethod::CopyFileRange => "copy_file_range",
+        CopyMethod::Link => "linking",
+    };
+    let tar = backups.iter().find(|backup| !backup.is_plain);
+    tar.map_or(Ok(()), |tar| Err(CombineError::NotPlain { backup: tar.root.clone(), what }))
+}
+
+/// Checks, as far as there are manifests, that each incremental file of the newest backup has
+/// something to build on. Gives an estimate of the output's size.
+fn survey(backups: &[Files]) -> Result<u64> {
+    let mut estimate = 0_u64;
+    for listed in newest(backups).manifest.iter().flat_map(|manifest| manifest.files().iter()) {
+        estimate = estimate.saturating_add(guess_size(backups, listed));
+        let Some(whole) = whole_name(listed.path()) else { continue };
+        let is_the_end = |backup: &Files| backup.manifest.is_none() || !backup.has(listed.path());
+        match backups.iter().rposition(is_the_end) {
+            None => {
+                let backup = backups[0].root.clone();
+                return Err(CombineError::FirstIsIncremental { backup }.into());
+            }
+            Some(end) if backups[end].manifest.is_some() && !backups[end].has(&whole) => {
+                return Err(CombineError::missing_base(&backups[end], &backups[end + 1], &whole));
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(estimate)
+}
+
+impl Restore {
+    fn cancel_token(&self) -> &CancelToken {
+        self.combine.context.cancel_token()
+    }
+
+    fn jobs(&self) -> NonZeroUsize {
+        self.combine.jobs.unwrap_or(DEFAULT_JOBS)
+    }
+
+    fn is_newest(&self, index: usize) -> bool {
+        index + 1 == self.backups.len()
+    }
+
+    fn fill(self: &Arc<Self>, readings: &[Reading]) -> Result<CombineReport> {
+        let context = &self.combine.context;
+        context.emit(Event::Phase(Phase::Transfer));
+        for (index, reading) in readings.iter().enumerate().rev() {
+            match reading {
+                Reading::Archives(archives) => archives.apply(self, index)?,
+                Reading::NewestDirectory(tree) => directory::apply_newest(self, tree)?,
+                Reading::OlderDirectory => directory::apply_older(self, index)?,
+            }
+            let papers = lock(&self.dossier).papers(&self.backups, index)?;
+            self.check_inferred(*self.geometry.get_or_init(|| Geometry::of(&papers.control)))?;
+            self.move_on_from(index)?;
+            // The next backup reopens files, perhaps in another mode.
+            self.output.drain()?;
+        }
+        let papers = lock(&self.dossier).close(&self.backups, context)?;
+        self.sum_the_rest()?;
+        self.output.complete(&self.listing, &papers, newest(&self.backups))?;
+        Ok(self.meter.close(&papers))
+    }
+
+    fn check_inferred(&self, geometry: Geometry) -> Result<()> {
+        let Geometry { block_size, blocks_per_segment } = geometry;
+        for (inferred, (blocks, path)) in std::mem::take(&mut *lock(&self.inferred)) {
+            if inferred.is_some_and(|it| it != block_size) || blocks > blocks_per_segment {
+                let problem = format!(
+                    "it does not fit a cluster with segments of {blocks_per_segment} blocks of \
+                     {block_size} bytes"
+                );
+                return Err(CombineError::invalid(path, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the backup at `index` had all that was wanted of it.
+    fn move_on_from(&self, index: usize) -> Result<()> {
+        let (backup, mut wanted) = (&self.backups[index], lock(&self.wanted));
+        if let Some(path) = wanted.keys().min() {
+            let listed = [path.clone(), incremental_name(path)];
+            return Err(match listed.iter().find(|path| backup.listed(path).is_some()) {
+                Some(path) => CombineError::Missing { path: backup.path(path) }.into(),
+                None => CombineError::missing_base(backup, &self.backups[index + 1], path),
+            });
+        }
+        *wanted = std::mem::take(&mut *lock(&self.wanted_next));
+        match wanted.keys().min().filter(|_| index == 0) {
+            Some(path) => {
+                Err(CombineError::incremental_in_full(backup.path(&incremental_name(path))))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Notes a finished file. One without a checksum is read back for it later.
+    fn finish_file(&self, path: &[u8], size: u64, checksum: Option<Checksum>, sources: usize) {
+        match checksum {
+            Some(checksum) => self.listing.add(path, size, &checksum),
+            None => lock(&self.unsummed).push(path, size, 0, &Checksum::NONE),
+        }
+        self.meter.count_file(path, CombinedBytes::with_cloned(size, 0), sources);
+    }
+
+    fn sum_the_rest(&self) -> Result<()> {
+        let (files, cancel) = (lock(&self.unsummed), self.cancel_token());
+        let (Some(root), files) = (self.output.root(), &*files) else { return Ok(()) };
+        let new_buffer = || vec![0; BUFFER_SIZE];
+        parallel::run(self.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
+            let algorithm = self.listing.algorithm_for(file.path());
+            let path = root.join(as_path(file.path()));
+            let (mut input, mut summer) =
+                (Input::open(path, None, cancel)?, Summer::new(algorithm));
+            input.scan(0..file.size(), buffer, |_, bytes| summer.update(bytes))?;
+            self.listing.add(file.path(), file.size(), &summer.finish()?);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The output's directories and files, made as they become known. A dry run makes none.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use dio_writer::{Ring, Writer};
+use pgbase_core::disk::Destinations;
+use pgbase_core::{Error, Result, names};
+
+use super::scatter::Scatter;
+use crate::combine::Combine;
+use crate::combine::chain::{Files, as_path};
+use crate::combine::layout::{Layout, check_empty};
+use crate::combine::listing::Listing;
+use crate::combine::papers::Papers;
+use crate::combine::tree::Tablespace;
+use crate::parallel::lock;
+
+pub(super) struct Output {
+    /// The root, and what writes below it.
+    disk: Option<(PathBuf, Ring)>,
+    state: Mutex<State>,
+}
+
+struct State {
+    layout: Layout,
+    destinations: Option<Destinations>,
+    /// With the tablespaces' links.
+    directories: HashSet<PathBuf>,
+}
+
+impl State {
+    /// Creates `path` and what is missing above it. `pg_wal.tar` has no members for directories.
+    fn create_directory(&mut self, path: &Path) -> Result<()> {
+        let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !self.directories.contains(*it);
+        let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+        for directory in missing.into_iter().rev() {
+            if let Some(destinations) = &mut self.destinations {
+                self.layout.create_directory(directory, destinations)?;
+            }
+            self.directories.insert(directory.into());
+        }
+        Ok(())
+    }
+}
+
+impl Output {
+    pub fn claim(combine: &Combine, backups: &[Files]) -> Result<Self> {
+        let mut layout = Layout::new(&combine.output, backups)?;
+        let destinations = match combine.dry_run {
+            true => layout.check_empty().map(|()| None)?,
+            false => Some(layout.claim(&combine.disk, &combine.context)?),
+        };
+        let disk = destinations.as_ref().map(|it| (it.root().into(), it.ring().clone()));
+        let state = Mutex::new(State { layout, destinations, directories: HashSet::new() });
+        Ok(Self { disk, state })
+    }
+
+    pub fn root(&self) -> Option<&Path> {
+        self.disk.as_ref().map(|(root, _)| &**root)
+    }
+
+    /// Comes before anything is created.
+    pub fn set_group_access(&self, group_access: bool) -> Result<()> {
+        let State { layout, destinations, .. } = &mut *lock(&self.state);
+        layout.modes.group_access = group_access;
+        destinations.iter().try_for_each(|it| it.set_cluster_mode(layout.modes.directory()))
+    }
+
+    pub fn has_directory(&self, path: &Path) -> bool {
+        lock(&self.state).directories.contains(path)
+    }
+
+    pub fn create_directory(&self, path: &Path) -> Result<()> {
+        lock(&self.state).create_directory(path)
+    }
+
+    /// Claims the directory that the tablespace is mapped to, and links to it. Does nothing if the
+    /// output has that tablespace already.
+    pub fn link(&self, space: &Tablespace, combine: &Combine, backups: &[Files]) -> Result<()> {
+        let mut state = lock(&self.state);
+        if state.directories.contains(&space.link) {
+            return Ok(());
+        }
+        let location = state.layout.place(space, &combine.mappings, backups)?;
+        if combine.dry_run {
+            check_empty(location)?;
+        }
+        state.create_directory(&space.link)
+    }
+
+    pub fn warn_of_unused_mappings(&self, combine: &Combine) {
+        lock(&self.state).layout.warn_of_unused(&combine.mappings, &combine.context);
+    }
+
+    fn create(&self, path: &Path, absolute: &Path) -> Result<File> {
+        let mut state = lock(&self.state);
+        path.parent().map_or(Ok(()), |parent| state.create_directory(parent))?;
+        state.destinations.iter().for_each(|destinations| state.layout.own(path, destinations));
+        let modes = state.layout.modes;
+        drop(state);
+        modes.create_file(absolute)
+    }
+
+    /// Creates a file that will be written from start to end.
+    pub fn writer(&self, path: &[u8], size: u64) -> Result<Option<Writer>> {
+        let Some((root, ring)) = &self.disk else { return Ok(None) };
+        let absolute = root.join(as_path(path));
+        Ok(Some(ring.writer(self.create(as_path(path), &absolute)?, absolute, Some(size))?))
+    }
+
+    /// Creates or reopens a file that will be written in parts, and grows it to `size`.
+    pub fn scatter(&self, path: &[u8], exists: bool, size: Option<u64>) -> Result<Option<Scatter>> {
+        let Some((root, ring)) = &self.disk else { return Ok(None) };
+        let absolute = root.join(as_path(path));
+        let file = match exists {
+            true => (File::options().write(true).open(&absolute))
+                .map_err(|cause| Error::file("open", &absolute, cause))?,
+            false => self.create(as_path(path), &absolute)?,
+        };
+        Ok(Some(Scatter::new(ring.positional(file, absolute, size)?)))
+    }
+
+    pub fn drain(&self) -> Result<()> {
+        Ok(self.disk.iter().try_for_each(|(_, ring)| ring.drain())?)
+    }
+
+    pub fn complete(&self, listing: &Listing, papers: &Papers, newest: &Files) -> Result<()> {
+        let mut state = lock(&self.state);
+        Path::new(names::CONTROL_FILE).parent().map_or(Ok(()), |it| state.create_directory(it))?;
+        let Some(destinations) = &state.destinations else { return Ok(()) };
+        listing.complete(papers, newest.manifest.as_ref(), state.layout.modes, destinations)
+    }
+
+    pub fn take_destinations(&self) -> Option<Destinations> {
+        lock(&self.state).destinations.take()
+    }
+}

@@ -1,0 +1,302 @@
+//! One file of one backup as it passes: it is checked, and what is needed of it is written.
+
+use std::path::PathBuf;
+
+use dio_writer::Writer;
+use pgbase_core::Result;
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
+use pgbase_format::{DerivedCrc, IncrementalHeader};
+
+use super::scatter::Scatter;
+use super::{Restore, Unsettled};
+use crate::combine::CombineError;
+use crate::combine::geometry::Geometry;
+use crate::combine::input::Summer;
+use crate::combine::plan::{Planner, Run};
+use crate::combine::tree::whole_name;
+use crate::parallel::lock;
+
+/// The most space that is reserved on the word of a header that nothing has vouched for yet.
+const USUAL_SEGMENT: u64 = 1 << 30;
+
+pub(super) struct Version {
+    /// What messages call it.
+    shown: PathBuf,
+    size: u64,
+    position: u64,
+    /// What its backup's manifest says.
+    expected: Checksum,
+    summer: Summer,
+    role: Role,
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one for each thread")]
+enum Role {
+    /// The output needs nothing of it.
+    Unused,
+    /// It is wanted in memory.
+    Kept(Vec<u8>),
+    /// The output's file is the same. `summer` is needed if its checksum is of another kind.
+    Copied {
+        path: Vec<u8>,
+        writer: Option<Writer>,
+        summer: Option<Summer>,
+    },
+    /// An incremental file whose header is still arriving. `file` is what newer backups left.
+    Header {
+        path: Vec<u8>,
+        file: Option<Unsettled>,
+        bytes: Vec<u8>,
+    },
+    Blocks(Blocks),
+}
+
+struct Blocks {
+    path: Vec<u8>,
+    file: Unsettled,
+    /// Of the output's file.
+    size: u64,
+    /// Those that have not passed yet, the next one last.
+    runs: Vec<Run>,
+    scatter: Option<Scatter>,
+    algorithm: ChecksumAlgorithm,
+}
+
+impl Version {
+    /// Starts the file at `stored` in the backup at `index`, and compares its size with the manifest.
+    pub fn begin(
+        restore: &Restore,
+        index: usize,
+        stored: &[u8],
+        size: u64,
+        shown: PathBuf,
+    ) -> Result<Self> {
+        let (backup, whole) = (&restore.backups[index], whole_name(stored));
+        let is_incremental = whole.is_some();
+        let path = whole.unwrap_or_else(|| stored.into());
+        let mut file = None;
+        if !restore.is_newest(index) {
+            // The manifest decides, so a stray file is never built on.
+            let counts = backup.manifest.is_none()
+                || (backup.has(stored) && !(is_incremental && backup.has(&path)));
+            file = counts.then(|| lock(&restore.wanted).remove(&path)).flatten();
+            if file.is_none() {
+                return Ok(Self::unused(restore, index, stored, size, shown));
+            }
+        }
+        let mut version = Self::checked(restore, index, stored, size, shown)?;
+        version.role = match (file, restore.geometry.get()) {
+            (file, _) if is_incremental => Role::Header { path, file, bytes: Vec::new() },
+            (Some(mut file), Some(&Geometry { block_size, .. })) => {
+                let runs = file.planner.take_whole(size, block_size);
+                let is_all = size == u64::from(file.blocks) * u64::from(block_size);
+                if is_all && runs == [Run::in_place(0..size)] {
+                    version.copy(restore, path)?
+                } else {
+                    Role::Blocks(Blocks::start(restore, path, file, runs, block_size)?)
+                }
+            }
+            _ => version.copy(restore, path)?,
+        };
+        Ok(version)
+    }
+
+    /// Starts a file of at most `limit` bytes, which [`end`](Self::end) will give.
+    pub fn keep(
+        restore: &Restore,
+        index: usize,
+        stored: &[u8],
+        (size, limit): (u64, usize),
+        shown: PathBuf,
+    ) -> Result<Self> {
+        if size > limit as u64 {
+            let problem = format!("it is over the limit of {limit} bytes");
+            return Err(CombineError::invalid(shown, problem));
+        }
+        let role = Role::Kept(Vec::new());
+        Ok(Self { role, ..Self::checked(restore, index, stored, size, shown)? })
+    }
+
+    fn unused(restore: &Restore, index: usize, stored: &[u8], size: u64, shown: PathBuf) -> Self {
+        Self::checked(restore, index, stored, size, shown.clone()).unwrap_or_else(|error| {
+            warn_of_unused(restore, &error);
+            Self::new(size, Checksum::NONE, shown)
+        })
+    }
+
+    fn checked(
+        restore: &Restore,
+        index: usize,
+        stored: &[u8],
+        size: u64,
+        shown: PathBuf,
+    ) -> Result<Self> {
+        let listed = restore.backups[index].listed(stored);
+        if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
+            return Err(CombineError::Size { path: shown, expected, actual: size }.into());
+        }
+        Ok(Self::new(size, listed.map_or(Checksum::NONE, |listed| listed.checksum()), shown))
+    }
+
+    fn new(size: u64, expected: Checksum, shown: PathBuf) -> Self {
+        let summer = Summer::new(expected.algorithm());
+        Self { shown, size, position: 0, expected, summer, role: Role::Unused }
+    }
+
+    fn copy(&self, restore: &Restore, path: Vec<u8>) -> Result<Role> {
+        let algorithm = restore.listing.algorithm_for(&path);
+        let summer = (algorithm != self.expected.algorithm()).then(|| Summer::new(algorithm));
+        Ok(Role::Copied { writer: restore.output.writer(&path, self.size)?, path, summer })
+    }
+
+    /// Takes the next bytes of the file.
+    pub fn data(&mut self, restore: &Restore, mut bytes: &[u8]) -> Result<()> {
+        self.summer.update(bytes);
+        self.position += bytes.len() as u64;
+        self.read_header(restore, &mut bytes)?;
+        match &mut self.role {
+            Role::Unused | Role::Header { .. } => {}
+            Role::Kept(kept) => kept.extend_from_slice(bytes),
+            Role::Copied { writer, summer, .. } => {
+                summer.iter_mut().for_each(|summer| summer.update(bytes));
+                writer.iter_mut().try_for_each(|writer| writer.append(bytes))?;
+                restore.meter.advance(bytes.len() as u64);
+            }
+            Role::Blocks(blocks) => {
+                restore.meter.advance(blocks.take(self.position - bytes.len() as u64, bytes)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes from the front of `rest` what belongs to the header, and plans once that is whole.
+    fn read_header(&mut self, restore: &Restore, rest: &mut &[u8]) -> Result<()> {
+        let Role::Header { path, file, bytes } = &mut self.role else { return Ok(()) };
+        if !gather(bytes, self.size.min(IncrementalHeader::PREFIX_SIZE as u64) as usize, rest) {
+            return Ok(());
+        }
+        let known = restore.geometry.get().copied();
+        let geometry = known.unwrap_or_else(|| Geometry::infer(bytes, self.size));
+        let header_size = geometry.header_size(bytes, self.size, &self.shown)?;
+        if !gather(bytes, header_size, rest) {
+            return Ok(());
+        }
+        let header = geometry.parse_header(bytes, self.size, &self.shown)?;
+        let blocks = header.restored_blocks();
+        if known.is_none() {
+            // A file without blocks fits every block size.
+            let block_size = (!header.blocks().is_empty()).then_some(geometry.block_size);
+            let mut inferred = lock(&restore.inferred);
+            if inferred.get(&block_size).is_none_or(|(most, _)| *most < blocks) {
+                inferred.insert(block_size, (blocks, self.shown.clone()));
+            }
+        }
+        let mut file = file.take().unwrap_or_else(|| Unsettled {
+            blocks,
+            planner: Planner::new(blocks),
+            crc: DerivedCrc::default(),
+            sources: 0,
+        });
+        let runs = file.planner.take_incremental(&header, geometry.block_size);
+        let path = std::mem::take(path);
+        self.role = Role::Blocks(Blocks::start(restore, path, file, runs, geometry.block_size)?);
+        Ok(())
+    }
+
+    /// Compares the whole file with its manifest. Gives the contents if they were to be kept.
+    pub fn end(mut self, restore: &Restore) -> Result<Vec<u8>> {
+        // An empty incremental file has not been looked at yet.
+        self.read_header(restore, &mut &[][..])?;
+        let checked = self.summer.check(self.expected, self.shown.clone());
+        match (checked, self.role) {
+            (Err(error), Role::Unused) => warn_of_unused(restore, &error),
+            (Err(error), _) => return Err(error),
+            (_, Role::Unused) => {}
+            (_, Role::Kept(bytes)) => return Ok(bytes),
+            (_, Role::Header { .. }) => {
+                return Err(CombineError::invalid(self.shown, "it ends inside its header"));
+            }
+            (_, Role::Copied { path, writer, summer }) => {
+                writer.map_or(Ok(()), Writer::close)?;
+                let checksum = summer.map_or(Ok(self.expected), Summer::finish)?;
+                restore.finish_file(&path, self.size, Some(checksum), 1);
+            }
+            (_, Role::Blocks(blocks)) => blocks.end(restore, self.shown)?,
+        }
+        Ok(Vec::new())
+    }
+}
+
+impl Blocks {
+    fn start(
+        restore: &Restore,
+        path: Vec<u8>,
+        mut file: Unsettled,
+        mut runs: Vec<Run>,
+        block_size: u32,
+    ) -> Result<Self> {
+        let size = u64::from(file.blocks) * u64::from(block_size);
+        // A file that its newest version settles ends with a block of that, or is empty.
+        let reserved = (restore.geometry.get().is_some() || size <= USUAL_SEGMENT).then_some(size);
+        let scatter = match runs.is_empty() && !file.planner.is_settled() {
+            true => None,
+            false => restore.output.scatter(&path, file.sources > 0, reserved)?,
+        };
+        file.sources += usize::from(!runs.is_empty());
+        runs.reverse();
+        let algorithm = restore.listing.algorithm_for(&path);
+        Ok(Self { path, file, size, runs, scatter, algorithm })
+    }
+
+    /// Writes what is needed of the `bytes` at `offset` of the input, and says how much that is.
+    fn take(&mut self, offset: u64, bytes: &[u8]) -> Result<u64> {
+        let (passing, mut taken) = (offset..offset + bytes.len() as u64, 0);
+        while let Some(run) = self.runs.last()
+            && let Some(part) = run.within(passing.clone())
+        {
+            let piece = &bytes[(part.from - offset) as usize..][..part.len as usize];
+            let ends_run = part.end() == run.end();
+            if self.algorithm == ChecksumAlgorithm::Crc32c {
+                self.file.crc.toggle(part.to, piece);
+            }
+            self.scatter.iter_mut().try_for_each(|it| it.write(part.to, piece, ends_run))?;
+            taken += part.len;
+            if !ends_run {
+                break;
+            }
+            self.runs.pop();
+        }
+        Ok(taken)
+    }
+
+    fn end(mut self, restore: &Restore, shown: PathBuf) -> Result<()> {
+        self.scatter.map_or(Ok(()), Scatter::close)?;
+        if !self.file.planner.is_settled() {
+            return match lock(&restore.wanted_next).insert(self.path, self.file) {
+                Some(_) => Err(CombineError::invalid(shown, "it occurs twice in its backup")),
+                None => Ok(()),
+            };
+        }
+        self.file.crc.resize(self.size);
+        let checksum = match self.algorithm {
+            ChecksumAlgorithm::None => Some(Checksum::NONE),
+            ChecksumAlgorithm::Crc32c => Some(Checksum::from_crc32c(self.file.crc.value())),
+            _ => None,
+        };
+        restore.finish_file(&self.path, self.size, checksum, self.file.sources);
+        Ok(())
+    }
+}
+
+/// Moves bytes from `rest` until `gathered` has `length`, and says whether it has.
+fn gather(gathered: &mut Vec<u8>, length: usize, rest: &mut &[u8]) -> bool {
+    let (front, back) = rest.split_at(length.saturating_sub(gathered.len()).min(rest.len()));
+    gathered.extend_from_slice(front);
+    *rest = back;
+    gathered.len() >= length
+}
+
+/// Such damage must not stand between a user and a restore.
+fn warn_of_unused(restore: &Restore, error: &pgbase_core::Error) {
+    restore.combine.context.warn(format_args!("{error}; the output does not need that file"));
+}
