@@ -29,6 +29,9 @@ pub enum ManifestError {
     /// There is none, and the backup shows signs of a run that did not finish.
     #[error("{backup:?} is an unfinished backup: it has {sign:?} and no manifest")]
     Unfinished { backup: PathBuf, sign: String },
+    /// The backup is being rolled forward in place, or that was interrupted.
+    #[error("{backup:?} is in the middle of a combine in place; run that again to finish it")]
+    RollingForward { backup: PathBuf },
 }
 
 impl From<ManifestError> for Error {

@@ -80,7 +80,7 @@ impl StoredBackup {
             Place::Store(_) => Ok(BackupFormat::Tar),
             Place::Directory(Some(format)) => Ok(format),
             Place::Directory(None) => {
-                let names = self.object_names()?;
+                let names = DirectoryStore::new(&self.name).list(&CancelToken::new())?;
                 let is_tar = !names.iter().any(|name| name == "PG_VERSION")
                     && names.iter().any(|name| Archive::from_file_name(name).is_some());
                 Ok(if is_tar { BackupFormat::Tar } else { BackupFormat::Plain })
@@ -90,26 +90,29 @@ impl StoredBackup {
 
     /// Loads the backup's own manifest.
     pub(crate) fn manifest(&self, cancel: &CancelToken) -> Result<ManifestIndex> {
-        let reader = self.open(names::MANIFEST).map_err(|error| match &error {
+        if self.path().is_some_and(crate::combine::is_under_way) {
+            return Err(ManifestError::RollingForward { backup: self.name.clone() }.into());
+        }
+        let reader = self.open(names::MANIFEST, cancel).map_err(|error| match &error {
             Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => {
-                self.unfinished().map_or(error, Error::from)
+                self.unfinished(cancel).map_or(error, Error::from)
             }
             _ => error,
         })?;
         ManifestIndex::read(reader, &self.name.join(names::MANIFEST), cancel)
     }
 
-    fn unfinished(&self) -> Option<ManifestError> {
+    fn unfinished(&self, cancel: &CancelToken) -> Option<ManifestError> {
         let suffix = names::unfinished("");
         let is_sign = |name: &String| name == names::UNFINISHED_MARKER || name.ends_with(&suffix);
-        let sign = self.object_names().ok()?.into_iter().find(is_sign)?;
+        let sign = self.object_names(cancel).ok()?.into_iter().find(is_sign)?;
         Some(ManifestError::Unfinished { backup: self.name.clone(), sign })
     }
 
     /// Lists a tar backup.
-    pub(crate) fn list(&self) -> Result<Listing> {
+    pub(crate) fn list(&self, cancel: &CancelToken) -> Result<Listing> {
         let mut listing = Listing::default();
-        let mut names = self.object_names()?;
+        let mut names = self.object_names(cancel)?;
         names.sort();
         for name in names {
             match Archive::from_file_name(&name) {
@@ -134,22 +137,22 @@ impl StoredBackup {
             Some((_, Some(codec))) => astreamer::decompress(codec, parser)?,
             _ => parser,
         };
-        astreamer::pump(self.open(name)?, &mut *chain, cancel)?;
+        astreamer::pump(self.open(name, cancel)?, &mut *chain, cancel)?;
         chain.finish()
     }
 
     /// Opens a file at the top of the backup.
-    pub(crate) fn open(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+    pub(crate) fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
         match &self.place {
-            Place::Store(store) => store.open(name),
+            Place::Store(store) => store.open(name, cancel),
             Place::Directory(_) => Ok(Box::new(open_regular(&self.name.join(name))?)),
         }
     }
 
-    fn object_names(&self) -> Result<Vec<String>> {
+    fn object_names(&self, cancel: &CancelToken) -> Result<Vec<String>> {
         match &self.place {
-            Place::Store(store) => store.list(),
-            Place::Directory(_) => DirectoryStore::new(&self.name).list(),
+            Place::Store(store) => store.list(cancel),
+            Place::Directory(_) => DirectoryStore::new(&self.name).list(cancel),
         }
     }
 }

@@ -109,6 +109,21 @@ impl Mount {
         Self { path, scratch }
     }
 
+    /// Stops an XFS as a power cut would, and mounts it again. With `flush_log`, the changes to names
+    /// and sizes reach the disk first, but still no unsynced contents. No file in it may be open.
+    #[track_caller]
+    pub fn cut_power(&self, flush_log: bool) {
+        let xfs_io = find_program("xfs_io").expect("xfs_io comes with mkfs.xfs");
+        let shutdown = if flush_log { "shutdown -f" } else { "shutdown" };
+        Command::new(xfs_io).args(["-x", "-c", shutdown]).arg(&self.path).run();
+        // A child that another thread is starting may hold a descriptor for a moment.
+        crate::wait_until("the unmount", || {
+            Command::new("umount").arg(&self.path).try_run().is_ok()
+        });
+        let image = self.scratch.join("image");
+        Command::new("mount").args(["-o", "loop"]).arg(image).arg(&self.path).run();
+    }
+
     /// The root of the file system.
     pub fn path(&self) -> &Path {
         &self.path

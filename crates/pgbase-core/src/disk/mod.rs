@@ -64,6 +64,11 @@ impl DiskOptions {
         Self { keep_on_failure, ..self }
     }
 
+    /// How the output is made durable, if it is.
+    pub fn synced_by(&self) -> Option<SyncMethod> {
+        self.sync
+    }
+
     fn receipt(&self, ring: &Ring) -> Receipt {
         let receipt = if self.sync.is_some() { Receipt::durable() } else { Receipt::not_durable() };
         receipt.with_engines(ring.choices())

@@ -96,6 +96,30 @@ pub enum CombineError {
     /// Writing the output would change an input.
     #[error("the destination {output:?} is inside the input {input:?}")]
     OutputInsideInput { output: PathBuf, input: PathBuf },
+    /// What was asked for cannot be done in place.
+    #[error("a combine in place cannot {what}")]
+    NotInPlace { what: &'static str },
+    /// A backup of a combine in place has no manifest.
+    #[error("{backup:?} has no manifest, without which it is not safe to combine in place")]
+    Unchecked { backup: PathBuf },
+    /// A server has run in the backup that was to be rolled forward.
+    #[error("a server has run in {backup:?}, so it is no longer a backup: it has {name}")]
+    ServerRan { backup: PathBuf, name: &'static str },
+    /// The backup that was to be rolled forward holds a file that is not part of it.
+    #[error(
+        "{path:?} is not in its backup's manifest, and a combine in place would lose it; move it away"
+    )]
+    Stray { path: PathBuf },
+    /// Another combine in place is changing the directory.
+    #[error("another run is combining in {path:?}")]
+    Busy { path: PathBuf },
+    /// An unfinished combine in place was begun with other backups, which start at `starts`.
+    #[error(
+        "{backup:?} is partly rolled forward by other backups than these; finish that first, with \
+         those that start at {}",
+        starts.iter().map(Lsn::to_string).collect::<Vec<_>>().join(", ")
+    )]
+    OtherChain { backup: PathBuf, starts: Vec<Lsn> },
     /// The method that was forced does not work between an input and the output.
     #[error("could not {action} {from:?} to {to:?}: {cause}")]
     Transfer { action: &'static str, from: PathBuf, to: PathBuf, cause: std::io::Error },

@@ -92,6 +92,20 @@ impl Input {
         })
     }
 
+    /// The same file, to be read from its start.
+    pub fn reopen(&self) -> Result<Self> {
+        Ok(Self {
+            path: self.path.clone(),
+            file: self.file.try_clone().map_err(|cause| Error::file("open", &self.path, cause))?,
+            summer: Summer::new(self.expected.algorithm()),
+            position: 0,
+            ahead: ReadAhead::new(self.size),
+            skipped: Vec::new(),
+            cancel: self.cancel.clone(),
+            ..*self
+        })
+    }
+
     pub fn has_checksum(&self) -> bool {
         self.expected.algorithm() != ChecksumAlgorithm::None
     }

@@ -6,6 +6,7 @@ mod error;
 mod forecast;
 mod geometry;
 mod hints;
+mod in_place;
 mod input;
 mod layout;
 mod listing;
@@ -26,6 +27,7 @@ use pgbase_core::{CancelToken, Context, DiskOptions, Event, Result, TablespaceMa
 use pgbase_format::manifest::ChecksumAlgorithm;
 
 pub use error::CombineError;
+pub(crate) use in_place::is_under_way;
 pub use report::{CombineReport, CombinedBytes, CombinedFile};
 
 use crate::StoredBackup;
@@ -74,6 +76,7 @@ pub struct Combine {
     disk: DiskOptions,
     jobs: Option<NonZeroUsize>,
     dry_run: bool,
+    in_place: bool,
     context: Context,
     on_file: Option<Arc<OnFile>>,
 }
@@ -94,9 +97,26 @@ impl Combine {
             disk: DiskOptions::new(),
             jobs: None,
             dry_run: false,
+            in_place: false,
             context: Context::new(),
             on_file: None,
         }
+    }
+
+    /// Describes a combine that turns the first of the plain `backups`, a full one, into the result,
+    /// writing only what changed. All need manifests. Nothing is opened yet.
+    ///
+    /// The chain and what it takes from the incrementals are checked before the first write. From
+    /// then on the old backup is gone, and the directory neither starts nor verifies until the end.
+    /// After a failure, cancellation, kill or power loss, the same combine finishes the job, with the
+    /// manifest and the tablespace locations that the first attempt chose.
+    ///
+    /// Tablespaces stay where the full backup has them, so only new ones need a mapping. A file
+    /// with other hard links is copied before it is changed. Writes go through the page cache.
+    pub fn in_place(backups: impl IntoIterator<Item = impl Into<StoredBackup>>) -> Self {
+        let combine = Self::new(backups, "");
+        let output = combine.backups.first().map(|full| full.name().into()).unwrap_or_default();
+        Self { output, in_place: true, ..combine }
     }
 
     /// Says where a tablespace goes. The old location is the target of its link in the newest
@@ -167,7 +187,7 @@ impl Combine {
     /// checked before anything is created, except that an archive's label and control file are
     /// checked as they pass.
     pub fn run(self) -> Result<CombineReport> {
-        run::run(self)
+        if self.in_place { in_place::run(&self) } else { run::run(self) }
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
@@ -183,6 +203,7 @@ impl fmt::Debug for Combine {
             .field("output", &self.output)
             .field("method", &self.method)
             .field("manifest", &self.manifest)
+            .field("in_place", &self.in_place)
             .field("dry_run", &self.dry_run)
             .finish_non_exhaustive()
     }

@@ -14,6 +14,11 @@ pub(super) struct Papers {
 }
 
 impl Papers {
+    /// Those of one plain backup.
+    pub fn read(backup: &Files, cancel: &CancelToken) -> Result<Self> {
+        Ok(Dossier(vec![Known::read(backup, cancel)?]).papers(std::slice::from_ref(backup), 0)?)
+    }
+
     /// What a full backup has in their place, which is written from memory, where it was checked.
     pub fn files(&self) -> [(&'static str, Vec<u8>); 2] {
         [
@@ -40,14 +45,8 @@ impl Dossier {
 
     /// Reads the papers of the plain backups, and checks all that they and the manifests tell.
     pub fn open(backups: &[Files], cancel: &CancelToken) -> Result<Self> {
-        let mut dossier = Self(Vec::new());
-        for backup in backups {
-            let mut known = Known::default();
-            for (name, limit) in Self::PAPERS.into_iter().filter(|_| backup.is_plain) {
-                known.learn(backup, name, backup.read(name, limit, cancel)?)?;
-            }
-            dossier.0.push(known);
-        }
+        let known = backups.iter().map(|backup| Known::read(backup, cancel));
+        let dossier = Self(known.collect::<Result<_>>()?);
         dossier.check(backups).map(|()| dossier)
     }
 
@@ -110,6 +109,14 @@ impl Dossier {
 }
 
 impl Known {
+    fn read(backup: &Files, cancel: &CancelToken) -> Result<Self> {
+        let mut known = Self::default();
+        for (name, limit) in Dossier::PAPERS.into_iter().filter(|_| backup.is_plain) {
+            known.learn(backup, name, backup.read(name, limit, cancel)?)?;
+        }
+        Ok(known)
+    }
+
     fn learn(&mut self, backup: &Files, name: &str, bytes: Vec<u8>) -> Result<()> {
         let invalid = |cause| CombineError::invalid(backup.root.join(name), cause);
         if name == names::LABEL {

@@ -20,16 +20,21 @@ pub struct CombinedBytes {
     pub(super) cloned: u64,
     pub(super) linked: u64,
     pub(super) copied: u64,
+    pub(super) kept: u64,
 }
 
 impl CombinedBytes {
     pub(super) fn with_cloned(total: u64, cloned: u64) -> Self {
-        Self { cloned, linked: 0, copied: total - cloned }
+        Self { cloned, copied: total - cloned, ..Self::default() }
     }
 
-    /// The sum of the three kinds.
+    pub(super) fn with_kept(total: u64, kept: u64) -> Self {
+        Self { kept, copied: total - kept, ..Self::default() }
+    }
+
+    /// The sum of the four kinds.
     pub fn total(&self) -> u64 {
-        self.cloned + self.linked + self.copied
+        self.cloned + self.linked + self.kept + self.copied
     }
 
     /// Shared with an input until either one is written to.
@@ -40,6 +45,11 @@ impl CombinedBytes {
     /// In hard links to an input's files.
     pub fn linked(&self) -> u64 {
         self.linked
+    }
+
+    /// Left as they are by a combine in place.
+    pub fn kept(&self) -> u64 {
+        self.kept
     }
 
     /// All the rest: written, left as holes, or given to `copy_file_range`.
@@ -145,6 +155,7 @@ impl Meter {
         report.files += 1;
         report.bytes.cloned += bytes.cloned;
         report.bytes.linked += bytes.linked;
+        report.bytes.kept += bytes.kept;
         report.bytes.copied += bytes.copied;
     }
 
@@ -157,6 +168,11 @@ impl Meter {
                 1,
             );
         }
+        self.report()
+    }
+
+    /// Reports the figures as they stand.
+    pub fn report(&self) -> CombineReport {
         let report = lock(&self.state).report.clone();
         let total = report.bytes.total();
         self.context.emit(Event::Progress(Progress::new(total, Some(total), report.files)));

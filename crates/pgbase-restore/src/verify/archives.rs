@@ -68,7 +68,7 @@ pub(super) fn check(audit: &Arc<Audit>, backup: &StoredBackup) -> Result<()> {
 
 /// The archives to read, each once.
 fn list(audit: &Audit, backup: &StoredBackup) -> Result<Vec<Object>> {
-    let listing = backup.list()?;
+    let listing = backup.list(audit.cancel_token())?;
     for name in listing.others.into_iter().filter(|name| !audit.ignores(name.as_bytes())) {
         audit.report(Problem::NotAnArchive { path: name.into() })?;
     }

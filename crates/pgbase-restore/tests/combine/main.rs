@@ -5,6 +5,8 @@ mod chains;
 mod checksums;
 mod damage;
 mod failures;
+mod in_place;
+mod interruptions;
 mod methods;
 mod model;
 mod packing;

@@ -172,7 +172,7 @@ pub fn sample() -> Vec<Draft> {
     vec![full, second, third]
 }
 
-fn sum(algorithm: ChecksumAlgorithm, bytes: &[u8]) -> Checksum {
+pub fn sum(algorithm: ChecksumAlgorithm, bytes: &[u8]) -> Checksum {
     let Some(algorithm) = digest::algorithm_for(algorithm) else { return Checksum::NONE };
     let mut hasher = Hasher::new(algorithm);
     hasher.update(bytes);

@@ -14,7 +14,7 @@ use crate::support::*;
 const TABLE: &str = "pg_tblspc/7/PG_18/1/10";
 
 /// Moves `name` out of `backup`, leaves a link, and gives the new place.
-fn move_out(backup: &Path, name: &str) -> PathBuf {
+pub fn move_out(backup: &Path, name: &str) -> PathBuf {
     let location = backup.with_extension(name.replace('/', "-"));
     fs::rename(backup.join(name), &location).unwrap();
     symlink(&location, backup.join(name)).unwrap();

@@ -1,0 +1,208 @@
+//! Rolls a plain full backup forward where it stands.
+//!
+//! All is checked and the new manifest is worked out first, while the old blocks are still there.
+//! Then a journal takes the control file's place, and from there on every step can be repeated.
+
+mod journal;
+mod patch;
+mod site;
+mod vet;
+
+use std::fs;
+
+use pgbase_core::{Event, Phase, Receipt, Result, names};
+
+pub(crate) use self::journal::is_under_way;
+use self::journal::{Identity, Journal};
+use self::patch::Patcher;
+use self::site::Site;
+use super::assemble::copier_for;
+use super::chain::{Chain, Files, newest};
+use super::listing::Listing;
+use super::papers::Papers;
+use super::recipe::Recipe;
+use super::report::{CombineReport, CombinedBytes, Meter};
+use super::run::Run;
+use super::tree::Tree;
+use super::{Combine, CombineError, CopyMethod};
+use crate::BackupFormat;
+
+pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
+    let (context, cancel) = (&combine.context, combine.context.cancel_token());
+    check_request(combine)?;
+    let mut site = Site::lock(&combine.output, combine.disk.synced_by())?;
+    vet::check_no_server_ran(&site.root)?;
+    let earlier =
+        is_under_way(&site.root).then(|| Journal::load(&site.root, cancel)).transpose()?;
+
+    let backups = load(combine, earlier.is_some())?;
+    vet::check_separate(&site, &backups)?;
+    site.links()?.iter().try_for_each(|link| site.lock_another(link))?;
+    let incrementals = backups[1..].iter().map(|backup| Identity::of(backup, cancel));
+    let incrementals = incrementals.collect::<Result<Vec<_>>>()?;
+    let papers = Papers::read(newest(&backups), cancel)?;
+    let chain = match &earlier {
+        Some(journal) if journal.incrementals == incrementals => Chain { backups, papers },
+        Some(journal) => {
+            let starts = journal.incrementals.iter().map(|it| it.start).collect();
+            return Err(CombineError::OtherChain { backup: site.root, starts }.into());
+        }
+        None if is_result(&Papers::read(&backups[0], cancel)?, &papers) => {
+            return confirm(combine, &site, &backups[0]);
+        }
+        None => Chain::check(backups, context)?,
+    };
+    let tree = Tree::scan(&chain.backups, context)?;
+    let run = Run::new(combine, chain, tree);
+
+    context.emit(Event::Phase(Phase::Check));
+    let is_first_attempt = earlier.is_none();
+    let journal = match earlier {
+        // A header that was damaged meanwhile could destroy blocks that only the full backup has.
+        Some(journal) => run.for_each_file(|it, _| check(&it, &run, &site)).map(|()| journal)?,
+        None => prepare(&run, &site, incrementals)?,
+    };
+    if combine.dry_run {
+        return Ok(run.meter.close(&run.chain.papers));
+    }
+    let begun = if is_first_attempt { begin(&journal, &site) } else { site.sync_switch() };
+    let outcome = begun.and_then(|()| roll(&run, &journal, &mut site, is_first_attempt));
+    if outcome.is_err() && is_under_way(&site.root) {
+        let root = &site.root;
+        context.warn(format_args!("{root:?} is unusable until the same combine is run again"));
+    }
+    outcome
+}
+
+fn check_request(combine: &Combine) -> Result<()> {
+    let refuse = |what| Err(CombineError::NotInPlace { what }.into());
+    if !matches!(combine.method, CopyMethod::Automatic | CopyMethod::Copy) {
+        return refuse("be made to clone, link or use copy_file_range");
+    } else if combine.backups.len() < 2 {
+        return refuse("do without a full backup and at least one incremental");
+    }
+    for backup in &combine.backups {
+        if backup.format()? != BackupFormat::Plain {
+            let (backup, what) = (backup.name().into(), "combining in place");
+            return Err(CombineError::NotPlain { backup, what }.into());
+        }
+    }
+    Ok(())
+}
+
+/// Once it has been touched, the full backup is just the files that are there.
+fn load(combine: &Combine, is_touched: bool) -> Result<Vec<Files>> {
+    let (touched, whole) = combine.backups.split_at(is_touched.into());
+    let mut backups = Vec::new();
+    for stored in touched.iter().cloned() {
+        backups.push(Files { root: stored.name().into(), stored, is_plain: true, manifest: None });
+    }
+    for stored in whole {
+        backups.push(Files::load(stored, combine.context.cancel_token())?);
+    }
+    backups[1..].iter().try_for_each(require_manifest)?;
+    Ok(backups)
+}
+
+fn require_manifest(backup: &Files) -> Result<(), CombineError> {
+    let lacks = || CombineError::Unchecked { backup: backup.root.clone() };
+    backup.manifest.as_ref().map(drop).ok_or_else(lacks)
+}
+
+fn is_result(full: &Papers, newest: &Papers) -> bool {
+    full.label.incremental_from().is_none()
+        && newest.label.incremental_from().is_some()
+        && full.files() == newest.files()
+}
+
+/// Ends a combine that may have been stopped after its last rename.
+fn confirm(combine: &Combine, site: &Site, full: &Files) -> Result<CombineReport> {
+    combine.context.warn(format_args!("{:?} has been rolled forward already", site.root));
+    let meter = Meter::new(combine, 0);
+    for file in full.manifest.iter().flat_map(|manifest| manifest.files().iter()) {
+        meter.count_file(file.path(), CombinedBytes::with_kept(file.size(), file.size()), 1);
+    }
+    let mut report = meter.report();
+    if !combine.dry_run {
+        site.sync_all(combine.context.cancel_token())?;
+        report.receipt = receipt(combine);
+    }
+    Ok(report)
+}
+
+/// Checks all that the file takes from incremental backups.
+fn check(recipe: &Recipe, run: &Run<'_>, site: &Site) -> Result<()> {
+    patch::incoming(recipe, site).try_for_each(|layer| layer.input.reopen()?.check())?;
+    if run.combine.dry_run {
+        run.meter.count_file(&recipe.path, patch::bytes_of(recipe, site), recipe.layers().count());
+    }
+    Ok(())
+}
+
+/// Does all that needs the full backup as it was. Writes nothing.
+fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Journal> {
+    let Run { combine, chain, .. } = run;
+    require_manifest(&chain.backups[0])?;
+    vet::check_no_strays(site, &chain.backups[0])?;
+    let tablespaces = vet::place_tablespaces(site, run)?;
+    vet::check_wal(chain.newest(), run, combine.context.cancel_token())?;
+
+    let listing = Listing::new(combine.manifest);
+    run.for_each_file(|recipe, buffer| {
+        check(&recipe, run, site)?;
+        let (path, size) = (recipe.path.clone(), recipe.size);
+        let ((), sum) =
+            recipe.checksum_after(listing.algorithm_for(&path), buffer, |_, _| Ok(()))?;
+        listing.add(&path, size, &sum);
+        Ok(())
+    })?;
+    let manifest = match chain.newest().manifest.as_ref().filter(|_| combine.manifest.is_some()) {
+        Some(source) => listing.write(&chain.papers, source, Vec::new())?,
+        None => Vec::new(),
+    };
+    combine.context.cancel_token().check()?;
+    Ok(Journal { incrementals, tablespaces, manifest })
+}
+
+fn begin(journal: &Journal, site: &Site) -> Result<()> {
+    let (next, bytes) = (site.next_control_file(), journal.encode(&site.root)?);
+    // If an earlier attempt's cannot be removed, creating ours fails.
+    let _ = fs::remove_file(&next);
+    let written = site.write_file(&next, &bytes).and_then(|()| site.sync_path(&next));
+    written.and_then(|()| site.switch()).inspect_err(|_| drop(fs::remove_file(&next)))
+}
+
+fn roll(
+    run: &Run<'_>,
+    journal: &Journal,
+    site: &mut Site,
+    is_first_attempt: bool,
+) -> Result<CombineReport> {
+    let Run { combine, chain, tree, meter } = run;
+    combine.context.emit(Event::Phase(Phase::Transfer));
+    site.prune(tree, &combine.context)?;
+    site.create_directories(tree, &journal.tablespaces)?;
+    let copier = copier_for(combine.method);
+    let patcher = Patcher { site, copier, trusts_contents: is_first_attempt };
+    run.for_each_file(|recipe, buffer| {
+        meter.count_file(&recipe.path, patcher.patch(&recipe, buffer)?, recipe.layers().count());
+        meter.advance(recipe.size);
+        Ok(())
+    })?;
+
+    site.write_file(&site.root.join(names::LABEL), &chain.papers.label.without_incremental())?;
+    if !journal.manifest.is_empty() {
+        site.write_file(&site.root.join(names::MANIFEST), &journal.manifest)?;
+    }
+    site.write_file(&site.next_control_file(), &chain.papers.control_bytes)?;
+    let mut report = meter.close(&chain.papers);
+    combine.context.emit(Event::Phase(Phase::Commit));
+    site.sync_all(combine.context.cancel_token())?;
+    site.switch()?;
+    report.receipt = receipt(combine);
+    Ok(report)
+}
+
+fn receipt(combine: &Combine) -> Receipt {
+    combine.disk.synced_by().map_or_else(Receipt::not_durable, |_| Receipt::durable())
+}
