@@ -70,23 +70,29 @@ impl Bench {
         if let Some(cluster) = self.source.get() {
             return Ok(cluster);
         }
-        let data_dir = self.work_dir.join(format!("pgbench-{}-scale-{}", NEWEST, self.scale));
-        let loaded = data_dir.with_extension("loaded");
-        let cluster = if loaded.exists() && data_dir.exists() {
-            self.postgres.try_boot(&data_dir)?
-        } else {
-            disk::remove(&loaded)?;
-            disk::remove(&data_dir)?;
-            let cluster = self.load(&data_dir)?;
-            File::create(loaded)?;
-            cluster
-        };
+        let cluster = self.loaded(&self.postgres)?;
         Ok(self.source.get_or_init(|| cluster))
     }
 
-    fn load(&self, data_dir: &Path) -> Result<Cluster> {
+    /// Starts such a cluster of any version.
+    pub fn loaded(&self, postgres: &Postgres) -> Result<Cluster> {
+        let name = format!("pgbench-{}-scale-{}", postgres.major(), self.scale);
+        let data_dir = self.work_dir.join(name);
+        let loaded = data_dir.with_extension("loaded");
+        Ok(if loaded.exists() && data_dir.exists() {
+            postgres.try_boot(&data_dir)?
+        } else {
+            disk::remove(&loaded)?;
+            disk::remove(&data_dir)?;
+            let cluster = self.load(postgres, &data_dir)?;
+            File::create(loaded)?;
+            cluster
+        })
+    }
+
+    fn load(&self, postgres: &Postgres, data_dir: &Path) -> Result<Cluster> {
         eprintln!("loading pgbench's tables at scale {}", self.scale);
-        let builder = self.postgres.cluster().data_dir(data_dir);
+        let builder = postgres.cluster().data_dir(data_dir);
         let mut cluster = builder.setting("shared_buffers", "128MB").start();
         cluster.command("pgbench").args(["-iq", "-s", &self.scale.to_string()]).try_run()?;
         // From here on it behaves as a real server does.

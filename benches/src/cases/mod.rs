@@ -3,6 +3,7 @@
 mod backup;
 mod blackhole;
 mod combine;
+mod local;
 mod plain;
 mod receivewal;
 mod tar;
@@ -20,7 +21,16 @@ pub const ALL: &[Case] = &[
     combine::XFS,
     combine::EXT4,
     combine::XFS_TENFOLD,
+    combine::restore::CASE,
+    combine::in_place::CASE,
     verify::PLAIN,
     verify::TAR,
     receivewal::CASE,
+    local::HOT,
+    local::COLD,
+    local::SWEEP,
+    local::INCREMENTAL,
+    local::PGBACKREST,
+    local::CLONE,
+    local::CLONE_UNCHECKED,
 ];

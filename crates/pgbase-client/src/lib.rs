@@ -5,11 +5,12 @@ mod config;
 mod connection;
 mod error;
 mod replication;
+mod summaries;
 #[cfg(feature = "tls")]
 mod tls;
 mod wal;
 
-pub use backup::{Checkpoint, ServerSource, ServerTarget, WalMethod};
+pub use backup::{Checkpoint, PriorManifest, ServerSource, ServerTarget, WalMethod};
 pub use config::{Config, Endpoint, Prompt};
 pub use connection::{Connection, Mode, Row, Stream};
 pub use error::{ClientError, ServerError};

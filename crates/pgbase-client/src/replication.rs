@@ -12,7 +12,8 @@ const SUPPORTED_VERSIONS: RangeInclusive<u32> = 13..=18;
 const SLOT_NAME_LIMIT: usize = 63;
 
 impl Connection {
-    pub(crate) fn require_supported_version(&self) -> Result<()> {
+    /// Fails with [`ClientError::Refused`] unless the server is PostgreSQL 13 to 18.
+    pub fn require_supported_version(&self) -> Result<()> {
         let (major, (oldest, newest)) = (self.major_version(), SUPPORTED_VERSIONS.into_inner());
         if SUPPORTED_VERSIONS.contains(&major) {
             return Ok(());
@@ -20,6 +21,15 @@ impl Connection {
         Err(ClientError::refused(format_args!(
             "the server is PostgreSQL {major}; only versions {oldest} to {newest} are supported"
         )))
+    }
+
+    /// Keeps the server from ending a long statement or an idle session, whatever the role's
+    /// settings say. Needs [`Mode::Sql`](crate::Mode::Sql), and blocks.
+    pub fn lift_timeouts(&mut self) -> Result<()> {
+        let since = [(13, "statement"), (13, "lock"), (14, "idle_session"), (17, "transaction")];
+        let known = since.iter().filter(|(major, _)| self.major_version() >= *major);
+        let commands: String = known.map(|(_, name)| format!("SET {name}_timeout = 0;")).collect();
+        self.query(commands).map(drop)
     }
 
     pub(crate) fn require_version(&self, major: u32, feature: &str, instead: &str) -> Result<()> {

@@ -80,6 +80,9 @@ pub enum TargetError {
         "a single stream can hold only the data directory, but the cluster has {count} other tablespace(s)"
     )]
     TablespacesInStream { count: usize },
+    /// A destination lies in the directories that are being backed up.
+    #[error("directory {path:?} is inside {inside:?}, which is being backed up")]
+    InsideSource { path: PathBuf, inside: PathBuf },
     /// A method was called before the one that must precede it.
     #[error("the target was used before it was prepared and begun")]
     NotBegun,

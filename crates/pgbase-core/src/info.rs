@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use astreamer::{Codec, Compression};
 use pgbase_format::manifest::ChecksumAlgorithm;
@@ -130,10 +131,12 @@ pub struct BackupInfo {
     wal: WalDelivery,
     tablespaces: Vec<Tablespace>,
     base_estimate: Option<u64>,
+    incremental: bool,
     group_access: bool,
     compression: Option<Compression>,
     manifest: Option<ChecksumAlgorithm>,
     upstream: Option<Upstream>,
+    clones: bool,
 }
 
 impl BackupInfo {
@@ -149,10 +152,12 @@ impl BackupInfo {
             wal: WalDelivery::None,
             tablespaces: Vec::new(),
             base_estimate: None,
+            incremental: false,
             group_access: false,
             compression: None,
             manifest: None,
             upstream: None,
+            clones: false,
         }
     }
 
@@ -181,6 +186,11 @@ impl BackupInfo {
         Self { base_estimate, ..self }
     }
 
+    /// Says whether only changes are sent, so that archives may be far smaller than their estimates.
+    pub fn with_incremental(self, incremental: bool) -> Self {
+        Self { incremental, ..self }
+    }
+
     /// Says whether the owner's group may read the cluster, and so its backup.
     pub fn with_group_access(self, group_access: bool) -> Self {
         Self { group_access, ..self }
@@ -200,6 +210,16 @@ impl BackupInfo {
     /// Says how a standby reaches the server that is backed up.
     pub fn with_upstream(self, upstream: Option<Upstream>) -> Self {
         Self { upstream, ..self }
+    }
+
+    /// Says that whole files will come by `data_from`, through [`Intake::more_members`], to be cloned
+    /// unread. Their checksums are taken later: see [`Intake::next_clone`]. Only for a source that
+    /// sends no manifest, and only if [`Request::can_clone`](crate::Request::can_clone).
+    ///
+    /// [`Intake::more_members`]: crate::Intake::more_members
+    /// [`Intake::next_clone`]: crate::Intake::next_clone
+    pub fn with_clones(self, clones: bool) -> Self {
+        Self { clones, ..self }
     }
 
     /// Promises a manifest whose checksums use `algorithm`.
@@ -266,6 +286,11 @@ impl BackupInfo {
         Some(tablespaces.fold(self.base_estimate?, u64::saturating_add))
     }
 
+    /// Whether only the changes since an earlier backup are sent.
+    pub fn is_incremental(&self) -> bool {
+        self.incremental
+    }
+
     /// The mode for files that the backup adds: 0600, or 0640 with group access.
     pub fn file_mode(&self) -> u32 {
         if self.group_access { 0o640 } else { 0o600 }
@@ -292,6 +317,11 @@ impl BackupInfo {
         self.upstream.as_ref()
     }
 
+    /// Whether files come to be cloned.
+    pub fn clones(&self) -> bool {
+        self.clones
+    }
+
     /// The checksum algorithm of the source's manifest, if it sends one.
     pub fn manifest(&self) -> Option<ChecksumAlgorithm> {
         self.manifest
@@ -304,18 +334,24 @@ pub struct BackupEnd {
     end: Lsn,
     timeline: u32,
     wal_ranges: Option<Vec<WalRange>>,
+    pub(crate) backup_mode_time: Option<Duration>,
 }
 
 impl BackupEnd {
     /// A backup that is consistent once recovery reaches `end` on `timeline`.
     pub fn new(end: Lsn, timeline: u32) -> Self {
-        Self { end, timeline, wal_ranges: None }
+        Self { end, timeline, wal_ranges: None, backup_mode_time: None }
     }
 
     /// Sets the WAL that recovery needs, newest timeline first. Only a source that sends no
     /// manifest, and whose backup spans timelines, needs this.
     pub fn with_wal_ranges(self, wal_ranges: Vec<WalRange>) -> Self {
         Self { wal_ranges: Some(wal_ranges), ..self }
+    }
+
+    /// Records how long the server was in backup mode.
+    pub fn with_backup_mode_time(self, time: Duration) -> Self {
+        Self { backup_mode_time: Some(time), ..self }
     }
 
     /// Where the backup becomes consistent.

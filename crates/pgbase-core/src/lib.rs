@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod cipher;
 mod context;
 pub mod digest;
 pub mod disk;
@@ -16,9 +17,10 @@ mod target;
 mod task;
 
 pub use astreamer::{CancelToken, Error, Result};
+pub use cipher::Cipher;
 pub use context::{Context, Event, Phase, Progress};
 pub use disk::{DiskOptions, extract};
-pub use driver::{Backup, Intake, StageContext};
+pub use driver::{Backup, ClonedFile, Intake, StageContext, StageFactory};
 pub use error::{CheckError, StageError, TargetError};
 pub use info::{Archive, BackupEnd, BackupInfo, Tablespace, WalDelivery};
 pub use report::{Checked, Receipt, Report};

@@ -146,6 +146,12 @@ impl Report {
         self.transfer_time
     }
 
+    /// The time from the end of the checkpoint until the server was told to stop the backup, if the
+    /// source told it.
+    pub fn backup_mode_time(&self) -> Option<Duration> {
+        self.end.backup_mode_time
+    }
+
     /// The time spent afterwards, making it durable.
     pub fn sync_time(&self) -> Duration {
         self.sync_time

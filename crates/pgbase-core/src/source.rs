@@ -1,9 +1,11 @@
 //! The seam where backups come from.
 
+use std::path::PathBuf;
+
 use astreamer::Result;
 use pgbase_format::manifest::ChecksumAlgorithm;
 
-use crate::{BackupEnd, BackupInfo, Context, Intake, Layout};
+use crate::{BackupEnd, BackupInfo, Context, Intake, Layout, StageFactory};
 
 /// Yields the archives, WAL and manifest of one backup.
 ///
@@ -18,6 +20,18 @@ pub trait Source: Send {
     ///
     /// Each sink must be finished, and every thread that uses `intake` joined, before this returns.
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd>;
+
+    /// The local directories that it reads. Asked first of all, so that a target inside one of them
+    /// is refused before anything is created.
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
+    /// A stage of the source's own, asked for once after `start`. It runs ahead of the user's, on
+    /// files that the source's manifest still describes.
+    fn stage(&mut self) -> Option<Box<StageFactory>> {
+        None
+    }
 }
 
 /// What the driver would like from a [`Source`]. It copes with a source that does otherwise.
@@ -27,6 +41,7 @@ pub struct Request {
     pub(crate) manifest: Option<ManifestOptions>,
     pub(crate) has_stages: bool,
     pub(crate) wants_upstream: bool,
+    pub(crate) can_clone: bool,
 }
 
 impl Request {
@@ -43,6 +58,12 @@ impl Request {
     /// Whether stages are to see the files. A source that sends them elsewhere should then refuse.
     pub fn has_stages(&self) -> bool {
         self.has_stages
+    }
+
+    /// Whether [`BackupInfo::with_clones`] may be used: the target can keep clones, and no stage of
+    /// the user's might read a file in place of passing it on.
+    pub fn can_clone(&self) -> bool {
+        self.can_clone
     }
 
     /// Whether the backup is to become a standby of the source, which needs

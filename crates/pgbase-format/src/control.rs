@@ -54,6 +54,7 @@ pub struct ControlFile {
     checkpoint: Lsn,
     redo: Lsn,
     timeline: u32,
+    recovery_timeline: u32,
     block_size: u32,
     blocks_per_segment: u32,
     wal_page_size: u32,
@@ -99,6 +100,7 @@ impl ControlFile {
             checkpoint: Lsn(u64_at(bytes, 32)),
             redo: Lsn(u64_at(bytes, 40)),
             timeline: u32_at(bytes, 48),
+            recovery_timeline: u32_at(bytes, 144),
             block_size: field("block size", 216, is_page_size)?,
             blocks_per_segment: field("number of blocks per segment", 220, |blocks| blocks > 0)?,
             wal_page_size: field("WAL page size", 224, is_page_size)?,
@@ -140,6 +142,11 @@ impl ControlFile {
     /// That checkpoint's timeline.
     pub fn timeline(&self) -> u32 {
         self.timeline
+    }
+
+    /// The timeline of the point that a standby must replay to before it is consistent; 0 on a primary.
+    pub fn recovery_timeline(&self) -> u32 {
+        self.recovery_timeline
     }
 
     /// The size of a data page, in bytes.

@@ -58,6 +58,12 @@ impl TimelineHistory {
         &self.ancestors
     }
 
+    /// The timeline that holds the byte at `lsn`.
+    pub fn timeline_at(&self, lsn: Lsn) -> u32 {
+        let ancestor = self.ancestors.iter().find(|ancestor| lsn < ancestor.end);
+        ancestor.map_or(self.timeline, |ancestor| ancestor.timeline)
+    }
+
     /// Splits the WAL from `start` on `start_timeline` to `end` on this timeline at the switch points, newest first,
     /// as a manifest lists it.
     ///

@@ -1,6 +1,6 @@
 #![doc = include_str!("../README.md")]
-#![forbid(unsafe_code)]
 
+mod changes;
 mod control;
 mod derived_crc;
 mod error;
@@ -10,10 +10,13 @@ mod label;
 mod lsn;
 pub mod manifest;
 mod native;
+mod page_checksum;
+mod relation;
 mod segment;
 pub mod tablespace_map;
 mod wal_check;
 
+pub use changes::{ChangedBlocks, ForkChanges, summaries_covering};
 pub use control::{ClusterState, ControlFile};
 pub use derived_crc::DerivedCrc;
 pub use error::{Error, Result};
@@ -21,5 +24,7 @@ pub use history::{TimelineEnd, TimelineHistory};
 pub use incremental::IncrementalHeader;
 pub use label::BackupLabel;
 pub use lsn::{Lsn, WalRange};
+pub use page_checksum::Page;
+pub use relation::{Fork, Relation, RelationFile};
 pub use segment::{WalSegment, WalSegmentSize};
 pub use wal_check::{WalCheck, WalFault, WalFaultKind};

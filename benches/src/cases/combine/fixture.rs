@@ -12,8 +12,8 @@ use super::volume::Volume;
 use crate::bench::Bench;
 use crate::{Result, disk};
 
-const BLOCK: u64 = 8192;
-const SEGMENT: u32 = 131_072;
+pub const BLOCK: u64 = 8192;
+pub const SEGMENT: u32 = 131_072;
 /// Larger than any catalog, so that the number of small files stays as it is at any real scale.
 const LARGE_RELATION: u64 = 2 << 20;
 
@@ -43,30 +43,50 @@ impl Fixture {
         Ok(Self(path))
     }
 
+    /// The chain in the work directory itself.
+    pub fn original(bench: &Bench) -> Result<Self> {
+        let path = bench.work_dir().join(format!("chain-scale-{}", bench.scale()));
+        Self::kept(path, |new| new.take(bench))
+    }
+
     pub fn on(bench: &Bench, volume: &Volume) -> Result<Self> {
-        let name = format!("chain-scale-{}", bench.scale());
-        let original = Self::kept(bench.work_dir().join(&name), |new| new.take(bench))?;
+        let (name, original) = (format!("chain-scale-{}", bench.scale()), Self::original(bench)?);
         Self::kept(volume.path().join(name), |new| copy(&original.0.join("."), &new.0, "never"))
     }
 
-    /// Backs up a copy of the source, since the source must stay as it is for the other cases.
     fn take(&self, bench: &Bench) -> Result<()> {
+        self.take_chain(bench, &[self.full(), self.incremental()], &[])
+    }
+
+    /// Three tar backups under zstd, oldest first, kept in the work directory.
+    pub fn archives(bench: &Bench) -> Result<[PathBuf; 3]> {
+        let backups = |fixture: &Self| ["full", "second", "third"].map(|name| fixture.0.join(name));
+        let path = bench.work_dir().join(format!("zstd-chain-scale-{}", bench.scale()));
+        let take = |new: &Self| new.take_chain(bench, &backups(new), &["-Ft", "-Z", "zstd"]);
+        Ok(backups(&Self::kept(path, take)?))
+    }
+
+    /// Backs up a copy of the source, since the source must stay as it is for the other cases.
+    fn take_chain(&self, bench: &Bench, backups: &[PathBuf], format: &[&str]) -> Result<()> {
         let data_dir = self.0.join("cluster");
         let flags = ["-c", "fast", "--no-sync", "-D"];
         bench.source()?.command("pg_basebackup").args(flags).arg(&data_dir).try_run()?;
         let mut cluster = bench.postgres.try_boot(&data_dir)?;
         cluster.configure("summarize_wal", "on");
         cluster.restart();
-        cluster.command("pg_basebackup").args(flags).arg(self.full()).try_run()?;
-        // Each row changes a block of the table and one of its index: 3,000 at scale 200.
-        cluster.try_sql(&format!(
-            "UPDATE pgbench_accounts SET abalance = abalance + 1
-             WHERE aid = ANY (ARRAY(SELECT generate_series(1, {}, 13333)))",
-            u64::from(bench.scale()) * 100_000
-        ))?;
-        let mut incremental = cluster.command("pg_basebackup");
-        incremental.args(flags).arg(self.incremental());
-        incremental.arg("-i").arg(self.full().join("backup_manifest")).try_run()?;
+        cluster.command("pg_basebackup").args(format).args(flags).arg(&backups[0]).try_run()?;
+        for (round, pair) in backups.windows(2).enumerate() {
+            // Each row changes a block of the table and one of its index: 3,000 at scale 200.
+            cluster.try_sql(&format!(
+                "UPDATE pgbench_accounts SET abalance = abalance + 1
+                 WHERE aid = ANY (ARRAY(SELECT generate_series({}, {}, 13333)))",
+                1 + round * 5000,
+                u64::from(bench.scale()) * 100_000
+            ))?;
+            let mut incremental = cluster.command("pg_basebackup");
+            incremental.args(format).args(flags).arg(&pair[1]);
+            incremental.arg("-i").arg(pair[0].join("backup_manifest")).try_run()?;
+        }
         drop(cluster);
         disk::remove(&data_dir)
     }

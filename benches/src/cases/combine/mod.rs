@@ -1,6 +1,8 @@
 //! Combining a full backup with an incremental one, from a cold cache, synced.
 
 mod fixture;
+pub mod in_place;
+pub mod restore;
 mod volume;
 
 use std::process::Command;
@@ -9,8 +11,8 @@ use std::rc::Rc;
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan};
 use crate::{Result, disk};
-use fixture::Fixture;
-use volume::Volume;
+pub(super) use fixture::Fixture;
+pub(super) use volume::Volume;
 
 pub const XFS: Case = Case {
     name: "combine-xfs",

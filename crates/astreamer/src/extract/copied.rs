@@ -13,6 +13,7 @@ use crate::{ByteSink, Error, OpenWriter, Result};
 pub(super) struct Copying {
     pub copier: Copier,
     pub report: Box<dyn FnMut(Tally) + Send>,
+    pub live_sources: bool,
 }
 
 /// A writer takes only an empty file, and owns it until it is drained. So it gets the file when
@@ -60,7 +61,15 @@ impl CopiedFile {
             sink.finish()?;
             writer.drain()?;
         }
-        let copied = copying.copier.copy_range(source, range.clone(), &self.file, self.length);
+        let copied = if copying.live_sources && self.length == 0 && range == (0..self.size) {
+            let copied = self.snapshot(source, &copying.copier);
+            if copied.is_ok() {
+                self.fit()?;
+            }
+            copied
+        } else {
+            copying.copier.copy_range(source, range.clone(), &self.file, self.length)
+        };
         let tally = copied.map_err(|error| match *error.kind() {
             ErrorKind::ShortSource { length, .. } => {
                 Error::ShortSource { end: length, expected: range.end }
@@ -70,6 +79,24 @@ impl CopiedFile {
         self.length += range.end - range.start;
         (copying.report)(tally);
         Ok(())
+    }
+
+    /// Copies all that `source` holds, and starts again if that shrinks meanwhile.
+    fn snapshot(&self, source: &File, copier: &Copier) -> fileclone::Result<Tally> {
+        const ATTEMPTS: usize = 16;
+        let shrank =
+            |error: &fileclone::Error| matches!(error.kind(), ErrorKind::ShortSource { .. });
+        let mut attempts = (1..ATTEMPTS).map(|_| copier.copy_file(source, &self.file));
+        let settled = attempts.find(|outcome| !outcome.as_ref().is_err_and(shrank));
+        settled.unwrap_or_else(|| copier.copy_file(source, &self.file))
+    }
+
+    /// Cuts or pads the file to its member's size.
+    fn fit(&self) -> Result<()> {
+        let fitted = self.file.metadata().and_then(|status| {
+            if status.len() == self.size { Ok(()) } else { self.file.set_len(self.size) }
+        });
+        fitted.map_err(|cause| Error::file("set the length of", &self.name, cause))
     }
 
     pub fn finish(self, writer: &dyn OpenWriter) -> Result<()> {

@@ -126,7 +126,19 @@ impl Extractor {
         copier: fileclone::Copier,
         report: impl FnMut(fileclone::Tally) + Send + 'static,
     ) -> Self {
-        Self { copying: Some(Copying { copier, report: Box::new(report) }), ..self }
+        let copying = Copying { copier, report: Box::new(report), live_sources: false };
+        Self { copying: Some(copying), ..self }
+    }
+
+    /// After [`copy_with`](Self::copy_with), allows for files that change while they are copied: a
+    /// member that comes as one range from the start of a file gets all that the file then holds,
+    /// cut or padded with zeros to the member's size.
+    #[cfg(feature = "fileclone")]
+    pub fn live_sources(mut self) -> Self {
+        if let Some(copying) = &mut self.copying {
+            copying.live_sources = true;
+        }
+        self
     }
 
     /// Runs `make`, which must fail if `path` exists, in the directory that holds `path`.

@@ -1,13 +1,14 @@
 //! The flags of `pgbase backup`, spelled as `pg_basebackup` spells them.
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{ArgAction, ValueEnum, ValueHint, value_parser};
 use pgbase::{ChecksumAlgorithm, Exclusion};
 
 use super::values::{CompressionFlag, parse_algorithm, parse_compression, parse_rate};
-use crate::{connection, disk};
+use crate::{connection, disk, storage};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -36,18 +37,22 @@ pub enum Checkpoint {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct Args {
-    /// Write the backup to this directory; with -Ft, - is standard output
+    /// Write the backup to this directory, or s3://, gs:// or az:// URL; with -Ft, - is standard output
     #[arg(short = 'D', long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]
     pub pgdata: Option<PathBuf>,
 
-    /// Output format [default: plain]
+    /// Output format [default: plain; tar with a URL or encryption]
     #[arg(short = 'F', long)]
     pub format: Option<Format>,
 
-    /// Take an incremental backup on top of the backup with this manifest
+    /// Take an incremental backup on top of the backup with this manifest, directory or URL
     // The aliases here and below are short forms that our own flags would make ambiguous.
     #[arg(short, long, alias = "i", value_name = "OLDMANIFEST")]
     pub incremental: Option<PathBuf>,
+
+    /// With -i: add the empty pages that the server omits, so that no deleted row returns
+    #[arg(long)]
+    pub mend_incremental: bool,
 
     /// Limit the transfer of the data directory, in kB/s or with the suffix k or M
     #[arg(short = 'r', long, value_name = "RATE", value_parser = parse_rate)]
@@ -88,6 +93,23 @@ pub struct Args {
     /// Compress with gzip, lz4, zstd or none; DETAIL is a level, or level=N,workers=N,long
     #[arg(short = 'Z', long, value_name = "[client-|server-]METHOD[:DETAIL]", value_parser = parse_compression, allow_negative_numbers = true)]
     pub compress: Option<CompressionFlag>,
+
+    /// Read the server's data directory on this host, in place of having the server send it
+    #[arg(long, value_name = "PGDATA", value_hint = ValueHint::DirPath, help_heading = "Local source")]
+    pub source_dir: Option<PathBuf>,
+
+    /// Read this many files at once [default: one for each core, up to 8]
+    #[arg(short, long, value_name = "N", help_heading = "Local source")]
+    pub jobs: Option<NonZeroUsize>,
+
+    /// Clone files by reflink; the backup then shares its blocks with the database
+    #[arg(long, help_heading = "Local source")]
+    pub clone: bool,
+
+    /// The size of each read, in KiB [default: 256]
+    #[arg(long, value_name = "KIB", help_heading = "Local source")]
+    #[arg(value_parser = value_parser!(u16).range(8..=16384))]
+    pub read_size: Option<u16>,
 
     /// Stream WAL under this replication slot, in place of a temporary one
     #[arg(short = 'S', long, value_name = "SLOTNAME", help_heading = "Replication")]
@@ -140,7 +162,7 @@ pub struct Args {
     #[arg(long, help_heading = "General")]
     pub no_check: bool,
 
-    /// Do not have the server verify page checksums
+    /// Do not verify page checksums
     #[arg(long, help_heading = "General")]
     pub no_verify_checksums: bool,
 
@@ -161,6 +183,9 @@ pub struct Args {
     pub verbose: u8,
 
     #[command(flatten)]
+    pub storage: storage::WriteArgs,
+
+    #[command(flatten)]
     pub disk: disk::Args,
 
     #[command(flatten)]
@@ -168,6 +193,15 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn names_url(&self) -> bool {
+        self.pgdata.as_deref().and_then(storage::url).is_some()
+    }
+
+    pub fn format(&self) -> Format {
+        let needs_tar = self.names_url() || self.storage.encrypts();
+        self.format.unwrap_or(if needs_tar { Format::Tar } else { Format::Plain })
+    }
+
     pub fn names_stdout(&self) -> bool {
         self.pgdata.as_ref().is_some_and(|path| path.as_os_str() == "-")
     }

@@ -10,6 +10,7 @@ use super::args::{Args, Format, Wal};
 use super::values::Side;
 
 pub enum Destination {
+    /// Or for a tar backup, a URL.
     Directory(PathBuf),
     Stdout,
     ClientBlackhole,
@@ -30,7 +31,7 @@ impl Plan {
         let on_server = matches!(destination, Destination::Server(_));
         let discarded = matches!(destination, Destination::ClientBlackhole);
         let in_directory = matches!(destination, Destination::Directory(_));
-        let format = args.format.unwrap_or(Format::Plain);
+        let format = args.format();
         let wal = args.wal_method.unwrap_or(Wal::Stream);
         let (side, compression) = match &args.compress {
             Some(flag) => (flag.side, flag.compression.clone()),
@@ -39,10 +40,45 @@ impl Plan {
         let (client_compression, server_compression) = match side {
             Some(Side::Server) => (None, compression),
             None if on_server => (None, compression),
+            _ if args.names_url() => (compression.map(leave_room_for_parts), None),
             _ => (compression, None),
         };
 
+        let local = args.source_dir.is_some();
+
         let refusals = [
+            (
+                !local && (args.jobs.is_some() || args.clone || args.read_size.is_some()),
+                "--jobs, --clone and --read-size need --source-dir: a server sends one stream",
+            ),
+            (
+                local && on_server,
+                "with --source-dir the server sends nothing, so it cannot keep or discard the backup; use -D or -t client-blackhole",
+            ),
+            (
+                local && server_compression.is_some(),
+                "with --source-dir the server sends nothing, so it cannot compress; compress on the client",
+            ),
+            (
+                args.clone && !(in_directory && format == Format::Plain),
+                "--clone can only be used for a plain backup in a directory",
+            ),
+            (
+                args.mend_incremental && args.incremental.is_none(),
+                "--mend-incremental needs an incremental backup (-i)",
+            ),
+            (
+                on_server && args.storage.encrypts(),
+                "a backup that the server keeps cannot be encrypted",
+            ),
+            (
+                format == Format::Plain && (args.names_url() || args.storage.encrypts()),
+                "only tar mode backups can be encrypted or kept in object storage",
+            ),
+            (
+                args.storage.upload.are_given() && !args.names_url(),
+                "--bucket-part-size and --bucket-concurrency need a URL after -D",
+            ),
             (on_server && args.format.is_some(), "cannot specify both format and backup target"),
             (
                 on_server && side == Some(Side::Client),
@@ -102,6 +138,18 @@ impl Plan {
     }
 }
 
+/// The eight zstd workers of a large host and an upload's parts would take over 256 MiB together.
+fn leave_room_for_parts(compression: Compression) -> Compression {
+    const WORKERS: u32 = 4;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // The highest levels get no workers by default.
+    let follows_cores = compression.workers().is_none() && compression.level() < Some(20);
+    if compression.codec() == Codec::Zstd && follows_cores && cores > WORKERS as usize {
+        return compression.with_workers(WORKERS);
+    }
+    compression
+}
+
 fn destination(args: &Args) -> Result<Destination> {
     let target = args.target.as_deref().filter(|target| *target != "client");
     Ok(match (&args.pgdata, target) {
@@ -111,7 +159,7 @@ fn destination(args: &Args) -> Result<Destination> {
         (Some(_), Some(_)) => {
             return Err(Error::other("cannot specify both output directory and backup target"));
         }
-        (Some(_), None) if args.names_stdout() && args.format == Some(Format::Tar) => {
+        (Some(_), None) if args.names_stdout() && args.format() == Format::Tar => {
             Destination::Stdout
         }
         (Some(_), None) if args.names_stdout() => {

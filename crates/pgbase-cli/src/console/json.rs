@@ -104,6 +104,7 @@ pub(super) fn report(report: &Report) {
             "durable": report.is_durable(),
             "checkpoint_seconds": report.checkpoint_time().as_secs_f64(),
             "transfer_seconds": report.transfer_time().as_secs_f64(),
+            "backup_mode_seconds": report.backup_mode_time().map(|time| time.as_secs_f64()),
             "sync_seconds": report.sync_time().as_secs_f64(),
             "bytes_per_second": report.bytes_per_second() as u64,
         })

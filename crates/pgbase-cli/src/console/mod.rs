@@ -109,6 +109,9 @@ impl Console {
             report.transfer_time().as_secs_f64(),
             report.sync_time().as_secs_f64(),
         ));
+        if let Some(time) = report.backup_mode_time() {
+            say(format_args!("in backup mode for {:.2} s", time.as_secs_f64()));
+        }
         let files = report.files().map(|files| format!(" in {files} files")).unwrap_or_default();
         say(format_args!(
             "base backup completed: {:.1} MiB{files} and {:.1} MiB of streamed WAL, average rate {:.1} MiB/s",

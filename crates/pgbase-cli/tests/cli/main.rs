@@ -1,19 +1,25 @@
 //! The `pgbase` binary as a user runs it, against real servers, judged by the stock tools.
 
+#[cfg(all(feature = "age", feature = "object-store"))]
+mod bucket;
 mod combine;
 mod connections;
 mod damage;
 mod drop_in;
+#[cfg(feature = "age")]
+mod encryption;
 mod exclude;
 mod extract;
 mod failures;
 mod fixtures;
 mod formats;
 mod histories;
+mod in_place;
 mod incremental;
 mod interruptions;
 mod layouts;
 mod limits;
+mod local;
 mod options;
 mod output;
 mod program;
@@ -21,6 +27,7 @@ mod prompt;
 mod receivewal;
 mod recovery_conf;
 mod reporting;
+mod restore;
 mod standby;
 mod streaming;
 mod targets;

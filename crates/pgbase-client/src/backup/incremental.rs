@@ -1,38 +1,53 @@
 //! Gives the server the manifest of the backup that an incremental one builds on.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
 use pgbase_core::{Error, Result};
-use pgbase_format::manifest;
+use pgbase_format::WalRange;
+use pgbase_format::manifest::{self, FileEntry, Summary};
 use pgwire_copy::encode;
 
 use crate::connection::Reply;
-use crate::{ClientError, Connection};
+use crate::{ClientError, Connection, summaries};
 
-pub(super) enum PriorManifest {
+/// The manifest of the backup that an incremental one builds on.
+pub struct PriorManifest(Origin);
+
+enum Origin {
     File(PathBuf),
     Reader(Box<dyn Read + Send>),
 }
 
 impl PriorManifest {
-    /// The manifest's bytes, and what to call it in messages.
-    fn open(self) -> Result<(Box<dyn Read + Send>, String)> {
-        match self {
-            Self::Reader(reader) => Ok((reader, "the prior manifest".into())),
-            Self::File(path) if path.is_dir() => Err(ClientError::refused(format_args!(
-                "the prior manifest {path:?} is a directory; give the backup_manifest file in it"
-            ))),
-            Self::File(path) => match File::open(&path) {
-                Ok(file) => Ok((Box::new(file), format!("the manifest {path:?}"))),
-                Err(cause) => Err(Error::file("open the prior manifest", path, cause)),
-            },
-        }
+    /// The manifest at `path`. It is not opened yet.
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self(Origin::File(path.into()))
     }
 
-    /// Parses the manifest as it goes up, to explain a misfit better than the server would.
-    pub fn upload(self, connection: &mut Connection, system_identifier: u64) -> Result<()> {
+    /// The manifest that `reader` yields.
+    pub fn from_reader(reader: impl Read + Send + 'static) -> Self {
+        Self(Origin::Reader(Box::new(reader)))
+    }
+
+    /// Shows `on_file` each file, and returns the WAL that the backup needed. Blocks.
+    ///
+    /// Fails with a [`ClientError`] if the manifest is damaged or of another cluster than
+    /// `system_identifier`, or if the server behind `connection` makes no WAL summaries.
+    pub fn read(
+        self,
+        connection: &mut Connection,
+        system_identifier: u64,
+        on_file: impl FnMut(&FileEntry) -> pgbase_format::Result<()>,
+    ) -> Result<Vec<WalRange>> {
+        let (manifest, name) = self.open(connection)?;
+        accept(manifest::read(manifest, on_file), &name, system_identifier)
+    }
+
+    /// The manifest's bytes, and what to call it in messages.
+    fn open(self, connection: &mut Connection) -> Result<(Box<dyn Read + Send>, String)> {
         connection.require_version(17, "an incremental backup", "take a full backup")?;
         if connection.show("summarize_wal")? != "on" {
             return Err(ClientError::refused(
@@ -40,7 +55,25 @@ impl PriorManifest {
                  set summarize_wal = on, reload the server, and take a new full backup",
             ));
         }
-        let (manifest, name) = self.open()?;
+        match self.0 {
+            Origin::Reader(reader) => Ok((reader, "the prior manifest".into())),
+            Origin::File(path) if path.is_dir() => Err(ClientError::refused(format_args!(
+                "the prior manifest {path:?} is a directory; give the backup_manifest file in it"
+            ))),
+            Origin::File(path) => match File::open(&path) {
+                Ok(file) => Ok((Box::new(file), format!("the manifest {path:?}"))),
+                Err(cause) => Err(Error::file("open the prior manifest", path, cause)),
+            },
+        }
+    }
+
+    /// Parses the manifest as it goes up, to explain a misfit better than the server would.
+    pub(super) fn upload(
+        self,
+        connection: &mut Connection,
+        system_identifier: u64,
+    ) -> Result<Vec<WalRange>> {
+        let (manifest, name) = self.open(connection)?;
         connection.send_command(b"UPLOAD_MANIFEST")?;
         match connection.wire.reply()? {
             Reply::CopyIn => {}
@@ -49,23 +82,41 @@ impl PriorManifest {
         let mut uploader = Uploader { manifest, connection, message: Vec::new(), failure: None };
         let summary = manifest::read(&mut uploader, |_| Ok::<(), pgbase_format::Error>(()));
         uploader.failure.map_or(Ok(()), Err)?;
-        let summary = summary.map_err(|cause| {
-            ClientError::refused(format_args!("{name} cannot be used: {cause}"))
-        })?;
-        if summary.system_identifier() != Some(system_identifier) {
-            let origin = summary.system_identifier().map_or_else(
-                || "a server older than PostgreSQL 17".into(),
-                |other| format!("another cluster (system identifier {other}; the server's is {system_identifier})"),
-            );
-            return Err(ClientError::refused(format_args!(
-                "{name} is from {origin}; give the manifest of a backup of this cluster, or take a full backup"
-            )));
-        }
+        let ranges = accept(summary, &name, system_identifier)?;
         let mut done = Vec::new();
         encode::done(&mut done);
         connection.wire.send(&done)?;
-        connection.rows_until(b'Z').map(drop)
+        connection.rows_until(b'Z')?;
+        Ok(ranges)
     }
+}
+
+impl fmt::Debug for PriorManifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Origin::File(path) => f.debug_tuple("PriorManifest").field(path).finish(),
+            Origin::Reader(_) => f.debug_tuple("PriorManifest").finish_non_exhaustive(),
+        }
+    }
+}
+
+fn accept(
+    summary: pgbase_format::Result<Summary>,
+    name: &str,
+    system_identifier: u64,
+) -> Result<Vec<WalRange>> {
+    let summary = summary
+        .map_err(|cause| ClientError::refused(format_args!("{name} cannot be used: {cause}")))?;
+    if summary.system_identifier() != Some(system_identifier) {
+        let origin = summary.system_identifier().map_or_else(
+            || "a server older than PostgreSQL 17".into(),
+            |other| format!("another cluster (system identifier {other}; the server's is {system_identifier})"),
+        );
+        return Err(ClientError::refused(format_args!(
+            "{name} is from {origin}; give the manifest of a backup of this cluster, or take a full backup"
+        )));
+    }
+    Ok(summary.wal_ranges().to_vec())
 }
 
 /// Adds what to do to the server's complaint that it cannot tell what has changed.
@@ -73,9 +124,7 @@ pub(super) fn explain_missing_summaries(error: Error) -> Error {
     match error.downcast_ref() {
         // Its SQLSTATE is shared with unrelated errors.
         Some(ClientError::Server(cause)) if cause.message().starts_with("WAL summaries are") => {
-            let advice = "Take a new full backup. summarize_wal must stay on from one backup to \
-                          the next, and wal_summary_keep_time must cover the time between them.";
-            ClientError::Server(cause.with_advice(advice)).into()
+            ClientError::Server(cause.with_advice(summaries::ADVICE)).into()
         }
         _ => error,
     }

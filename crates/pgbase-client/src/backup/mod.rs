@@ -1,9 +1,9 @@
 //! `BASE_BACKUP` as a [`Source`].
 
 mod incremental;
+mod mend;
 mod options;
 mod receive;
-mod slot;
 
 use std::fmt;
 use std::io::Read;
@@ -12,15 +12,15 @@ use std::path::PathBuf;
 use astreamer::Compression;
 use pgbase_core::{
     Backup, BackupEnd, BackupInfo, BlackholeTarget, Context, Intake, Layout, Request, Result,
-    Source, Upstream, WalDelivery,
+    Source, StageFactory, Upstream, WalDelivery,
 };
 
+pub use incremental::PriorManifest;
 pub use options::{Checkpoint, ServerTarget, WalMethod};
 
 use crate::{BackupWal, ClientError, Config, Connection, Mode};
-use incremental::PriorManifest;
+use mend::Mending;
 use options::Options;
-use slot::NewSlot;
 
 /// A running primary or standby, PostgreSQL 13 to 18, backed up over the replication protocol.
 ///
@@ -36,7 +36,7 @@ pub struct ServerSource {
 struct Running {
     connection: Connection,
     wal: Option<BackupWal>,
-    new_slot: NewSlot,
+    mender: Option<Box<StageFactory>>,
     info: BackupInfo,
 }
 
@@ -91,12 +91,22 @@ impl ServerSource {
     /// Sends only what changed since the backup whose manifest is at `path`. Needs PostgreSQL 17
     /// with `summarize_wal` on.
     pub fn incremental(self, path: impl Into<PathBuf>) -> Self {
-        Self { prior_manifest: Some(PriorManifest::File(path.into())), ..self }
+        Self { prior_manifest: Some(PriorManifest::file(path)), ..self }
     }
 
     /// The same as [`incremental`](Self::incremental), for a manifest that is not a local file.
     pub fn incremental_from_reader(self, manifest: impl Read + Send + 'static) -> Self {
-        Self { prior_manifest: Some(PriorManifest::Reader(Box::new(manifest))), ..self }
+        Self { prior_manifest: Some(PriorManifest::from_reader(manifest)), ..self }
+    }
+
+    /// Adds to an incremental backup the empty pages that the server leaves out after a table was
+    /// truncated and grew again, in whose place deleted rows would return. Recommended.
+    ///
+    /// This reads the WAL summaries on an SQL connection to the same server, which needs no special
+    /// privilege. The backup fails if a file has a fault that empty pages do not mend.
+    pub fn mend_incremental(mut self, mend: bool) -> Self {
+        self.options.mend_incremental = mend;
+        self
     }
 
     /// A backup that the server keeps, which needs PostgreSQL 15 and a WAL method other than
@@ -121,8 +131,12 @@ impl Source for ServerSource {
         }
 
         let incremental = self.prior_manifest.is_some();
+        let mut mending = None;
         if let Some(manifest) = self.prior_manifest.take() {
-            manifest.upload(&mut connection, system_identifier)?;
+            let prior = manifest.upload(&mut connection, system_identifier)?;
+            if options.mend_incremental {
+                mending = Some(Mending::prepare(&connection, prior)?);
+            }
         }
         let (wal, delivery) = match &options.wal {
             // Before the checkpoint, so that there is no moment in which its WAL could be recycled.
@@ -132,9 +146,8 @@ impl Source for ServerSource {
             WalMethod::Fetch => (None, WalDelivery::Fetch),
             WalMethod::None => (None, WalDelivery::None),
         };
-        let new_slot = NewSlot::watch(options.slot(), context);
         let upstream = request.wants_upstream().then(|| {
-            let slot = options.slot().and_then(slot::permanent_name);
+            let slot = wal.as_ref().and_then(BackupWal::permanent_slot);
             Upstream::new(connection.standby_conninfo()).with_slot(slot.map(String::from))
         });
 
@@ -149,25 +162,29 @@ impl Source for ServerSource {
             .with_system_identifier(system_identifier)
             .with_major_version(connection.major_version())
             .with_wal(delivery, segment_size)
+            .with_incremental(incremental)
             .with_group_access(group_access)
             .with_compression(options.compression.clone())
             .with_upstream(upstream)
             .with_manifest(manifest.map(|manifest| manifest.algorithm()));
-        self.running = Some(Running { connection, wal, new_slot, info: info.clone() });
+        let mender = mending.map(|mending| mending.into_stage(&info)).transpose()?;
+        self.running = Some(Running { connection, wal, mender, info: info.clone() });
         Ok(info)
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
-        let Running { mut connection, wal, new_slot, info } =
+        let Running { mut connection, wal, info, .. } =
             self.running.ok_or_else(|| ClientError::refused("the backup was not started"))?;
         let sent_here = self.options.server_target.is_none();
         let mut receive = || receive::read_body(&mut connection, &info, sent_here, intake);
-        let end = match wal {
-            Some(wal) => wal.stream_beside(&info, intake, receive)?,
-            None => receive()?,
-        };
-        new_slot.served_its_purpose();
-        Ok(end)
+        match wal {
+            Some(wal) => wal.stream_beside(&info, intake, receive),
+            None => receive(),
+        }
+    }
+
+    fn stage(&mut self) -> Option<Box<StageFactory>> {
+        self.running.as_mut()?.mender.take()
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use astreamer::Compression;
 use pgbase_core::{Layout, Request, Result};
 
-use crate::{ClientError, Connection, Slot, WalStreaming};
+use crate::{ClientError, Connection, WalStreaming};
 
 const LABEL_LIMIT: usize = 1024;
 const RATES: RangeInclusive<u32> = 32..=1 << 20;
@@ -75,6 +75,7 @@ pub(super) struct Options {
     pub max_rate: Option<u32>,
     pub estimate_size: bool,
     pub verify_page_checksums: bool,
+    pub mend_incremental: bool,
     pub server_target: Option<ServerTarget>,
 }
 
@@ -88,20 +89,13 @@ impl Default for Options {
             max_rate: None,
             estimate_size: true,
             verify_page_checksums: true,
+            mend_incremental: false,
             server_target: None,
         }
     }
 }
 
 impl Options {
-    /// The slot under which WAL is streamed, if it is.
-    pub fn slot(&self) -> Option<&Slot> {
-        match &self.wal {
-            WalMethod::Stream(streaming) => Some(&streaming.slot),
-            WalMethod::Fetch | WalMethod::None => None,
-        }
-    }
-
     /// Refuses what no server could do.
     pub fn validate(&self, request: &Request) -> Result<()> {
         let problem = if self.label.iter().any(|byte| b"\r\n\0".contains(byte)) {
@@ -115,6 +109,8 @@ impl Options {
             "WAL cannot be streamed when the server keeps the backup; fetch it, or take none"
         } else if self.server_target.is_some() && request.has_stages() {
             "a backup that the server keeps cannot pass through stages, lose files or become a standby"
+        } else if self.server_target.is_some() && self.mend_incremental {
+            "a backup that the server keeps cannot be mended"
         } else {
             return Ok(());
         };

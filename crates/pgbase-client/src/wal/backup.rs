@@ -11,6 +11,7 @@ use pgbase_core::{Archive, BackupEnd, BackupInfo, CancelToken, Context, Error, I
 use pgbase_format::Lsn;
 
 use super::follow::{Consumer, Follower, Item, Position};
+use super::new_slot::NewSlot;
 use super::segments::Segments;
 use super::{Slot, WalStreaming};
 use crate::{ClientError, Connection, Mode};
@@ -30,6 +31,7 @@ pub struct BackupWal {
     connection: Connection,
     streaming: WalStreaming,
     slot: Option<String>,
+    new_slot: Option<NewSlot>,
 }
 
 impl BackupWal {
@@ -37,7 +39,7 @@ impl BackupWal {
     /// backup's checkpoint. Blocks, and fails with a [`ClientError`].
     pub fn reserve(peer: &Connection, streaming: &WalStreaming) -> Result<Self> {
         let connection = peer.open_sibling(Mode::Replication)?;
-        let mut wal = Self { connection, streaming: streaming.clone(), slot: None };
+        let mut wal = Self { connection, streaming: streaming.clone(), slot: None, new_slot: None };
         match &streaming.slot {
             Slot::Temporary => wal.create_temporary_slot()?,
             Slot::Existing(name) => wal.slot = Some(name.clone()),
@@ -47,7 +49,13 @@ impl BackupWal {
             }
             Slot::None => {}
         }
+        wal.new_slot = Some(NewSlot::watch(&streaming.slot, peer.wire.context()));
         Ok(wal)
+    }
+
+    /// The slot's name, if it outlasts the backup.
+    pub fn permanent_slot(&self) -> Option<&str> {
+        self.slot.as_deref().filter(|_| self.streaming.slot != Slot::Temporary)
     }
 
     fn create_temporary_slot(&mut self) -> Result<()> {
@@ -63,12 +71,13 @@ impl BackupWal {
     /// A lost connection is opened again. When any of the three fails, the others are cancelled
     /// through `intake`'s token, and that failure is returned.
     pub fn stream_beside(
-        self,
+        mut self,
         info: &BackupInfo,
         intake: &Intake<'_>,
         send_data: impl FnOnce() -> Result<BackupEnd>,
     ) -> Result<BackupEnd> {
         let cancel = intake.context().cancel_token();
+        let new_slot = self.new_slot.take();
         let start = Position::segment_start(info.timeline(), info.start(), info.wal_segment_size());
         let (end, stored) = (OnceLock::new(), AtomicU64::new(start.lsn.0));
         let (sender, receiver) = mpsc::sync_channel(QUEUE_LENGTH);
@@ -98,6 +107,7 @@ impl BackupWal {
                 (sent, _) => sent,
             })
         })
+        .inspect(|_| new_slot.into_iter().for_each(NewSlot::served_its_purpose))
     }
 
     fn receive(

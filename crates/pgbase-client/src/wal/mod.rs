@@ -2,6 +2,7 @@
 
 mod backup;
 mod follow;
+mod new_slot;
 mod receive;
 mod segments;
 mod slot;

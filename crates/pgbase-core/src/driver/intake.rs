@@ -10,6 +10,7 @@ use astreamer::{Blackhole, ByteSink, Filter, Flush, Member, MemberSink, Result, 
 use pgbase_format::manifest::ChecksumAlgorithm;
 
 use super::Settings;
+use super::clones::ClonedFile;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
 use super::wal::WalAudit;
@@ -23,6 +24,7 @@ use crate::{
 #[derive(Debug)]
 pub struct StageContext<'a> {
     archive: Archive,
+    first_sink: bool,
     info: &'a BackupInfo,
     context: &'a Context,
 }
@@ -31,6 +33,13 @@ impl StageContext<'_> {
     /// The archive whose members the stage will see.
     pub fn archive(&self) -> Archive {
         self.archive
+    }
+
+    /// Whether this is the archive's first sink, or its only one. That gets the directories, the
+    /// links, the control file and the files at the top of the data directory, and is finished last.
+    /// A parallel source's further sinks get only other regular files.
+    pub fn is_first_sink(&self) -> bool {
+        self.first_sink
     }
 
     /// What the source said about the backup.
@@ -47,7 +56,8 @@ impl StageContext<'_> {
 #[derive(Clone, Copy, PartialEq)]
 enum ArchiveState {
     Announced,
-    Open,
+    /// With this many sinks, beside the first, that are not finished.
+    Open(usize),
     Finished,
 }
 
@@ -113,21 +123,42 @@ impl<'a> Intake<'a> {
         let untouched = !self.settings.may_change(archive) && self.target.layout() == Layout::Tar;
         let raw = if untouched { self.target.raw(&archive, codec)? } else { None };
         let chain = match raw {
-            None => unpack(self.chain(archive, self.target.members(&archive)?)?)?,
+            None => unpack(self.chain(archive, true, self.target.members(&archive)?)?)?,
             Some(raw) if codec.is_some() && !self.must_see_members() => raw,
             // The stored bytes are the source's; a decoded copy is checked beside them.
             Some(raw) => {
-                Box::new(Tee::new(unpack(self.chain(archive, Box::new(Blackhole))?)?, raw))
+                Box::new(Tee::new(unpack(self.chain(archive, true, Box::new(Blackhole))?)?, raw))
             }
         };
-        Ok(Box::new(self.track(archive, chain)))
+        Ok(Box::new(self.track(archive, true, chain)))
     }
 
     /// Begins `archive` as members. Fails if it was not announced, or if a stage or the target fails.
     pub fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         self.open(archive)?;
-        let chain = self.chain(archive, self.target.members(&archive)?)?;
-        Ok(Box::new(self.track(archive, chain)))
+        let chain = self.chain(archive, true, self.target.members(&archive)?)?;
+        Ok(Box::new(self.track(archive, true, chain)))
+    }
+
+    /// Gives one more sink for an archive that is open as [`members`](Self::members), or `None` if the
+    /// target takes it in one stream. Fails if it is not open, or if a stage or the target fails.
+    ///
+    /// The sink is for regular files below directories that the first sink was given, apart from the
+    /// control file and the files at the top of the data directory. Finish it before the first.
+    pub fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        let Some(last) = self.target.more_members(&archive)? else { return Ok(None) };
+        match lock(&self.archives).get_mut(&archive) {
+            Some(ArchiveState::Open(others)) => *others += 1,
+            _ => return Err(CheckError::UnexpectedArchive(archive).into()),
+        }
+        Ok(Some(Box::new(self.track(archive, false, self.chain(archive, false, last)?))))
+    }
+
+    /// Opens a [clone](BackupInfo::with_clones) whose sink is finished, the largest first, so that the
+    /// source can read it on threads of its own and check it in the same pass. `None` when none is
+    /// left. The driver reads those that the source leaves.
+    pub fn next_clone(&self) -> Result<Option<ClonedFile<'_>>> {
+        self.manifest.clones.as_ref().map_or(Ok(None), |clones| clones.next(self.target))
     }
 
     /// Begins the source's manifest, which may come before, between or after the archives.
@@ -159,20 +190,32 @@ impl<'a> Intake<'a> {
 
     fn open(&self, archive: Archive) -> Result<()> {
         match lock(&self.archives).get_mut(&archive) {
-            Some(state @ ArchiveState::Announced) => *state = ArchiveState::Open,
+            Some(state @ ArchiveState::Announced) => *state = ArchiveState::Open(0),
             _ => return Err(CheckError::UnexpectedArchive(archive).into()),
         }
         self.context().emit(Event::Archive(&archive));
         Ok(())
     }
 
-    fn track<S: ?Sized>(&self, archive: Archive, chain: Box<S>) -> Tracked<S> {
-        Tracked { archive, archives: Arc::clone(&self.archives), chain }
+    fn track<S: ?Sized>(&self, archive: Archive, first_sink: bool, chain: Box<S>) -> Tracked<S> {
+        Tracked { archive, first_sink, archives: Arc::clone(&self.archives), chain }
     }
 
     /// Builds, from its end: meter, WAL check, digests, the stages, digests again, `last`.
-    fn chain(&self, archive: Archive, last: Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> {
-        let mut chain = self.manifest.record_stored(archive, last);
+    fn chain(
+        &self,
+        archive: Archive,
+        first_sink: bool,
+        last: Box<dyn MemberSink>,
+    ) -> Result<Box<dyn MemberSink>> {
+        let mut chain = match self.manifest.clones.as_ref().filter(|_| !first_sink) {
+            Some(clones) => clones.defer(
+                archive,
+                self.manifest.record_stored(archive, Box::new(Blackhole)),
+                last,
+            ),
+            None => self.manifest.record_stored(archive, last),
+        };
         if archive == Archive::Base && self.target.layout() == Layout::Plain {
             // A server rebuilds its links from the map, and so would write into the source's tablespaces.
             let dropped = self.manifest.dropped_map_flag();
@@ -185,10 +228,11 @@ impl<'a> Intake<'a> {
             };
             chain = Box::new(Filter::new(keep, chain));
         }
-        if let (Archive::Base, Some(standby)) = (archive, &self.settings.standby) {
+        if let (Archive::Base, true, Some(standby)) = (archive, first_sink, &self.settings.standby)
+        {
             chain = standby.stage(self.info, self.context(), chain)?;
         }
-        let place = StageContext { archive, info: self.info, context: self.context() };
+        let place = StageContext { archive, first_sink, info: self.info, context: self.context() };
         for factory in self.settings.stages.iter().rev() {
             chain = factory(&place, chain)?;
         }
@@ -215,6 +259,9 @@ impl<'a> Intake<'a> {
 
     /// Checks files and WAL, and only then gives the target its manifest.
     pub(super) fn settle(&self, end: &BackupEnd) -> Result<Verdict> {
+        if let Some(clones) = &self.manifest.clones {
+            clones.digest_the_rest(self.target, self.context().cancel_token())?;
+        }
         let manifest = self.manifest.check(self.info, end)?;
         if let Some(wal) = &self.wal {
             wal.require(manifest.wal_ranges())?;
@@ -240,6 +287,7 @@ impl fmt::Debug for Intake<'_> {
 /// The head of a chain, which notes that the whole chain finished.
 struct Tracked<S: ?Sized> {
     archive: Archive,
+    first_sink: bool,
     archives: ArchiveStates,
     chain: Box<S>,
 }
@@ -247,7 +295,11 @@ struct Tracked<S: ?Sized> {
 impl<S: ?Sized> Tracked<S> {
     fn finish_with(self, finish: impl FnOnce(Box<S>) -> Result<()>) -> Result<()> {
         finish(self.chain)?;
-        lock(&self.archives).insert(self.archive, ArchiveState::Finished);
+        match (lock(&self.archives).get_mut(&self.archive), self.first_sink) {
+            (Some(state @ ArchiveState::Open(0)), true) => *state = ArchiveState::Finished,
+            (Some(ArchiveState::Open(others)), false) => *others -= 1,
+            _ => return Err(CheckError::UnfinishedArchive(self.archive).into()),
+        }
         Ok(())
     }
 }

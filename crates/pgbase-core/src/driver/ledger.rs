@@ -30,7 +30,11 @@ impl Ledger {
         Self { algorithm, files: FileList::new(), in_manifest: Vec::new() }
     }
 
-    fn add(&mut self, prefix: &str, member: &Member, checksum: &Checksum) {
+    pub fn algorithm(&self) -> ChecksumAlgorithm {
+        self.algorithm
+    }
+
+    pub fn add(&mut self, prefix: &str, member: &Member, checksum: &Checksum) {
         let path = match prefix {
             "" => Cow::Borrowed(member.path()),
             _ => Cow::Owned([prefix.as_bytes(), member.path()].concat()),

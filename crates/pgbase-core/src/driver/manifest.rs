@@ -8,6 +8,7 @@ use pgbase_format::manifest::{self, FileEntry};
 use pgbase_format::{WalRange, WalSegmentSize};
 
 use super::Settings;
+use super::clones::Clones;
 use super::ledger::{Ledger, Recorder};
 use super::spool::{self, Spool, SpoolWriter};
 use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
@@ -23,6 +24,7 @@ pub(super) struct ManifestKeeper {
     /// What the target got. Kept when the source's manifest might not describe it.
     stored: Option<SharedLedger>,
     dropped_map: Arc<OnceLock<()>>,
+    pub clones: Option<Arc<Clones>>,
 }
 
 /// A manifest that passed its checks, or the facts to write one from.
@@ -43,12 +45,14 @@ impl ManifestKeeper {
         let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
         let wanted = settings.manifest.map(|options| options.algorithm());
         let may_differ = settings.has_stages() || info.manifest() != wanted;
+        let stored = wanted.filter(|_| may_differ).map(ledger);
         Self {
+            clones: info.clones().then(|| Arc::new(Clones::new(stored.clone()))),
             cancel: settings.context.cancel_token().clone(),
             segment_size: info.wal_segment_size(),
             original: Arc::default(),
             received: info.manifest().filter(|_| settings.check).map(ledger),
-            stored: wanted.filter(|_| may_differ).map(ledger),
+            stored,
             dropped_map: Arc::default(),
         }
     }

@@ -1,9 +1,11 @@
 //! The one driver: it assembles the chains, checks what passed, and commits or aborts.
 
+mod clones;
 mod intake;
 mod ledger;
 mod manifest;
 mod meter;
+mod overlap;
 mod spool;
 mod wal;
 
@@ -13,6 +15,7 @@ use std::time::Instant;
 
 use astreamer::{CancelToken, MemberSink, Result};
 
+pub use clones::ClonedFile;
 pub use intake::{Intake, StageContext};
 
 use crate::{
@@ -20,7 +23,8 @@ use crate::{
     StandbyConfig, Target, Task,
 };
 
-type StageFactory =
+/// Puts a stage ahead of the rest of a chain. See [`Backup::stage`].
+pub type StageFactory =
     dyn Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> + Send + Sync;
 
 /// What the user chose, apart from the two ends.
@@ -79,6 +83,8 @@ impl Backup {
 
     /// Adds a stage after those added before. `factory` is called once for each archive, the WAL's
     /// too, with the rest of the chain; it returns that as it is to stay out of an archive.
+    /// With a parallel source it is called again for each further sink of an archive, so a stage
+    /// that adds members must ask [`StageContext::is_first_sink`].
     ///
     /// If a stage changes, adds or drops files, the stored manifest describes the result.
     pub fn stage(
@@ -143,8 +149,8 @@ impl Backup {
     /// [`CheckError`](crate::CheckError), or with [`Error::Cancelled`](crate::Error::Cancelled).
     /// If one of the parts panics, the target is aborted before the panic goes on.
     pub fn run(self) -> Result<Report> {
-        let Self { source, mut target, settings } = self;
-        let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &settings)));
+        let Self { source, mut target, mut settings } = self;
+        let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &mut settings)));
         if !matches!(outcome, Ok(Ok(_)))
             && let Err(error) = target.abort()
         {
@@ -174,14 +180,15 @@ impl fmt::Debug for Backup {
 fn drive(
     mut source: Box<dyn Source>,
     target: &mut dyn Target,
-    settings: &Settings,
+    settings: &mut Settings,
 ) -> Result<Report> {
-    let context = &settings.context;
+    let context = &settings.context.clone();
     let enter = |phase| {
         context.cancel_token().check()?;
         context.emit(Event::Phase(phase));
         Result::<Instant>::Ok(Instant::now())
     };
+    overlap::refuse(&target.directories(), &source.directories())?;
     // First, so that a bad destination does not cost the server a checkpoint.
     target.prepare(context)?;
 
@@ -193,9 +200,11 @@ fn drive(
         manifest,
         has_stages: settings.has_stages(),
         wants_upstream: standby.is_some_and(StandbyConfig::needs_sources_upstream),
+        can_clone: target.can_clone() && settings.stages.is_empty(),
     };
     let info = source.start(&request, context)?;
     standby.map_or(Ok(()), |standby| standby.validate(&info))?;
+    settings.stages.splice(..0, source.stage());
     context.emit(Event::Started(&info));
     target.begin(&info)?;
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use astreamer::{ByteSink, Error, Result};
+use astreamer::{ByteSink, CancelToken, Error, Result};
 
 use super::{NewObject, Store};
 use crate::disk::Destinations;
@@ -76,7 +76,11 @@ impl Store for DirectoryStore {
         self.destinations.take().map_or(Ok(()), Destinations::abort)
     }
 
-    fn list(&self) -> Result<Vec<String>> {
+    fn directories(&self) -> Vec<PathBuf> {
+        vec![self.path.clone()]
+    }
+
+    fn list(&self, _: &CancelToken) -> Result<Vec<String>> {
         let name =
             |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
         let names: io::Result<Vec<_>> =
@@ -86,7 +90,7 @@ impl Store for DirectoryStore {
         Ok(names)
     }
 
-    fn open(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+    fn open(&self, name: &str, _: &CancelToken) -> Result<Box<dyn Read + Send>> {
         require_plain_name(name)?;
         let path = self.path.join(name);
         Ok(Box::new(File::open(&path).map_err(|cause| Error::file("open", path, cause))?))

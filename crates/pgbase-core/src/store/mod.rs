@@ -4,8 +4,9 @@ mod blackhole;
 mod directory;
 
 use std::io::Read;
+use std::path::PathBuf;
 
-use astreamer::{ByteSink, Result};
+use astreamer::{ByteSink, CancelToken, Result};
 
 pub use blackhole::BlackholeStore;
 pub use directory::DirectoryStore;
@@ -22,7 +23,8 @@ pub trait Store: Send + Sync {
     /// anything will wait.
     fn prepare(&mut self, context: &Context) -> Result<()>;
 
-    /// Learns what is coming, and may still refuse it.
+    /// Learns what is coming, and may still refuse it. [`BackupInfo::codec`] is that of the
+    /// archives as they will be stored.
     fn begin(&mut self, info: &BackupInfo) -> Result<()>;
 
     /// Begins an object. It must not pass for part of a backup before commit. The manifest is
@@ -35,11 +37,53 @@ pub trait Store: Send + Sync {
     /// Removes what this run created and nothing else. All its sinks have been dropped.
     fn abort(&mut self) -> Result<()>;
 
-    /// The names of the committed objects.
-    fn list(&self) -> Result<Vec<String>>;
+    /// The local directories that it writes in. None may lie inside the source's. A store that wraps
+    /// another must forward the call.
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
 
-    /// Reads a committed object.
-    fn open(&self, name: &str) -> Result<Box<dyn Read + Send>>;
+    /// The names of the committed objects.
+    fn list(&self, cancel: &CancelToken) -> Result<Vec<String>>;
+
+    /// Reads a committed object. One that is absent gives an [`Error::Io`](crate::Error::Io) of the
+    /// kind `NotFound`. A reader that waits must watch `cancel` too.
+    fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>>;
+}
+
+/// For a store that is chosen at run time.
+impl<S: Store + ?Sized> Store for Box<S> {
+    fn prepare(&mut self, context: &Context) -> Result<()> {
+        (**self).prepare(context)
+    }
+
+    fn begin(&mut self, info: &BackupInfo) -> Result<()> {
+        (**self).begin(info)
+    }
+
+    fn create(&self, object: &NewObject<'_>) -> Result<Box<dyn ByteSink>> {
+        (**self).create(object)
+    }
+
+    fn commit(&mut self) -> Result<Receipt> {
+        (**self).commit()
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        (**self).abort()
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        (**self).directories()
+    }
+
+    fn list(&self, cancel: &CancelToken) -> Result<Vec<String>> {
+        (**self).list(cancel)
+    }
+
+    fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
+        (**self).open(name, cancel)
+    }
 }
 
 /// An object that is about to be written.

@@ -27,6 +27,10 @@ impl Target for BlackholeTarget {
         Ok(Box::new(Blackhole))
     }
 
+    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        self.members(archive).map(Some)
+    }
+
     fn manifest(&self, _: u64) -> Result<Box<dyn ByteSink>> {
         Ok(Box::new(Blackhole))
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use astreamer::{ByteSink, Error, Extractor, Kind, Member, MemberSink, Result};
+use fileclone::{Copier, Method};
 
 use super::{Layout, TablespaceMapping, Target};
 use crate::disk::Destinations;
@@ -28,6 +29,8 @@ pub struct DirectoryTarget {
     destinations: Option<Arc<Destinations>>,
     tablespaces: BTreeMap<u32, PathBuf>,
     file_mode: u32,
+    /// Set if the backup is to be cloned.
+    copier: Option<Copier>,
 }
 
 impl DirectoryTarget {
@@ -42,6 +45,7 @@ impl DirectoryTarget {
             destinations: None,
             tablespaces: BTreeMap::new(),
             file_mode: 0o600,
+            copier: None,
         }
     }
 
@@ -96,6 +100,35 @@ impl DirectoryTarget {
         made.map_err(|cause| Error::file("create", path, cause))
     }
 
+    fn directory_of(&self, archive: &Archive) -> Result<PathBuf, TargetError> {
+        let root = self.destinations()?.root();
+        Ok(match archive {
+            Archive::Base => root.into(),
+            Archive::Tablespace(oid) => {
+                self.tablespaces.get(oid).ok_or(TargetError::NotBegun)?.clone()
+            }
+            Archive::Wal => {
+                self.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY))
+            }
+        })
+    }
+
+    fn sink(&self, archive: &Archive, copier: Option<&Copier>) -> Result<Box<dyn MemberSink>> {
+        let mut data = self.unpacker(&self.directory_of(archive)?)?;
+        if let Some(copier) = copier {
+            data.extractor = data.extractor.copy_with(copier.clone(), drop).live_sources();
+        }
+        if *archive != Archive::Base {
+            return Ok(Box::new(data));
+        }
+        Ok(Box::new(BaseRouter {
+            data,
+            wal: self.unpacker(&self.directory_of(&Archive::Wal)?)?,
+            route: Route::Nowhere,
+            context: self.context.clone(),
+        }))
+    }
+
     fn unpacker(&self, directory: &Path) -> Result<Unpacker> {
         let destinations = Arc::clone(self.destinations()?);
         let extractor = Extractor::new(directory, Arc::new(destinations.ring().clone()))?;
@@ -128,6 +161,7 @@ impl Target for DirectoryTarget {
         }
         let mode = info.directory_mode();
         self.file_mode = info.file_mode();
+        self.copier = info.clones().then(|| Copier::only(Method::Clone));
         self.place(names::WAL_DIRECTORY, self.wal_directory.as_deref(), mode)?;
         self.place(names::TABLESPACE_DIRECTORY, None, mode)?;
         for tablespace in info.tablespaces() {
@@ -146,20 +180,25 @@ impl Target for DirectoryTarget {
     }
 
     fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
-        let root = self.destinations()?.root();
-        let wal = self.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY));
-        Ok(match archive {
-            Archive::Wal => Box::new(self.unpacker(&wal)?),
-            Archive::Tablespace(oid) => {
-                Box::new(self.unpacker(self.tablespaces.get(oid).ok_or(TargetError::NotBegun)?)?)
-            }
-            Archive::Base => Box::new(BaseRouter {
-                data: self.unpacker(root)?,
-                wal: self.unpacker(&wal)?,
-                route: Route::Nowhere,
-                context: self.context.clone(),
-            }),
-        })
+        self.sink(archive, None)
+    }
+
+    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        self.sink(archive, self.copier.as_ref()).map(Some)
+    }
+
+    fn can_clone(&self) -> bool {
+        true
+    }
+
+    fn read_back(&self, archive: &Archive, path: &Path) -> Result<File> {
+        let path = self.directory_of(archive)?.join(path);
+        File::open(&path).map_err(|cause| Error::file("open", path, cause))
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        let tablespaces = self.mappings.iter().map(|mapping| mapping.new_location().into());
+        tablespaces.chain([self.path.clone()]).chain(self.wal_directory.clone()).collect()
     }
 
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {

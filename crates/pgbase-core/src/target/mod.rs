@@ -7,7 +7,10 @@ mod output;
 mod stream;
 mod tar;
 
-use astreamer::{ByteSink, Codec, MemberSink, Result};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use astreamer::{ByteSink, Codec, Error, MemberSink, Result};
 
 pub use blackhole::BlackholeTarget;
 pub use directory::DirectoryTarget;
@@ -46,6 +49,34 @@ pub trait Target: Send + Sync {
 
     /// Begins `archive` as members.
     fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>>;
+
+    /// Gives one more sink for an archive that was begun with [`members`](Self::members), or `None`,
+    /// the default, if the archive takes its members in one stream.
+    ///
+    /// Such a sink gets only regular files, below directories that the first sink was given. It is
+    /// used beside the first, on another thread, and is finished before it.
+    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        let _ = archive;
+        Ok(None)
+    }
+
+    /// Whether the target can keep clones. If a backup then [asks for them](BackupInfo::clones), the
+    /// sinks from [`more_members`](Self::more_members) clone each file that comes by `data_from`, cut
+    /// or padded to its member's size, and [`read_back`](Self::read_back) opens it.
+    fn can_clone(&self) -> bool {
+        false
+    }
+
+    /// Opens the cloned member `path` of `archive`, once its sink is finished.
+    fn read_back(&self, archive: &Archive, path: &Path) -> Result<File> {
+        let _ = archive;
+        Err(Error::file("read back", path, std::io::ErrorKind::Unsupported))
+    }
+
+    /// The local directories that it was told to write in. None may lie inside the source's.
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
 
     /// Offers `archive` as the source's own tar stream, compressed with `codec`. On `None`, the
     /// default, it comes through [`members`](Self::members).

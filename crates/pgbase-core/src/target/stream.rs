@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use astreamer::{
 
 use super::output::Output;
 use super::{Layout, Target};
-use crate::{Archive, BackupInfo, Context, Receipt, TargetError, WalDelivery, lock, names};
+use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, lock, names};
 
 /// A control file is 8 KiB in every version.
 const CONTROL_FILE_LIMIT: u64 = 1 << 20;
@@ -32,6 +32,8 @@ pub struct StreamTarget {
     /// What is being tried when the writer fails, for the message.
     action: &'static str,
     compression: Option<Compression>,
+    cipher: Option<Box<dyn Cipher>>,
+    spool_cipher: Option<Box<dyn Cipher>>,
     spool_directory: PathBuf,
     spool_was_chosen: bool,
     context: Context,
@@ -54,6 +56,8 @@ impl StreamTarget {
             writer: Mutex::new(Some(Box::new(writer))),
             action: "write to the output stream",
             compression: None,
+            cipher: None,
+            spool_cipher: None,
             spool_directory: std::env::temp_dir(),
             spool_was_chosen: false,
             context: Context::new(),
@@ -74,6 +78,12 @@ impl StreamTarget {
     /// Compresses the stream. Without this, it gets the codec that the source used, if any.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
+    }
+
+    /// Encrypts the stream, after any compression. The WAL that waits is encrypted too, with an
+    /// [ephemeral](Cipher::ephemeral) key.
+    pub fn encryption(self, cipher: impl Cipher + 'static) -> Self {
+        Self { cipher: Some(Box::new(cipher)), ..self }
     }
 
     /// Sets where streamed WAL waits. The default is the system's temporary directory.
@@ -115,11 +125,15 @@ impl Target for StreamTarget {
         }
         if info.wal() == WalDelivery::Stream {
             self.wal_spool = Some(self.new_spool()?);
+            self.spool_cipher = self.cipher.as_deref().map(Cipher::ephemeral).transpose()?;
         }
         self.file_mode = info.file_mode();
         let cancel = self.context.cancel_token();
         let writer = lock(&self.writer).take().ok_or(TargetError::NotBegun)?;
         let mut bytes: Box<dyn ByteSink> = Box::new(Output::new(writer, self.action, cancel)?);
+        if let Some(cipher) = &self.cipher {
+            bytes = cipher.encrypt(bytes, cancel)?;
+        }
         if let Some(compression) = self.compression.clone().or(info.recompression()) {
             bytes = astreamer::compress(&compression, cancel, bytes)?;
         }
@@ -134,7 +148,15 @@ impl Target for StreamTarget {
         }
         let spool = self.wal_spool.as_ref().ok_or(TargetError::NotBegun)?;
         let spool = spool.try_clone().map_err(|cause| self.spool_failed(cause))?;
-        Ok(Box::new(TarWriter::new(Box::new(FileWriter::new(spool, &self.spool_directory)))))
+        let mut bytes: Box<dyn ByteSink> = Box::new(FileWriter::new(spool, &self.spool_directory));
+        if let Some(cipher) = &self.spool_cipher {
+            bytes = cipher.encrypt(bytes, self.context.cancel_token())?;
+        }
+        Ok(Box::new(TarWriter::new(bytes)))
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        self.spool_was_chosen.then(|| self.spool_directory.clone()).into_iter().collect()
     }
 
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
@@ -149,6 +171,10 @@ impl Target for StreamTarget {
     fn commit(&mut self) -> Result<Receipt> {
         if let Some(mut spool) = self.wal_spool.take() {
             spool.rewind().map_err(|cause| self.spool_failed(cause))?;
+            let mut spool: Box<dyn Read + Send> = Box::new(spool);
+            if let Some(cipher) = self.spool_cipher.take() {
+                spool = cipher.decrypt(spool, "the WAL spool")?;
+            }
             let mut parser = Box::new(TarParser::new(Box::new(self.appender(Archive::Wal)?)));
             astreamer::pump(spool, &mut *parser, self.context.cancel_token())?;
             parser.finish()?;
@@ -175,6 +201,7 @@ impl fmt::Debug for StreamTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StreamTarget")
             .field("compression", &self.compression)
+            .field("encrypted", &self.cipher.is_some())
             .field("spool_directory", &self.spool_directory)
             .finish_non_exhaustive()
     }

@@ -1,5 +1,7 @@
 //! A tar backup, in any store.
 
+use std::path::PathBuf;
+
 use astreamer::{ByteSink, Codec, Compression, MemberSink, Result, TarWriter};
 
 use super::{Layout, Target};
@@ -77,11 +79,16 @@ impl<S: Store> Target for TarTarget<S> {
 
     fn begin(&mut self, info: &BackupInfo) -> Result<()> {
         self.info = Some(info.clone());
-        self.store.begin(info)
+        let stored = self.compression.clone().or(info.recompression());
+        self.store.begin(&info.clone().with_compression(stored))
     }
 
     fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
         Ok(Box::new(TarWriter::new(self.pack(archive)?)))
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        self.store.directories()
     }
 
     fn raw(&self, archive: &Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {

@@ -4,24 +4,17 @@ use pgbase_core::Context;
 
 use crate::Slot;
 
-/// The name of `slot`, if it outlasts the backup.
-pub(super) fn permanent_name(slot: &Slot) -> Option<&str> {
-    match slot {
-        Slot::Existing(name) | Slot::Create(name) => Some(name),
-        Slot::Temporary | Slot::None => None,
-    }
-}
-
 /// Warns, when a transfer fails, of the slot that was created for it: a forgotten slot fills the
 /// server's disk.
+#[derive(Debug)]
 pub(super) struct NewSlot {
     name: Option<String>,
     context: Context,
 }
 
 impl NewSlot {
-    pub fn watch(slot: Option<&Slot>, context: &Context) -> Self {
-        let name = if let Some(Slot::Create(name)) = slot { Some(name.clone()) } else { None };
+    pub fn watch(slot: &Slot, context: &Context) -> Self {
+        let name = if let Slot::Create(name) = slot { Some(name.clone()) } else { None };
         Self { name, context: context.clone() }
     }
 

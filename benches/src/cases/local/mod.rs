@@ -1,0 +1,129 @@
+//! Backups that read the data directory, with a job for each core.
+
+mod site;
+
+use std::process::Command;
+use std::rc::Rc;
+
+use pgbase_testkit::{Postgres, Run, clean_command, find_program};
+
+use crate::Result;
+use crate::bench::Bench;
+use crate::case::{Case, Contender, Plan};
+use site::{Cache, Site};
+
+/// The newest server that pgBackRest 2.45, which Debian 12 has, supports.
+const PGBACKREST_SERVER: u32 = 15;
+const NO_CHECKSUMS: &str = "--manifest-checksums=NONE --no-verify-checksums";
+
+pub const HOT: Case = Case {
+    name: "local-hot",
+    about: "Local: read, checksummed and discarded, hot cache",
+    plan: |bench| discarded(bench, Cache::Hot, &[]),
+};
+
+pub const COLD: Case = Case {
+    name: "local-cold",
+    about: "Local: read, checksummed and discarded, cold cache",
+    plan: |bench| discarded(bench, Cache::Cold, &[]),
+};
+
+pub const SWEEP: Case = Case {
+    name: "local-read-sizes",
+    about: "As local-hot, with reads of 32 KiB to 1 MiB beside the default of 256 KiB",
+    plan: |bench| discarded(bench, Cache::Hot, &[32, 64, 128, 512, 1024]),
+};
+
+pub const INCREMENTAL: Case = Case {
+    name: "local-incremental",
+    about: "Local: incremental, one row in 2,000 updated, cold cache, synced",
+    plan: incremental,
+};
+
+pub const PGBACKREST: Case = Case {
+    name: "local-pgbackrest",
+    about: "Local: to disk against pgBackRest, PostgreSQL 15, two jobs, no WAL, synced",
+    plan: against_pgbackrest,
+};
+
+pub const CLONE: Case = Case {
+    name: "local-clone",
+    about: "Local: by reflink on XFS, with page and manifest checksums, synced",
+    plan: |bench| cloned(bench, ""),
+};
+
+pub const CLONE_UNCHECKED: Case = Case {
+    name: "local-clone-no-checksums",
+    about: "Local: by reflink on XFS, without checksums, synced",
+    plan: |bench| cloned(bench, NO_CHECKSUMS),
+};
+
+/// Both sides verify page checksums and take a CRC-32C of each file.
+fn discarded<'a>(bench: &'a Bench, cache: Cache, read_sizes: &[u32]) -> Result<Plan<'a>> {
+    let site = Site::shared(bench, cache)?;
+    let flags = "-t client-blackhole -X none";
+    let sized = |size| site.ours(&format!("{flags} --read-size {size}"));
+    Ok(Plan {
+        bytes: site.bytes()?,
+        ours: site.ours(flags),
+        peer: site.stock("-t blackhole -X none"),
+        limits: read_sizes.iter().map(sized).collect(),
+    })
+}
+
+fn incremental(bench: &Bench) -> Result<Plan<'_>> {
+    let (site, prior) = Site::changed(bench)?;
+    let [mut ours, mut peer] = [site.ours("-D OUT"), site.stock("-D OUT --sync-method=syncfs")];
+    for contender in [&mut ours, &mut peer] {
+        contender.command.arg("-i").arg(&prior);
+    }
+    Ok(Plan {
+        bytes: site.bytes()?,
+        ours: site.verified(ours, &[]),
+        peer: site.verified(peer, &[]),
+        limits: Vec::new(),
+    })
+}
+
+/// The peer reads a hot cache. Clones have no cached pages, so they are read from the disk.
+fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
+    let site = Site::on_xfs(bench)?;
+    Ok(Plan {
+        bytes: site.bytes()?,
+        ours: site.verified(site.ours(&format!("--clone -D OUT {flags}")), &[]),
+        peer: site.verified(site.stock(&format!("-D OUT --sync-method=syncfs {flags}")), &[]),
+        limits: Vec::new(),
+    })
+}
+
+/// Both verify page checksums. For files, pgBackRest has only SHA-1, and pgbase takes CRC-32C.
+fn against_pgbackrest(bench: &Bench) -> Result<Plan<'_>> {
+    let program = find_program("pgbackrest").ok_or("install the package pgbackrest")?;
+    let site = Site::of_version(bench, &Postgres::find(PGBACKREST_SERVER)?)?;
+    let inner = Rc::clone(&site);
+    let pgbackrest = move |subcommand: &str| -> Command {
+        let (cluster, repository) = (inner.cluster(), bench.output());
+        let mut command = clean_command(&program);
+        command.args([subcommand, "--no-config", "--stanza=bench", "--log-level-file=off"]);
+        command.args(["--pg1-user=postgres", &format!("--pg1-port={}", cluster.port())]);
+        let paths = [
+            ("pg1-path", cluster.data_dir()),
+            ("pg1-socket-path", cluster.socket_dir()),
+            ("lock-path", cluster.socket_dir()),
+            ("repo1-path", &repository),
+        ];
+        command.args(paths.map(|(option, path)| format!("--{option}={}", path.display())));
+        command
+    };
+    let flags =
+        "--type=full --process-max=2 --compress-type=none --repo1-bundle --no-archive-check";
+    let mut backup = pgbackrest("backup");
+    backup.arg("--start-fast").args(flags.split(' '));
+    let inner = Rc::clone(&site);
+    let peer = Contender::new(format!("`pgbackrest backup {flags}`"), backup).before(move || {
+        pgbackrest("stanza-create").try_run()?;
+        inner.prepare()
+    });
+    let ours = site.verified(site.ours("-j 2 -D OUT -X none"), &["--no-parse-wal"]);
+    Ok(Plan { bytes: site.bytes()?, ours, peer, limits: Vec::new() })
+}

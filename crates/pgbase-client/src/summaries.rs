@@ -1,0 +1,151 @@
+//! Asks a server which blocks changed since an earlier backup.
+
+use std::time::{Duration, Instant};
+
+use pgbase_core::{Error, Result};
+use pgbase_format::{
+    ChangedBlocks, Fork, Lsn, Relation, TimelineHistory, WalRange, summaries_covering,
+};
+
+use crate::{ClientError, Connection};
+
+/// A summarizer that is idle wakes at least every 30 seconds.
+const SUMMARIZER_PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) const ADVICE: &str = "Take a new full backup. summarize_wal must stay on from one backup \
+     to the next, and wal_summary_keep_time must cover the time between them.";
+
+impl Connection {
+    /// Merges the WAL summaries from the start of the backup whose manifest lists `prior` to `start`,
+    /// which lies on the timeline whose history is given. Needs [`Mode::Sql`](crate::Mode::Sql).
+    ///
+    /// Blocks until the summarizer reaches `start`. Fails with a [`ClientError`] if it stalls for a
+    /// minute, if the summaries have a gap, or if the earlier backup is not in this server's past.
+    pub fn changes_since(
+        &mut self,
+        prior: &[WalRange],
+        history: &TimelineHistory,
+        start: Lsn,
+    ) -> Result<ChangedBlocks> {
+        let needed = path_from(prior, history, start)?;
+        self.wait_for_summarizer(start)?;
+        let mut available = Vec::new();
+        let listing = "SELECT tli, start_lsn, end_lsn FROM pg_catalog.pg_available_wal_summaries()";
+        self.query_each(listing, |row| {
+            available.push(WalRange::new(row.get(0)?, row.get(1)?, row.get(2)?));
+            Ok(())
+        })?;
+
+        let mut all = ChangedBlocks::new();
+        for range in needed.iter().rev() {
+            let summaries = summaries_covering(range, &available).map_err(|gap| {
+                ClientError::refused(format_args!(
+                    "WAL summaries are missing on timeline {} from {} to {}\nHINT: {ADVICE}",
+                    gap.timeline, gap.start, gap.end
+                ))
+            })?;
+            for summary in summaries {
+                let mut changes = self.read_summary(&summary)?;
+                if range.timeline != history.timeline() && summary.end >= range.end {
+                    changes.doubt_limits();
+                }
+                all.merge(changes).map_err(Error::other)?;
+            }
+        }
+        Ok(all)
+    }
+
+    fn wait_for_summarizer(&mut self, wanted: Lsn) -> Result<()> {
+        let (mut pause, mut last_progress) = (Duration::from_millis(1), (Lsn(0), Instant::now()));
+        loop {
+            let state = self.query_one(
+                "SELECT summarized_lsn, pending_lsn, pg_catalog.current_setting('summarize_wal')
+                 FROM pg_catalog.pg_get_wal_summarizer_state()",
+            )?;
+            let (summarized, pending): (Lsn, Lsn) = (state.get(0)?, state.get(1)?);
+            if summarized >= wanted {
+                return Ok(());
+            }
+            if pending > last_progress.0 {
+                last_progress = (pending, Instant::now());
+            }
+            if state.bytes(2) != Some(b"on") || last_progress.1.elapsed() > SUMMARIZER_PATIENCE {
+                return Err(ClientError::refused(format_args!(
+                    "the WAL summarizer has stopped at {summarized}, short of the backup's start at \
+                     {wanted}; see the server's log"
+                )));
+            }
+            self.wire.context().cancel_token().sleep(pause)?;
+            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn read_summary(&mut self, summary: &WalRange) -> Result<ChangedBlocks> {
+        let WalRange { timeline, start, end } = *summary;
+        let query = format!(
+            "SELECT reltablespace, reldatabase, relfilenode, relforknumber, relblocknumber, is_limit_block
+             FROM pg_catalog.pg_wal_summary_contents({timeline}, '{start}', '{end}')"
+        );
+        let mut changes = ChangedBlocks::new();
+        self.query_each(query, |row| {
+            let relation =
+                Relation { tablespace: row.get(0)?, database: row.get(1)?, number: row.get(2)? };
+            let fork = Fork::from_number(row.get(3)?)
+                .ok_or_else(|| ClientError::protocol("an unknown fork in a WAL summary"))?;
+            match row.bytes(5) {
+                Some(b"t") => changes.add_limit(relation, fork, row.get(4)?),
+                _ => changes.add_block(relation, fork, row.get(4)?),
+            }
+            .map_err(Error::other)
+        })?;
+        Ok(changes)
+    }
+}
+
+/// The WAL from the start of the prior backup to `start`, newest first.
+fn path_from(prior: &[WalRange], history: &TimelineHistory, start: Lsn) -> Result<Vec<WalRange>> {
+    let first = prior.iter().min_by_key(|range| (range.timeline, range.start));
+    let first = first.ok_or_else(|| ClientError::refused("the prior manifest lists no WAL"))?;
+    if let Some(late) = prior.iter().find(|it| it.timeline == history.timeline() && it.end > start)
+    {
+        return Err(ClientError::refused(format_args!(
+            "the prior backup ends at {}, after this one starts at {start}; on a standby, wait for a \
+             checkpoint on the primary to be replayed, and try again",
+            late.end
+        )));
+    }
+    let contains = |outer: &WalRange, inner: &WalRange| {
+        outer.timeline == inner.timeline && outer.start == inner.start && inner.end <= outer.end
+    };
+    let path = history.ranges(first.timeline, first.start, start).ok();
+    path.filter(|path| prior.iter().all(|inner| path.iter().any(|outer| contains(outer, inner))))
+        .ok_or_else(|| {
+            ClientError::refused(format_args!(
+                "the prior backup, from {} on timeline {}, is not in the past of this server, which \
+                 is on timeline {}; take a full backup",
+                first.start,
+                first.timeline,
+                history.timeline()
+            ))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prior_backup_must_lie_along_the_history() {
+        let range = |timeline, start, end| WalRange::new(timeline, Lsn(start), Lsn(end));
+        let history = TimelineHistory::parse(3, b"1\t0/40\tx\n").unwrap();
+        let path = |prior: &[WalRange]| path_from(prior, &history, Lsn(0x90));
+        let whole = [range(3, 0x40, 0x90), range(1, 0x10, 0x40)];
+        assert_eq!(path(&[range(1, 0x10, 0x20)]).unwrap(), whole);
+        assert_eq!(path(&[range(3, 0x40, 0x50), range(1, 0x10, 0x40)]).unwrap(), whole);
+        for stray in [range(1, 0x10, 0x50), range(2, 0x50, 0x60), range(4, 0x50, 0x60)] {
+            assert!(path(&[stray]).unwrap_err().to_string().contains("not in the past"));
+        }
+        assert!(path(&[range(3, 0x50, 0xA0)]).unwrap_err().to_string().contains("after this one"));
+    }
+}

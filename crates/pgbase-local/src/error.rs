@@ -1,0 +1,42 @@
+//! The local source's own errors. They travel inside [`Error::Other`].
+
+use std::path::PathBuf;
+
+use pgbase_core::Error;
+
+/// Why a data directory could not be backed up. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum LocalError {
+    /// The directory is not the one in which the server runs.
+    #[error("{path:?} is not the data directory of the server that was connected to: {reason}")]
+    WrongDirectory { path: PathBuf, reason: &'static str },
+    /// A page does not match its checksum, also when it is read again. `block` counts from the start
+    /// of the file.
+    #[error(
+        "checksum verification failed in file {path:?}, block {block}: \
+         calculated {calculated:04X} but expected {stored:04X}"
+    )]
+    PageChecksum { path: PathBuf, block: u64, calculated: u16, stored: u16 },
+    /// One of the server's own files cannot be understood.
+    #[error("cannot use {path:?}: {cause}")]
+    Invalid { path: PathBuf, cause: pgbase_format::Error },
+    /// WAL that was to be fetched is gone.
+    #[error(
+        "the WAL segment {path:?} has already been removed; stream WAL, or raise wal_keep_size"
+    )]
+    WalRemoved { path: PathBuf },
+    /// A file could not be cloned.
+    #[error("could not clone {path:?}: {cause}")]
+    Clone { path: PathBuf, cause: Box<Error> },
+    /// What was asked for cannot be done. The message says why.
+    #[error("{0}")]
+    Refused(&'static str),
+}
+
+impl From<LocalError> for Error {
+    fn from(error: LocalError) -> Self {
+        Self::other(error)
+    }
+}

@@ -1,0 +1,167 @@
+//! Reads chosen ranges of a file that may change meanwhile.
+
+mod cache;
+mod kernel;
+mod pages;
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use astreamer::{Blackhole, ByteSink, RateLimit, Throttle};
+use pgbase_core::{CancelToken, Error, Result};
+use rustix::fs::{Mode, OFlags};
+
+pub(crate) use pages::PageCheck;
+
+use crate::listing::unless_gone;
+use cache::Guest;
+use kernel::Hint;
+
+const ALIGNMENT: usize = 4096;
+/// How much each job has asked for ahead of what it reads: up to 512 scattered blocks.
+const WINDOW: u64 = 4 << 20;
+
+/// Opens a regular file without touching its time of access, where that is allowed. `None` if it
+/// is gone.
+pub(crate) fn open(path: &Path) -> Result<Option<(File, Metadata)>> {
+    // What was listed as a file may be a link or a FIFO by now.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    let open = |flags| rustix::fs::open(path, flags, Mode::empty());
+    #[cfg(target_os = "linux")]
+    let opened = open(flags | OFlags::NOATIME).or_else(|_| open(flags));
+    #[cfg(not(target_os = "linux"))]
+    let opened = open(flags);
+    let examined = opened.map_err(io::Error::from).map(File::from).and_then(|file| {
+        let status = file.metadata()?;
+        status.is_file().then_some((file, status)).ok_or_else(|| io::Error::other("not a file"))
+    });
+    unless_gone(examined, "open", path)
+}
+
+/// What one job reads with.
+pub(crate) struct Reader {
+    memory: Vec<u8>,
+    buffer: Range<usize>,
+    throttle: Option<Throttle<Blackhole>>,
+    cancel: CancelToken,
+    /// Whether a file stayed in the page cache for want of a way to avoid that.
+    pub left_traces: bool,
+}
+
+impl Reader {
+    /// `buffer_size` is a multiple of the block size.
+    pub fn new(buffer_size: usize, limit: Option<&RateLimit>, cancel: &CancelToken) -> Self {
+        let memory = vec![0; buffer_size + ALIGNMENT];
+        let start = memory.as_ptr().align_offset(ALIGNMENT).min(ALIGNMENT);
+        let throttle =
+            |limit: &RateLimit| Throttle::new(limit.clone(), cancel.clone(), Box::new(Blackhole));
+        Self {
+            memory,
+            buffer: start..start + buffer_size,
+            throttle: limit.map(throttle),
+            cancel: cancel.clone(),
+            left_traces: false,
+        }
+    }
+
+    /// Begins to read `runs` of `file`, which ascend, start on blocks and are not empty. Errors call
+    /// the file `name`.
+    pub fn begin<'a>(
+        &'a mut self,
+        (file, status): (&'a File, &Metadata),
+        name: &'a Path,
+        runs: &'a [Range<u64>],
+        check: Option<PageCheck<'a>>,
+    ) -> Reading<'a> {
+        let is_scattered = runs != std::slice::from_ref(&(0..status.len()));
+        let pattern = if is_scattered { Hint::Random } else { Hint::Sequential };
+        let guest = (!runs.is_empty()).then(|| Guest::new(file, status, pattern));
+        let pieces = Pieces { runs, position: 0, longest: self.buffer.len() as u64 };
+        let prefetches = is_scattered && guest.as_ref().is_some_and(|it| !it.is_all_cached());
+        let ahead = prefetches.then(|| pieces.clone());
+        Reading { reader: self, guest, name, check, pieces, ahead, in_flight: 0, length: 0 }
+    }
+}
+
+/// Runs, cut to the length of the buffer.
+#[derive(Clone)]
+struct Pieces<'a> {
+    runs: &'a [Range<u64>],
+    position: u64,
+    longest: u64,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Range<u64>;
+
+    fn next(&mut self) -> Option<Range<u64>> {
+        let run = self.runs.first()?;
+        let start = run.start.max(self.position);
+        self.position = run.end.min(start + self.longest);
+        if self.position == run.end {
+            self.runs = &self.runs[1..];
+        }
+        Some(start..self.position)
+    }
+}
+
+pub(crate) struct Reading<'a> {
+    reader: &'a mut Reader,
+    guest: Option<Guest<'a>>,
+    name: &'a Path,
+    check: Option<PageCheck<'a>>,
+    pieces: Pieces<'a>,
+    /// The pieces that were not asked for yet, where the kernel cannot guess them.
+    ahead: Option<Pieces<'a>>,
+    in_flight: u64,
+    length: usize,
+}
+
+impl Reading<'_> {
+    /// What was last read. What the file no longer has comes as zeros.
+    pub fn bytes(&self) -> &[u8] {
+        &self.reader.memory[self.reader.buffer.start..][..self.length]
+    }
+
+    /// Reads and checks the next piece, or returns false at the end.
+    pub fn advance(&mut self) -> Result<bool> {
+        self.prefetch();
+        let (Some(piece), Some(guest)) = (self.pieces.next(), &mut self.guest) else {
+            return Ok(false);
+        };
+        let Reader { memory, buffer, throttle, cancel, left_traces } = &mut *self.reader;
+        cancel.check()?;
+        self.length = (piece.end - piece.start) as usize;
+        let bytes = &mut memory[buffer.start..][..self.length];
+        let read = guest.read(bytes, piece.start);
+        let read = read.map_err(|cause| Error::file("read", self.name, cause))?;
+        bytes[read..].fill(0);
+        if let Some(check) = &self.check {
+            check.run(bytes, piece.start)?;
+        }
+        guest.release_before(piece.end);
+        *left_traces |= guest.leaves_traces();
+        self.in_flight = self.in_flight.saturating_sub(bytes.len() as u64);
+        throttle.as_mut().map_or(Ok(()), |throttle| throttle.write(bytes))?;
+        Ok(true)
+    }
+
+    fn prefetch(&mut self) {
+        let (Some(ahead), Some(guest)) = (&mut self.ahead, &self.guest) else { return };
+        while self.in_flight < WINDOW
+            && let Some(piece) = ahead.next()
+        {
+            self.in_flight += piece.end - piece.start;
+            guest.prefetch(piece);
+        }
+    }
+}
+
+/// Ascending blocks as ranges of bytes, with neighbours joined.
+pub(crate) fn runs_of(blocks: &[u32], block_size: u32) -> Vec<Range<u64>> {
+    let bytes = |block: u32| u64::from(block) * u64::from(block_size);
+    let runs = blocks.chunk_by(|before, after| before + 1 == *after);
+    runs.map(|run| bytes(run[0])..bytes(run[0] + run.len() as u32)).collect()
+}
