@@ -24,8 +24,8 @@ impl Volume {
         let image = path.with_extension("image");
         if !image.exists() {
             let unfinished = path.with_extension("partial");
-            // Room for the chain and an output, at about 15 MiB for each unit of scale.
-            File::create(&unfinished)?.set_len((1024 + 40 * u64::from(bench.scale())) << 20)?;
+            // Room for the chain, a copy and an output, at about 15 MiB for each unit of scale.
+            File::create(&unfinished)?.set_len((1024 + 56 * u64::from(bench.scale())) << 20)?;
             Command::new(format!("mkfs.{kind}")).arg("-q").arg(&unfinished).try_run()?;
             fs::rename(unfinished, &image)?;
         }

@@ -67,19 +67,11 @@ impl Archives {
 
         let listed = backup.manifest.as_ref().map_or(0, |manifest| manifest.files().len());
         let seen = Arc::new(Mutex::new(vec![false; listed]));
-        // The data directory's archive says where the others go.
+        // The data directory's archive says where the others go. An in-place tablespace is not
+        // mentioned there, and becomes a directory of the output.
         let (base, others) = self.0.split_at(1);
         self.read(restore, index, base.iter(), &seen)?;
         restore.output.warn_of_unused_mappings(&restore.combine);
-        for (archive, name) in others.iter().filter(|(archive, _)| *archive != Archive::Wal) {
-            let link = PathBuf::from(archive.path_prefix());
-            if !restore.output.has_directory(&link) {
-                restore.combine.context.warn(format_args!(
-                    "the backup gives no location for {:?}, so it goes into {link:?}",
-                    backup.root.join(name)
-                ));
-            }
-        }
         self.read(restore, index, others.iter(), &seen)?;
         check_complete(backup, &lock(&seen))
     }

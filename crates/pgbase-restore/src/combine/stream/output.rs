@@ -69,10 +69,6 @@ impl Output {
         destinations.iter().try_for_each(|it| it.set_cluster_mode(layout.modes.directory()))
     }
 
-    pub fn has_directory(&self, path: &Path) -> bool {
-        lock(&self.state).directories.contains(path)
-    }
-
     pub fn create_directory(&self, path: &Path) -> Result<()> {
         lock(&self.state).create_directory(path)
     }
