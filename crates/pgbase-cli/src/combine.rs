@@ -11,7 +11,7 @@ use pgbase::{
 };
 
 use crate::console::{Console, say, warn};
-use crate::disk;
+use crate::{disk, storage};
 
 /// The flags of which the last one given wins.
 const METHODS: [&str; 4] = ["clone", "copy", "copy_file_range", "link"];
@@ -19,13 +19,17 @@ const METHODS: [&str; 4] = ["clone", "copy", "copy_file_range", "link"];
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct Args {
-    /// A plain full backup and the incremental ones on top of it, oldest first
+    /// A full backup and the incremental ones on top of it, oldest first, each a directory or URL
     #[arg(required = true, value_name = "DIRECTORY", help_heading = None)]
     backups: Vec<PathBuf>,
 
     /// Write the combined backup to this directory, which must be absent or empty
-    #[arg(short, long, value_name = "DIRECTORY")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "DIRECTORY", required_unless_present = "in_place")]
+    output: Option<PathBuf>,
+
+    /// Roll the full backup forward where it stands; if interrupted, run the same command again
+    #[arg(long, conflicts_with_all = ["output", "clone", "copy_file_range", "link", "io"])]
+    in_place: bool,
 
     /// Put the tablespace that the last backup has in OLDDIR into NEWDIR; can be repeated
     #[arg(short = 'T', long, value_name = "OLDDIR=NEWDIR")]
@@ -76,6 +80,9 @@ pub struct Args {
     verbose: bool,
 
     #[command(flatten)]
+    storage: storage::ReadArgs,
+
+    #[command(flatten)]
     disk: disk::Args,
 }
 
@@ -93,7 +100,12 @@ impl Args {
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let console = Console::new(false, args.progress);
-    let mut combine = Combine::new(&args.backups, &args.output)
+    let backups = args.storage.backups(&args.backups)?;
+    let combine = match &args.output {
+        Some(output) => Combine::new(backups, output),
+        None => Combine::in_place(backups),
+    };
+    let mut combine = combine
         .method(args.method())
         .manifest((!args.no_manifest).then_some(args.manifest_checksums))
         .disk(args.disk.options())
@@ -138,12 +150,18 @@ fn show_file(file: CombinedFile<'_>) {
 
 fn shares(bytes: CombinedBytes) -> String {
     let (cloned, copied, linked) = (bytes.cloned(), bytes.copied(), bytes.linked());
-    format!("{} bytes: {cloned} cloned, {copied} copied, {linked} linked", bytes.total())
+    match bytes.kept() {
+        0 => format!("{} bytes: {cloned} cloned, {copied} copied, {linked} linked", bytes.total()),
+        kept => format!("{} bytes: {kept} kept, {copied} copied", bytes.total()),
+    }
 }
 
 fn print_forecast(report: &CombineReport) -> std::io::Result<()> {
     let (mut out, bytes) = (std::io::stdout().lock(), report.bytes());
     writeln!(out, "output: {} bytes in {} files", bytes.total(), report.files())?;
+    if bytes.kept() > 0 {
+        writeln!(out, "would keep: {} bytes", bytes.kept())?;
+    }
     writeln!(out, "would clone: {} bytes", bytes.cloned())?;
     writeln!(out, "would copy: {} bytes", bytes.copied())?;
     writeln!(out, "would link: {} bytes", bytes.linked())

@@ -1,21 +1,25 @@
 //! `pgbase extract`.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use pgbase::{CancelToken, Context, Error, Result};
 
 use crate::console::Console;
-use crate::disk;
+use crate::{disk, storage};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The archive, or - for standard input; its compression is found from its content
+    /// The archive, or - for standard input; its compression and encryption are found from its content
     archive: PathBuf,
 
     /// Unpack into this directory, which is created if need be; no file in it is replaced
     #[arg(short = 'C', long, value_name = "DIR", default_value = ".")]
     directory: PathBuf,
+
+    #[command(flatten)]
+    keys: storage::IdentityArgs,
 
     #[command(flatten)]
     disk: disk::Args,
@@ -26,13 +30,16 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let context =
         Context::new().with_cancel_token(cancel).with_observer(move |event| console.show(event));
     let options = args.disk.options();
-    let outcome = if args.archive.as_os_str() == "-" {
-        pgbase::extract(std::io::stdin().lock(), &args.directory, &options, &context)
+    let archive: Box<dyn Read + Send> = if args.archive.as_os_str() == "-" {
+        Box::new(std::io::stdin())
     } else {
         let archive =
             File::open(&args.archive).map_err(|cause| Error::file("open", &args.archive, cause))?;
-        pgbase::extract(archive, &args.directory, &options, &context)
+        Box::new(archive)
     };
+    let archive = args.keys.decrypt(archive, &args.archive);
+    let outcome =
+        archive.and_then(|archive| pgbase::extract(archive, &args.directory, &options, &context));
     match outcome {
         Ok(_) => Ok(()),
         Err(Error::Cancelled) => Err(Error::Cancelled),

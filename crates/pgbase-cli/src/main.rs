@@ -12,6 +12,7 @@ mod identity;
 mod interrupt;
 mod manual;
 mod receivewal;
+mod storage;
 mod verify;
 
 use std::process::ExitCode;

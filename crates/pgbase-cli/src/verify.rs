@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Unsound, Verify};
 
 use crate::console::{Console, say};
+use crate::storage;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The directory of a plain or tar backup
+    /// The directory of a plain or tar backup, or its s3://, gs:// or az:// URL
     #[arg(value_name = "BACKUPDIR")]
     backup: PathBuf,
 
@@ -23,7 +24,8 @@ pub struct Args {
     format: Option<Format>,
 
     /// Leave this file or directory out of the comparison (can be repeated)
-    #[arg(short, long, value_name = "RELATIVE_PATH")]
+    // The alias is a short form that --identity would make ambiguous.
+    #[arg(short, long, alias = "i", value_name = "RELATIVE_PATH")]
     ignore: Vec<PathBuf>,
 
     /// Read with this many threads [default: one for each core, at most 8]
@@ -53,6 +55,9 @@ pub struct Args {
     /// Look for the WAL in this directory
     #[arg(short, long, value_name = "PATH")]
     wal_directory: Option<PathBuf>,
+
+    #[command(flatten)]
+    storage: storage::ReadArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -68,7 +73,7 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         return Err(Error::other("cannot specify both -P/--progress and -q/--quiet"));
     }
     let (quiet, console) = (args.quiet, Console::new(false, args.progress));
-    let outcome = assemble(args)
+    let outcome = assemble(args)?
         .cancel_token(cancel)
         .observer(move |event| console.show(event))
         .on_problem(|problem| say(format_args!("error: {problem}")))
@@ -88,9 +93,16 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     Ok(())
 }
 
-fn assemble(args: Args) -> Verify {
+fn assemble(args: Args) -> Result<Verify> {
+    let found = args.storage.backups(std::slice::from_ref(&args.backup))?.remove(0);
     let backup = match args.format {
-        None => StoredBackup::directory(args.backup),
+        None => found,
+        Some(Format::Tar) if found.path().is_none() => found,
+        Some(Format::Plain) if found.path().is_none() => {
+            return Err(Error::other(
+                "an encrypted backup, or one in object storage, is not plain",
+            ));
+        }
         Some(Format::Plain) => StoredBackup::directory_as(args.backup, BackupFormat::Plain),
         Some(Format::Tar) => StoredBackup::directory_as(args.backup, BackupFormat::Tar),
     };
@@ -113,5 +125,5 @@ fn assemble(args: Args) -> Verify {
     if args.exit_on_error {
         verify = verify.stop_at_first_problem();
     }
-    verify
+    Ok(verify)
 }

@@ -2,6 +2,10 @@
 
 /// The manifest, at the top of a backup.
 pub const MANIFEST: &str = "backup_manifest";
+/// The readable part of an encrypted backup's manifest: what the next incremental backup needs.
+pub const MANIFEST_OUTLINE: &str = "backup_manifest.outline";
+/// What encryption adds to the name of a tar backup's file.
+pub const ENCRYPTED_SUFFIX: &str = ".age";
 /// The label that tells recovery where to start.
 pub const LABEL: &str = "backup_label";
 /// The control file, without which no server starts.

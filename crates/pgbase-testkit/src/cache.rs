@@ -79,17 +79,22 @@ impl Cache {
 
     /// Installs a major version from conda-forge, and returns its `bin` directory.
     pub(crate) fn install(&self, major: u32) -> Result<PathBuf, String> {
-        let prefix = self.get_or_create(&format!("postgresql-{major}"), |prefix| {
+        self.install_package("postgresql", major)
+    }
+
+    /// Does as [`install`](Self::install) for any package.
+    pub(crate) fn install_package(&self, package: &str, major: u32) -> Result<PathBuf, String> {
+        let prefix = self.get_or_create(&format!("{package}-{major}"), |prefix| {
             let installer = ["micromamba", "mamba", "conda"]
                 .into_iter()
                 .find_map(find_program)
                 .ok_or("none of micromamba, mamba and conda is on PATH")?;
-            announce(format_args!("installing PostgreSQL {major} into {}", prefix.display()));
+            announce(format_args!("installing {package} {major} into {}", prefix.display()));
             Command::new(installer)
                 .args(["create", "--quiet", "--yes", "--override-channels"])
                 .args(["--channel", "conda-forge", "--prefix"])
                 .arg(prefix)
-                .arg(format!("postgresql={major}"))
+                .arg(format!("{package}={major}"))
                 .try_run()?;
             Command::new("chmod").args(["-R", "a+rX"]).arg(prefix).try_run().map(drop)
         })?;

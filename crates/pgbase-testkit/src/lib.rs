@@ -1,4 +1,4 @@
-//! Real PostgreSQL servers, real file systems and faulty networks for tests.
+//! Real PostgreSQL and S3 servers, real file systems and faulty networks for tests.
 //!
 //! ```no_run
 //! use pgbase_testkit::{Postgres, Run, Scratch};
@@ -22,6 +22,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `PGBASE_PG_BIN` | PostgreSQL `bin` directories to try first, separated by `:` |
+//! | `PGBASE_WEED` | SeaweedFS's `weed` program, in place of installing it |
 //! | `PGBASE_TEST_CACHE` | Where servers are installed; by default `/var/tmp/pgbase-testkit-UID` |
 //! | `TMPDIR` | Where clusters and scratch files go |
 //! | `PGBASE_HISTORY_SEEDS` | Which random histories to play, such as `0..50` |
@@ -38,12 +39,14 @@ mod builder;
 mod cache;
 mod cluster;
 mod history;
+mod http_proxy;
 mod listener;
 mod mount;
 mod pgbench;
 mod postgres;
 mod process;
 mod proxy;
+mod s3;
 mod scratch;
 mod scripted;
 mod server;
@@ -55,11 +58,13 @@ pub use backup::Unpacked;
 pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
 pub use history::{Chain, CombineStep, History, TakeStep};
+pub use http_proxy::{HttpFault, HttpProxy, HttpRequest};
 pub use mount::{FileSystem, Mount};
 pub use pgbench::Load;
 pub use postgres::{MAJORS, Missing, NEWEST, Postgres};
 pub use process::{Run, clean_command, find_program, wait_until};
 pub use proxy::{Fault, Proxy};
+pub use s3::{S3Prefix, S3Server, find_seaweedfs};
 pub use scratch::{Scratch, noise};
 pub use scripted::{ScriptedServer, Session};
 pub use skip::{require_program, skip};

@@ -40,12 +40,13 @@ impl Run for Command {
     }
 }
 
-/// A command that speaks English and sees none of the user's PostgreSQL settings, so that it
-/// cannot be steered to a server that the test did not start.
+/// A command that speaks English and sees none of the user's PostgreSQL or cloud settings, so that
+/// it cannot be steered to a server that the test did not start.
 pub fn clean_command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"PG") {
+        let starts = ["PG", "AWS_", "AZURE_", "GOOGLE_", "SERVICE_ACCOUNT", "IDENTITY_"];
+        if starts.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
             command.env_remove(name);
         }
     }

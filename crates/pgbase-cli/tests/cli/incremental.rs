@@ -118,5 +118,5 @@ fn a_manifest_that_does_not_fit_is_refused() {
     }
     let scratch = Scratch::new();
     assert_path_refused(&cluster, &scratch.join("absent"), &["absent", "no such file"]);
-    assert_path_refused(&cluster, scratch.path(), &["is a directory", "backup_manifest"]);
+    assert_path_refused(&cluster, scratch.path(), &["not a finished backup", "backup_manifest"]);
 }

@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read};
 
-use astreamer::{Blackhole, ByteSink, Error, Result};
+use astreamer::{Blackhole, ByteSink, CancelToken, Error, Result};
 
 use super::{NewObject, Store};
 use crate::{BackupInfo, Context, Receipt};
@@ -33,11 +33,11 @@ impl Store for BlackholeStore {
         Ok(())
     }
 
-    fn list(&self) -> Result<Vec<String>> {
+    fn list(&self, _: &CancelToken) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 
-    fn open(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+    fn open(&self, name: &str, _: &CancelToken) -> Result<Box<dyn Read + Send>> {
         Err(Error::file("open", name, ErrorKind::NotFound))
     }
 }

@@ -79,7 +79,8 @@ fn every_kind_of_mismatch_fails_the_backup_before_commit() {
         let store = MemoryStore::default();
         let error = Backup::new(damaged(), TarTarget::new(store.clone())).run().unwrap_err();
         assert!(error.downcast_ref().is_some_and(expected), "case {index}: {error}");
-        assert!(store.list().unwrap().is_empty() && store.pending.lock().unwrap().is_empty());
+        assert!(store.list(&CancelToken::new()).unwrap().is_empty());
+        assert!(store.pending.lock().unwrap().is_empty());
     }
 
     let report =

@@ -66,11 +66,11 @@ impl Store for MemoryStore {
         Ok(())
     }
 
-    fn list(&self) -> Result<Vec<String>> {
+    fn list(&self, _: &CancelToken) -> Result<Vec<String>> {
         Ok(self.committed.lock().unwrap().keys().cloned().collect())
     }
 
-    fn open(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+    fn open(&self, name: &str, _: &CancelToken) -> Result<Box<dyn Read + Send>> {
         let bytes = self.committed.lock().unwrap().get(name).cloned();
         Ok(Box::new(Cursor::new(bytes.ok_or_else(|| Error::other("no such object"))?)))
     }
@@ -111,12 +111,13 @@ impl Source for Replay {
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
-        for name in self.store.list()? {
+        let cancel = intake.context().cancel_token();
+        for name in self.store.list(cancel)? {
             let mut sink = match Archive::from_file_name(&name) {
                 Some((archive, _)) => intake.tar(archive)?,
                 None => intake.manifest(),
             };
-            pump(self.store.open(&name)?, &mut *sink, intake.context().cancel_token())?;
+            pump(self.store.open(&name, cancel)?, &mut *sink, cancel)?;
             sink.finish()?;
         }
         Ok(self.end)

@@ -92,10 +92,12 @@ fn the_manifest_describes_what_a_stage_made_of_the_backup() {
             .run()
             .unwrap();
         assert_eq!(
-            DirectoryStore::new(&tar).list().unwrap(),
+            DirectoryStore::new(&tar).list(&CancelToken::new()).unwrap(),
             ["backup_manifest", "base.tar.zst", "pg_wal.tar"]
         );
-        assert!(postgres.command("pg_verifybackup").arg("-nq").arg(&tar).status().unwrap().success());
+        assert!(
+            postgres.command("pg_verifybackup").arg("-nq").arg(&tar).status().unwrap().success()
+        );
     }
 }
 

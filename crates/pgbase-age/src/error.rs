@@ -1,0 +1,45 @@
+//! This crate's errors. They travel inside [`Error::Other`].
+
+use std::path::PathBuf;
+
+use pgbase_core::Error;
+
+/// A key or an encrypted file cannot be used. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum AgeError {
+    /// A public key is malformed. The text is left out, since it may be a secret key.
+    #[error("invalid age recipient: {reason}")]
+    InvalidRecipient { reason: &'static str },
+    /// A secret key is malformed.
+    #[error("invalid age identity: {reason}")]
+    InvalidIdentity { reason: &'static str },
+    /// A file does not hold secret keys.
+    #[error("the identity file {path:?} cannot be used: {reason}")]
+    InvalidIdentityFile { path: PathBuf, reason: String },
+    /// There are no recipients, too many, or some that do not go together.
+    #[error("cannot encrypt: {reason}")]
+    UnusableRecipients { reason: String },
+    /// A file is encrypted, and there is no secret key at all.
+    #[error("{name:?} is encrypted, but no identity was given")]
+    NoIdentity { name: String },
+    /// None of the secret keys opens a file.
+    #[error("could not decrypt {name:?}: wrong key (it was encrypted to none of these identities)")]
+    WrongKey { name: String },
+    /// A file is not in the binary age format, or needs a passphrase.
+    #[error("could not decrypt {name:?}: {reason}")]
+    Unsupported { name: String, reason: &'static str },
+    /// A file's header is cut or altered.
+    #[error("could not decrypt {name:?}: its header is truncated or altered")]
+    DamagedHeader { name: String },
+    /// A file's contents are cut or altered. All before `offset` was authentic.
+    #[error("could not decrypt {name:?}: it is truncated or altered after {offset} bytes of data")]
+    Damaged { name: String, offset: u64 },
+}
+
+impl From<AgeError> for Error {
+    fn from(error: AgeError) -> Self {
+        Self::other(error)
+    }
+}

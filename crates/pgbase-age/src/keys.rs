@@ -1,0 +1,73 @@
+//! The keys of one operation.
+
+use std::io::{Cursor, Read};
+
+use astreamer::{ByteSink, Offload};
+use pgbase_core::{CancelToken, Cipher, Error, Result};
+
+use crate::{Identity, Recipient, decrypt, encrypt};
+
+/// The public keys to encrypt to, and the secret keys to decrypt with. Either set may be empty.
+///
+/// As a [`Cipher`], it encrypts each stream on a thread of its own.
+#[derive(Debug, Clone, Default)]
+pub struct AgeKeys {
+    recipients: Vec<Recipient>,
+    identities: Vec<Identity>,
+}
+
+impl AgeKeys {
+    /// No keys.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a key to encrypt to. Each recipient can decrypt alone.
+    pub fn recipient(mut self, recipient: Recipient) -> Self {
+        self.recipients.push(recipient);
+        self
+    }
+
+    /// Adds a key to decrypt with.
+    pub fn identity(mut self, identity: Identity) -> Self {
+        self.identities.push(identity);
+        self
+    }
+
+    /// Fails as encrypting would: unless there are 1 to 64 recipients, all or none of them
+    /// post-quantum.
+    pub fn check_recipients(&self) -> Result<()> {
+        encrypt::encryptor(&self.recipients).map(drop)
+    }
+
+    /// Does as [`Cipher::decrypt`] if `input` starts as an age file does, and otherwise gives it
+    /// back unchanged. Blocks to read its start.
+    pub fn decrypt_if_encrypted(
+        &self,
+        mut input: Box<dyn Read + Send>,
+        name: &str,
+    ) -> Result<Box<dyn Read + Send>> {
+        let mut start = Vec::new();
+        let read = input.by_ref().take(decrypt::SNIFF_LENGTH).read_to_end(&mut start);
+        read.map_err(|cause| Error::from_io("read the input", cause))?;
+        let is_encrypted = decrypt::looks_encrypted(&start);
+        let input = Box::new(Cursor::new(start).chain(input));
+        if is_encrypted { self.decrypt(input, name) } else { Ok(input) }
+    }
+}
+
+impl Cipher for AgeKeys {
+    fn encrypt(&self, next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Box<dyn ByteSink>> {
+        let stage = encrypt::Encrypt::new(&self.recipients, next)?;
+        Ok(Box::new(Offload::bytes(cancel.clone(), Box::new(stage))?))
+    }
+
+    fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>> {
+        Ok(Box::new(decrypt::Decrypt::new(&self.identities, input, name)?))
+    }
+
+    fn ephemeral(&self) -> Result<Box<dyn Cipher>> {
+        let identity = Identity::generate();
+        Ok(Box::new(Self::new().recipient(identity.recipient()).identity(identity)))
+    }
+}

@@ -1,0 +1,95 @@
+//! What an incremental backup needs of a manifest, and no more.
+//!
+//! A server looks only at the system identifier, the WAL ranges and which relation files there
+//! were. Checksums must not be shown: that of a small file, such as a configuration file with a
+//! password in it, would let anyone test guesses at its contents.
+
+use std::io::Read;
+use std::thread::JoinHandle;
+
+use astreamer::{ByteSink, Flush, PipeSink, SinkWriter};
+use pgbase_core::{CancelToken, Error, Result, names};
+use pgbase_format::manifest::{self, Checksum, FileEntry, Writer};
+
+/// Where relation files are.
+const DIRECTORIES: [&str; 3] = ["base", "global", names::TABLESPACE_DIRECTORY];
+
+/// Takes a manifest and passes on its outline, which is a valid manifest too.
+pub(crate) struct Outline {
+    pipe: PipeSink,
+    /// The parser pulls its input, so it has a thread.
+    parser: Option<JoinHandle<Result<Parsed>>>,
+    next: Box<dyn ByteSink>,
+}
+
+/// Held until the end, since a writer needs the system identifier first and a reader gives it last.
+struct Parsed {
+    paths: Vec<u8>,
+    /// Where each path ends, and its file's size.
+    files: Vec<(usize, u64)>,
+    summary: manifest::Summary,
+}
+
+impl Outline {
+    pub fn new(next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Self> {
+        let (pipe, reader) = astreamer::pipe(cancel.clone());
+        let parser = std::thread::Builder::new()
+            .name("pgbase-outline".into())
+            .spawn(move || parse(reader))
+            .map_err(|cause| Error::io("start a thread", cause))?;
+        Ok(Self { pipe, parser: Some(parser), next })
+    }
+}
+
+fn parse(reader: impl Read) -> Result<Parsed> {
+    let (mut paths, mut files) = (Vec::new(), Vec::new());
+    let summary = manifest::read(reader, |file| {
+        if DIRECTORIES.iter().any(|directory| names::below(directory, file.path()).is_some()) {
+            paths.extend_from_slice(file.path());
+            files.push((paths.len(), file.size()));
+        }
+        Ok::<(), manifest::Error>(())
+    });
+    let summary = summary
+        .map_err(|cause| Error::other(format!("could not outline the manifest: {cause}")))?;
+    Ok(Parsed { paths, files, summary })
+}
+
+fn join(parser: Option<JoinHandle<Result<Parsed>>>) -> Result<Parsed> {
+    let outcome = parser.ok_or(Error::AlreadyFailed)?.join();
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Parsed {
+    fn write(&self, next: Box<dyn ByteSink>) -> std::io::Result<SinkWriter> {
+        let mut writer = Writer::new(SinkWriter::new(next), self.summary.system_identifier());
+        let mut start = 0;
+        for &(end, size) in &self.files {
+            writer.add(&FileEntry::new(&self.paths[start..end], size, 0, Checksum::NONE))?;
+            start = end;
+        }
+        writer.finish(self.summary.wal_ranges())
+    }
+}
+
+impl ByteSink for Outline {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.pipe.write(bytes).map_err(|error| match error {
+            Error::ReaderGone => join(self.parser.take()).err().unwrap_or(error),
+            error => error,
+        })
+    }
+
+    fn flush(&mut self, _: Flush) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        let (ended, parsed) = (Box::new(self.pipe).finish(), join(self.parser));
+        if let Err(Error::Cancelled) = ended {
+            return ended;
+        }
+        let written = parsed?.write(self.next);
+        written.map_err(|cause| Error::from_io("write the manifest's outline", cause))?.finish()
+    }
+}

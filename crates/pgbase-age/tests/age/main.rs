@@ -1,0 +1,7 @@
+//! Encryption, judged by the `age` program.
+
+mod damage;
+mod judge;
+mod keys;
+mod store;
+mod support;

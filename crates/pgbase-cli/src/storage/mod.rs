@@ -1,0 +1,164 @@
+//! From a path or URL, and the flags for keys and buckets, to a store or a stored backup.
+//!
+//! Every build has the flags. One that lacks a feature says so when it is needed.
+
+#[cfg_attr(not(feature = "age"), path = "no_age.rs")]
+mod age;
+mod bucket;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::ValueHint;
+use pgbase::{
+    Archive, CancelToken, DirectoryStore, DiskOptions, Error, Result, Store, StoredBackup,
+    StreamTarget, names,
+};
+
+use age::Keys;
+
+/// The flags of a command that writes a tar backup.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Storage")]
+pub struct WriteArgs {
+    /// Encrypt to this age public key; can be repeated
+    // Parsed later, since clap would repeat a secret key that was given by mistake.
+    #[arg(long, value_name = "RECIPIENT")]
+    encrypt_to: Vec<String>,
+
+    #[command(flatten)]
+    pub upload: bucket::UploadArgs,
+
+    #[command(flatten)]
+    bucket: bucket::Args,
+}
+
+impl WriteArgs {
+    pub fn encrypts(&self) -> bool {
+        !self.encrypt_to.is_empty()
+    }
+
+    /// The store at a directory or URL, without encryption.
+    pub fn store(&self, place: &Path, disk: DiskOptions) -> Result<Box<dyn Store>> {
+        match url(place) {
+            Some(url) => bucket::open(url, &self.bucket, &self.upload),
+            None => Ok(Box::new(DirectoryStore::new(place).disk(disk))),
+        }
+    }
+
+    /// Adds encryption, if it was asked for.
+    pub fn encrypt_store(&self, store: Box<dyn Store>) -> Result<Box<dyn Store>> {
+        if !self.encrypts() {
+            return Ok(store);
+        }
+        Ok(Keys::public(&self.encrypt_to)?.wrap(store, Path::new("")))
+    }
+
+    /// Adds encryption, if it was asked for.
+    pub fn encrypt_stream(&self, target: StreamTarget) -> Result<StreamTarget> {
+        if self.encrypts() { Ok(Keys::public(&self.encrypt_to)?.seal(target)) } else { Ok(target) }
+    }
+
+    /// The manifest on which an incremental backup builds, or its outline if it is encrypted.
+    /// `place` is a backup or its manifest. `None` means that it is simply a file to read.
+    pub fn prior_manifest(
+        &self,
+        place: &Path,
+        cancel: &CancelToken,
+    ) -> Result<Option<Box<dyn Read + Send>>> {
+        let encrypted = format!("{}{}", names::MANIFEST, names::ENCRYPTED_SUFFIX);
+        let manifests = [names::MANIFEST, &encrypted, names::MANIFEST_OUTLINE];
+        let names_manifest = manifests.iter().any(|name| place.ends_with(name));
+        let backup = match place.parent().filter(|_| names_manifest) {
+            Some(parent) if parent.as_os_str().is_empty() => Path::new("."),
+            Some(parent) => parent,
+            None => place,
+        };
+        let is_beside_outline = (place.ends_with(&encrypted) || !place.exists())
+            && backup.join(names::MANIFEST_OUTLINE).exists();
+        if url(backup).is_none() && !(backup == place && place.is_dir()) && !is_beside_outline {
+            return Ok(None);
+        }
+
+        let store = self.store(backup, DiskOptions::new())?;
+        let stored = store.list(cancel)?;
+        let has = |name: &str| stored.iter().any(|stored| stored == name);
+        let name = if has(names::MANIFEST) {
+            names::MANIFEST
+        } else if has(&encrypted) {
+            names::MANIFEST_OUTLINE
+        } else {
+            return Err(Error::other(format!(
+                "{backup:?} holds no {}: it is not a finished backup with a manifest",
+                names::MANIFEST
+            )));
+        };
+        store.open(name, cancel).map(Some)
+    }
+}
+
+/// The flag of a command that decrypts.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Storage")]
+pub struct IdentityArgs {
+    /// Decrypt with the age secret keys in this file; can be repeated
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    identity: Vec<PathBuf>,
+}
+
+impl IdentityArgs {
+    /// Decrypts `input` if it is encrypted.
+    pub fn decrypt(
+        &self,
+        input: Box<dyn Read + Send>,
+        name: &Path,
+    ) -> Result<Box<dyn Read + Send>> {
+        age::decrypt(&self.identity, input, name)
+    }
+}
+
+/// The flags of a command that reads stored backups.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Storage")]
+pub struct ReadArgs {
+    #[command(flatten)]
+    keys: IdentityArgs,
+
+    #[command(flatten)]
+    bucket: bucket::Args,
+}
+
+impl ReadArgs {
+    /// The backups at these directories and URLs, each encrypted or not. The identity files are
+    /// read once, as they may be pipes.
+    pub fn backups(&self, places: &[PathBuf]) -> Result<Vec<StoredBackup>> {
+        let keys = Keys::secret(&self.keys.identity)?;
+        let backup = |place: &PathBuf| {
+            let store: Box<dyn Store> = match url(place) {
+                Some(url) => bucket::open(url, &self.bucket, &bucket::UploadArgs::default())?,
+                None if holds_encrypted_backup(place) => Box::new(DirectoryStore::new(place)),
+                None => return Ok(StoredBackup::directory(place)),
+            };
+            Ok(StoredBackup::in_store(keys.wrap(store, place), place.to_string_lossy()))
+        };
+        places.iter().map(backup).collect()
+    }
+}
+
+/// Anything with a scheme counts, so that a mistyped one is refused and does not become a directory.
+pub fn url(place: &Path) -> Option<&str> {
+    let text = place.to_str()?;
+    let (scheme, _) = text.split_once("://")?;
+    (!scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())).then_some(text)
+}
+
+/// A directory that cannot be read is left for the command to report.
+fn holds_encrypted_backup(directory: &Path) -> bool {
+    let stored = DirectoryStore::new(directory).list(&CancelToken::new()).unwrap_or_default();
+    let mut encrypted = stored.iter().filter_map(|name| name.strip_suffix(names::ENCRYPTED_SUFFIX));
+    !stored.iter().any(|name| name == "PG_VERSION")
+        && encrypted.any(|name| name == names::MANIFEST || Archive::from_file_name(name).is_some())
+}

@@ -1,0 +1,35 @@
+//! Stands in for `age.rs` in a build without encryption: whatever needs a key is refused.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use pgbase::{Error, Result, Store, StreamTarget};
+
+/// Always an empty set.
+pub struct Keys;
+
+impl Keys {
+    pub fn public(_: &[String]) -> Result<Self> {
+        Err(Error::other("this build has no encryption (its \"age\" feature is off)"))
+    }
+
+    pub fn secret(files: &[PathBuf]) -> Result<Self> {
+        if files.is_empty() { Ok(Self) } else { Self::public(&[]) }
+    }
+
+    pub fn wrap(&self, store: Box<dyn Store>, _: &Path) -> Box<dyn Store> {
+        store
+    }
+
+    pub fn seal(self, _: StreamTarget) -> StreamTarget {
+        unreachable!("there are no public keys to seal with")
+    }
+}
+
+pub fn decrypt(
+    identities: &[PathBuf],
+    input: Box<dyn Read + Send>,
+    _: &Path,
+) -> Result<Box<dyn Read + Send>> {
+    Keys::secret(identities).map(|_| input)
+}

@@ -1,0 +1,22 @@
+//! The seam where bytes are encrypted.
+
+use std::io::Read;
+
+use astreamer::{ByteSink, CancelToken, Result};
+
+/// Encrypts and decrypts whole streams, for a [`StreamTarget`](crate::StreamTarget). The
+/// `pgbase-age` crate has one.
+pub trait Cipher: Send + Sync {
+    /// A stage that encrypts into `next`. Unless it is finished, its output must not decrypt to its
+    /// end. Fails if there is no key to encrypt to.
+    fn encrypt(&self, next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Box<dyn ByteSink>>;
+
+    /// Decrypts `input`, which messages call `name`. May block to read its start.
+    ///
+    /// A wrong key, and input that is cut or altered, must fail this call or a read.
+    fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>>;
+
+    /// A cipher with a new key that is kept only in memory, and that decrypts what it encrypts. It
+    /// protects temporary files on a host that holds only a public key.
+    fn ephemeral(&self) -> Result<Box<dyn Cipher>>;
+}

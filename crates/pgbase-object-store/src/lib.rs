@@ -1,0 +1,33 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod buffer;
+mod claim;
+mod client;
+mod download;
+mod error;
+mod http;
+mod parts;
+mod retry;
+mod run;
+mod runtime;
+mod service;
+mod store;
+mod upload;
+
+pub use error::BucketError;
+/// The version of the crate that [`BucketStore::from_object_store`] takes its argument from.
+pub use object_store;
+pub use store::BucketStore;
+
+const MIB: u64 = 1 << 20;
+
+/// Locks a mutex whose data stays sound after a panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A number that differs between calls, processes and hosts: the system seeds the hasher's keys.
+fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
+}

@@ -1,0 +1,113 @@
+//! Decides whether a failed request is tried again, and when.
+
+use std::error::Error as StdError;
+use std::io;
+use std::iter::successors;
+use std::time::{Duration, Instant};
+
+use object_store::client::HttpError;
+use pgbase_core::{Error, Result};
+
+use crate::client::Client;
+use crate::http::element;
+use crate::{BucketError, random};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const WARN_AFTER: Duration = Duration::from_secs(15);
+
+/// Why one attempt failed.
+pub(crate) enum Failure {
+    /// A broken or silent connection, or a busy server.
+    Passing(String),
+    Refused(object_store::Error),
+}
+
+impl From<object_store::Error> for Failure {
+    fn from(error: object_store::Error) -> Self {
+        let transport = causes(&error).find(|cause| cause.is::<HttpError>());
+        match transport.and_then(StdError::source) {
+            Some(cause) => Self::Passing(describe(cause)),
+            None => Self::Refused(error),
+        }
+    }
+}
+
+fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    successors(Some(error), |&error| error.source())
+}
+
+/// The error with each cause that its message does not already give.
+pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
+    causes(error).skip(1).fold(error.to_string(), |text, cause| match cause.to_string() {
+        cause if text.contains(&cause) => text,
+        cause => format!("{text}: {cause}"),
+    })
+}
+
+/// The service's own words if it sent any, and otherwise the start of all that is known.
+fn summarize(error: &object_store::Error) -> String {
+    let text = describe(error);
+    let summary = match (element(&text, "Code"), element(&text, "Message")) {
+        (Some(code), Some(message)) => format!("{code}: {message}"),
+        _ if matches!(error, object_store::Error::NotFound { .. }) => "it does not exist".into(),
+        _ => text,
+    };
+    summary.chars().map(|c| if c.is_control() { ' ' } else { c }).take(1000).collect()
+}
+
+/// The attempts at one request.
+pub(crate) struct Attempts<'a> {
+    client: &'a Client,
+    action: &'static str,
+    name: &'a str,
+    failing_since: Option<Instant>,
+    failures: u32,
+    has_warned: bool,
+}
+
+impl<'a> Attempts<'a> {
+    pub fn new(client: &'a Client, action: &'static str, name: &'a str) -> Self {
+        Self { client, action, name, failing_since: None, failures: 0, has_warned: false }
+    }
+
+    /// Starts the patience anew.
+    pub fn progressed(&mut self) {
+        (self.failing_since, self.failures) = (None, 0);
+    }
+
+    /// Pauses before the next attempt, or gives the error that ends them.
+    pub async fn failed(&mut self, failure: Failure) -> Result<()> {
+        let (action, url) = (self.action, self.client.url_of(self.name));
+        let cause = match failure {
+            Failure::Passing(cause) => cause,
+            Failure::Refused(error @ object_store::Error::NotFound { .. }) => {
+                let cause = io::Error::new(io::ErrorKind::NotFound, summarize(&error));
+                return Err(Error::file(action, url, cause));
+            }
+            // Only downloads set a condition.
+            Failure::Refused(object_store::Error::Precondition { .. }) => {
+                return Err(BucketError::Changed { url }.into());
+            }
+            Failure::Refused(error) => {
+                return Err(BucketError::Request { action, url, cause: summarize(&error) }.into());
+            }
+        };
+        self.failures += 1;
+        let elapsed = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let left = self.client.patience().saturating_sub(elapsed);
+        if left.is_zero() {
+            let cause = format!("{cause}; gave up after {} attempt(s)", self.failures);
+            return Err(BucketError::Request { action, url, cause }.into());
+        }
+        if elapsed > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
+            self.client.context.warn(format_args!("still trying to {action} {url}: {cause}"));
+        }
+        let pause = (FIRST_PAUSE * (1 << (self.failures - 1).min(10))).min(LONGEST_PAUSE);
+        // Uneven, so that requests which failed together do not come back together.
+        tokio::time::sleep((pause * (50 + (random() % 50) as u32) / 100).min(left)).await;
+        Ok(())
+    }
+}

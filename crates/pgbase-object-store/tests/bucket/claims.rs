@@ -1,0 +1,123 @@
+//! No backup is overwritten, and no two runs share a prefix.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use pgbase_core::{CancelToken, Context, Event, Store};
+use pgbase_object_store::{BucketError, BucketStore};
+use pgbase_testkit::{HttpFault, HttpProxy, S3Server, wait_until};
+
+use crate::support::*;
+
+#[test]
+fn a_prefix_that_holds_anything_is_refused_and_left_alone() {
+    let Some(server) = S3Server::shared() else { return };
+    for name in [MANIFEST, "notes.txt", "monday/base.tar"] {
+        let prefix = server.prefix();
+        prefix.put(name, b"old");
+        let outcome =
+            back_up(store(&prefix, server.port()), &Context::new(), &[(MANIFEST, b"new")]);
+        let error = outcome.unwrap_err();
+        assert!(
+            matches!(bucket_error(&error), BucketError::NotEmpty { entry, .. } if entry == name)
+        );
+        assert_eq!((prefix.objects(), prefix.get(name)), (vec![name.into()], b"old".into()));
+    }
+}
+
+#[test]
+fn a_prefix_is_not_confused_with_one_that_starts_like_it() {
+    let Some(server) = S3Server::shared() else { return };
+    let prefix = server.prefix();
+    for name in ["day 10:00 ä+%41", "day 1", "day"] {
+        let url = format!("{}/{name}/", prefix.url());
+        let store =
+            || BucketStore::from_variables(&url, S3Server::variables(server.port())).unwrap();
+        back_up(store(), &Context::new(), &[(MANIFEST, name.as_bytes())]).unwrap();
+        assert_eq!(get(&store(), MANIFEST).unwrap(), name.as_bytes());
+        assert!(prefix.objects().contains(&format!("{name}/{MANIFEST}")));
+    }
+}
+
+#[test]
+fn a_second_run_is_refused_and_does_not_disturb_the_first() {
+    let Some(server) = S3Server::shared() else { return };
+    let prefix = server.prefix();
+    let mut first = store(&prefix, server.port());
+    start(&mut first, &Context::new()).unwrap();
+    put(&first, MANIFEST, b"first").unwrap();
+    let second = back_up(store(&prefix, server.port()), &Context::new(), &[(MANIFEST, b"second")]);
+    assert_names(&second.unwrap_err(), &["another run", &prefix.objects()[0], "remove all"]);
+    first.commit().unwrap();
+    assert_eq!((prefix.objects(), prefix.get(MANIFEST)), (vec![MANIFEST.into()], b"first".into()));
+}
+
+#[test]
+fn of_runs_that_all_found_the_prefix_empty_at_most_one_goes_on() {
+    const RUNS: usize = 4;
+    let Some(server) = S3Server::shared() else { return };
+    let arrived = AtomicUsize::new(0);
+    let proxy = HttpProxy::start(server.port(), move |request| {
+        if request.is("PUT", "pgbase_claim") {
+            arrived.fetch_add(1, SeqCst);
+            wait_until("every run writes its claim", || arrived.load(SeqCst) >= RUNS);
+        }
+        HttpFault::None
+    });
+    let (prefix, winners) = (server.prefix(), Mutex::new(Vec::new()));
+    std::thread::scope(|scope| {
+        for _ in 0..RUNS {
+            scope.spawn(|| {
+                let mut store = store(&prefix, proxy.port());
+                match store.prepare(&Context::new()) {
+                    Ok(()) => winners.lock().unwrap().push(store),
+                    Err(error) => {
+                        assert!(matches!(bucket_error(&error), BucketError::Claimed { .. }));
+                        store.abort().unwrap();
+                    }
+                }
+            });
+        }
+    });
+    // None is possible too, if the losers take seconds to withdraw.
+    let winners = winners.into_inner().unwrap().len();
+    assert!(winners <= 1);
+    assert_eq!(prefix.objects().len(), winners);
+}
+
+#[test]
+fn a_run_whose_claim_was_removed_overwrites_nothing() {
+    let Some(server) = S3Server::shared() else { return };
+    let prefix = server.prefix();
+    let mut slow = store(&prefix, server.port());
+    start(&mut slow, &Context::new()).unwrap();
+    put(&slow, MANIFEST, b"slow").unwrap();
+    prefix.delete(&prefix.objects()[0]);
+    back_up(store(&prefix, server.port()), &Context::new(), &[(MANIFEST, b"quick")]).unwrap();
+
+    assert!(matches!(bucket_error(&slow.commit().unwrap_err()), BucketError::ClaimLost { .. }));
+    slow.abort().unwrap();
+    assert_eq!((prefix.get(MANIFEST), prefix.uploads()), (b"quick".into(), vec![]));
+}
+
+#[test]
+fn a_claim_that_cannot_be_removed_does_not_spoil_the_backup() {
+    let Some(server) = S3Server::shared() else { return };
+    let proxy = HttpProxy::start(server.port(), |request| {
+        if request.method == "DELETE" { HttpFault::Reply(403, "") } else { HttpFault::None }
+    });
+    let (prefix, warning) = (server.prefix(), Arc::new(Mutex::new(String::new())));
+    let seen = Arc::clone(&warning);
+    let context = Context::new().with_observer(move |event| {
+        if let Event::Warning(text) = event {
+            *seen.lock().unwrap() += text;
+        }
+    });
+    back_up(store(&prefix, proxy.port()), &context, &[(MANIFEST, b"{}")]).unwrap();
+    assert!(warning.lock().unwrap().contains(&prefix.objects()[1]));
+
+    let mut store = store(&prefix, server.port());
+    assert_eq!(store.list(&CancelToken::new()).unwrap(), [MANIFEST]);
+    let error = store.prepare(&context).unwrap_err();
+    assert!(matches!(bucket_error(&error), BucketError::NotEmpty { .. }));
+}

@@ -1,0 +1,170 @@
+//! A loopback HTTP proxy that drops connections and makes up replies.
+
+use std::collections::HashSet;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::sync::{Arc, Mutex};
+
+use crate::listener::Listener;
+
+/// The head of a request.
+#[derive(Clone, Debug)]
+pub struct HttpRequest {
+    /// Such as `PUT`.
+    pub method: String,
+    /// The path and the query.
+    pub target: String,
+    headers: Vec<(String, String)>,
+}
+
+impl HttpRequest {
+    /// The value of a header, by its name in lower case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|header| header.0 == name).map(|header| header.1.as_str())
+    }
+
+    /// Whether it has this method, and `text` in its target.
+    pub fn is(&self, method: &str, text: &str) -> bool {
+        self.method == method && self.target.contains(text)
+    }
+
+    /// The length of its body.
+    pub fn length(&self) -> u64 {
+        self.header("content-length").map_or(0, |length| length.parse().expect("a length"))
+    }
+
+    fn read(client: &mut impl BufRead) -> Option<Self> {
+        let mut lines = client.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let first = lines.next()?;
+        let (method, rest) = first.split_once(' ')?;
+        let header = |line: String| {
+            line.split_once(':').map(|(name, value)| (name.to_lowercase(), value.trim().into()))
+        };
+        let headers = lines.filter_map(header).collect();
+        Some(Self { method: method.into(), target: rest.split(' ').next()?.into(), headers })
+    }
+}
+
+/// What an [`HttpProxy`] does with one request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HttpFault {
+    /// Passes it on, and the reply back.
+    None,
+    /// Answers in the server's place, with this status and body.
+    Reply(u16, &'static str),
+    /// Closes the connection half way through the request. The server sees nothing.
+    DropRequest,
+    /// Lets the server act, and closes the connection in place of its reply.
+    DropReply,
+    /// Lets the server act, and closes the connection half way through its reply.
+    CutReply,
+    /// Never answers. The server sees nothing.
+    Stall,
+}
+
+impl HttpFault {
+    /// What S3 answers when it is busy.
+    pub const BUSY: Self = Self::Reply(503, "<Error><Code>SlowDown</Code></Error>");
+}
+
+type Log = Arc<Mutex<Vec<(HttpRequest, HttpFault)>>>;
+
+/// Stands before an HTTP server on loopback, and serves one request on each connection.
+#[derive(Debug)]
+pub struct HttpProxy {
+    listener: Listener,
+    log: Log,
+}
+
+impl HttpProxy {
+    /// `choose` is called for each request, on that request's own thread, and may block.
+    pub fn start(
+        server_port: u16,
+        choose: impl Fn(&HttpRequest) -> HttpFault + Send + Sync + 'static,
+    ) -> Self {
+        let log = Log::default();
+        let shared = Arc::clone(&log);
+        let listener = Listener::start(move |_, client| {
+            let mut client = BufReader::new(client);
+            let Some(request) = HttpRequest::read(&mut client) else { return };
+            let fault = choose(&request);
+            shared.lock().unwrap().push((request.clone(), fault.clone()));
+            let _either_side_may_hang_up = serve(server_port, &request, &fault, client);
+        });
+        Self { listener, log }
+    }
+
+    /// A bad network. Requests take turns at a 503, a dropped request, a dropped reply and a cut
+    /// reply; whatever follows a request for the same target that failed is let through.
+    ///
+    /// No reply that begins a multipart upload is lost, since no client could abort that upload.
+    pub fn flaky(server_port: u16) -> Self {
+        use HttpFault::{CutReply, DropReply, DropRequest};
+        let state = Mutex::new((0, HashSet::new()));
+        Self::start(server_port, move |request| {
+            let (turn, failed) = &mut *state.lock().unwrap();
+            // A range that is resumed keeps its end.
+            let end = request.header("range").and_then(|range| range.split('-').next_back());
+            let key = format!("{} {} {end:?}", request.method, request.target);
+            if failed.remove(&key) {
+                return HttpFault::None;
+            }
+            failed.insert(key);
+            *turn += 1;
+            let choices = if request.is("POST", "?uploads") { 2 } else { 4 };
+            [HttpFault::BUSY, DropRequest, DropReply, CutReply][*turn % choices].clone()
+        })
+    }
+
+    /// The loopback port that it listens on.
+    pub fn port(&self) -> u16 {
+        self.listener.port
+    }
+
+    /// The requests so far, each with what was done to it.
+    pub fn log(&self) -> Vec<(HttpRequest, HttpFault)> {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// How many requests have met this fault.
+    pub fn count(&self, fault: &HttpFault) -> usize {
+        self.log.lock().unwrap().iter().filter(|entry| entry.1 == *fault).count()
+    }
+}
+
+fn serve(
+    server_port: u16,
+    request: &HttpRequest,
+    fault: &HttpFault,
+    mut client: BufReader<&TcpStream>,
+) -> io::Result<()> {
+    let mut output = *client.get_ref();
+    let mut discard = |count| io::copy(&mut client.by_ref().take(count), &mut io::sink()).map(drop);
+    match fault {
+        HttpFault::DropRequest => return discard(request.length() / 2),
+        HttpFault::Stall => return discard(u64::MAX),
+        HttpFault::Reply(status, body) => {
+            discard(request.length())?;
+            let head = format!("Content-Length: {}\r\nConnection: close", body.len());
+            return write!(output, "HTTP/1.1 {status} Made Up\r\n{head}\r\n\r\n{body}");
+        }
+        HttpFault::None | HttpFault::DropReply | HttpFault::CutReply => {}
+    }
+
+    let mut body = Vec::new();
+    if client.take(request.length()).read_to_end(&mut body)? as u64 != request.length() {
+        return Ok(());
+    }
+    let mut head = format!("{} {} HTTP/1.1\r\n", request.method, request.target);
+    request.headers.iter().for_each(|(name, value)| head += &format!("{name}: {value}\r\n"));
+    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, server_port))?;
+    server.write_all((head + "connection: close\r\n\r\n").as_bytes())?;
+    server.write_all(&body)?;
+    let mut reply = Vec::new();
+    server.read_to_end(&mut reply)?;
+    match fault {
+        HttpFault::DropReply => Ok(()),
+        HttpFault::CutReply => output.write_all(&reply[..reply.len() / 2]),
+        _ => output.write_all(&reply),
+    }
+}
