@@ -122,7 +122,12 @@ impl Run {
                 client.delete(&upload.name).await?;
             }
             aborted.into_iter().collect::<Result<()>>()?;
-            client.delete(&claim).await
+            let Err(error) = client.delete(&claim).await else { return Ok(()) };
+            // Credentials that may not remove the claim may not have been able to write it either.
+            match client.list().await {
+                Ok(entries) if entries.iter().all(|entry| entry.name != claim) => Ok(()),
+                _ => Err(error),
+            }
         });
         let outcome = job.wait_until(Instant::now() + ABORT_LIMIT);
         outcome.unwrap_or_else(|| Err(Error::other("the service does not answer"))).map_err(|why| {

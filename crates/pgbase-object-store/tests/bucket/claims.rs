@@ -121,3 +121,14 @@ fn a_claim_that_cannot_be_removed_does_not_spoil_the_backup() {
     let error = store.prepare(&context).unwrap_err();
     assert!(matches!(bucket_error(&error), BucketError::NotEmpty { .. }));
 }
+
+#[test]
+fn credentials_that_only_read_leave_nothing_to_clean_up() {
+    let Some(server) = S3Server::shared() else { return };
+    let proxy = HttpProxy::start(server.port(), |request| {
+        if request.method == "GET" { HttpFault::None } else { HttpFault::Reply(403, "") }
+    });
+    let mut store = store(&server.prefix(), proxy.port());
+    assert_names(&store.prepare(&Context::new()).unwrap_err(), &["could not write", "403"]);
+    store.abort().unwrap();
+}
