@@ -52,11 +52,9 @@ impl Args {
         {
             config = config.set("fallback_application_name", tool)?;
         }
-        for (keyword, value) in [
-            ("host", &self.host),
-            ("port", &self.port),
-            ("user", &self.username),
-        ] {
+        for (keyword, value) in
+            [("host", &self.host), ("port", &self.port), ("user", &self.username)]
+        {
             if let Some(value) = value {
                 config = config.set(keyword, value)?;
             }
@@ -83,10 +81,7 @@ fn ask_password(cancel: &CancelToken) -> Result<Vec<u8>> {
         let mut line = Vec::new();
         let _ = sender.send(reader.read_until(b'\n', &mut line).map(|_| line));
     };
-    std::thread::Builder::new()
-        .name("password".into())
-        .spawn(read)
-        .map_err(failed)?;
+    std::thread::Builder::new().name("password".into()).spawn(read).map_err(failed)?;
     let line = loop {
         match receiver.recv_timeout(CANCEL_CHECK) {
             Err(RecvTimeoutError::Timeout) if !cancel.is_cancelled() => {}

@@ -38,14 +38,9 @@ impl Environment {
 
 pub(crate) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
     let mut contents = Vec::new();
-    File::open(path)?
-        .take(FILE_LIMIT + 1)
-        .read_to_end(&mut contents)?;
+    File::open(path)?.take(FILE_LIMIT + 1).read_to_end(&mut contents)?;
     if contents.len() as u64 > FILE_LIMIT {
-        return Err(io::Error::other(format!(
-            "it is larger than {} MiB",
-            FILE_LIMIT >> 20
-        )));
+        return Err(io::Error::other(format!("it is larger than {} MiB", FILE_LIMIT >> 20)));
     }
     Ok(contents)
 }

@@ -54,15 +54,8 @@ impl Endpoint {
             return socket_in(&*self.name);
         }
         // Only the first: anyone can put a socket in /tmp, and wait for the real server to refuse.
-        let found = SOCKET_DIRECTORIES
-            .map(socket_in)
-            .into_iter()
-            .find(|path| path.exists());
-        let usual = || {
-            SOCKET_DIRECTORIES
-                .into_iter()
-                .find(|it| Path::new(it).exists())
-        };
+        let found = SOCKET_DIRECTORIES.map(socket_in).into_iter().find(|path| path.exists());
+        let usual = || SOCKET_DIRECTORIES.into_iter().find(|it| Path::new(it).exists());
         found.unwrap_or_else(|| socket_in(usual().unwrap_or(SOCKET_DIRECTORIES[0])))
     }
 
@@ -89,32 +82,19 @@ pub(super) fn endpoints(values: &Values) -> Result<Vec<Endpoint>, ClientError> {
         Ok::<Vec<_>, ClientError>(text.split(',').filter(|_| !text.is_empty()).collect())
     };
     let (names, addresses, ports) = (list("host")?, list("hostaddr")?, list("port")?);
-    let count = if addresses.is_empty() {
-        names.len().max(1)
-    } else {
-        addresses.len()
-    };
+    let count = if addresses.is_empty() { names.len().max(1) } else { addresses.len() };
     if !names.is_empty() && names.len() != count {
         let names = names.len();
-        return Err(invalid(format_args!(
-            "cannot match {names} hosts to {count} hostaddr values"
-        )));
+        return Err(invalid(format_args!("cannot match {names} hosts to {count} hostaddr values")));
     }
     if ports.len() > 1 && ports.len() != count {
-        return Err(invalid(format_args!(
-            "cannot match {} ports to {count} hosts",
-            ports.len()
-        )));
+        return Err(invalid(format_args!("cannot match {} ports to {count} hosts", ports.len())));
     }
     let endpoint = |index: usize| {
         let address = addresses.get(index).copied().unwrap_or("");
-        let unscoped = address
-            .split_once('%')
-            .map_or(address, |(address, _)| address);
+        let unscoped = address.split_once('%').map_or(address, |(address, _)| address);
         if !address.is_empty() && unscoped.parse::<IpAddr>().is_err() {
-            return Err(invalid(format_args!(
-                "hostaddr {address:?} is not a numeric address"
-            )));
+            return Err(invalid(format_args!("hostaddr {address:?} is not a numeric address")));
         }
         let port = match ports.get(index).or(ports.first()) {
             None | Some(&"") => Some(DEFAULT_PORT),
@@ -123,11 +103,7 @@ pub(super) fn endpoints(values: &Values) -> Result<Vec<Endpoint>, ClientError> {
         // Not quoted: in a URI whose password holds a bare `/`, this is the password's start.
         let port = port.ok_or_else(|| invalid("a port must be a number from 1 to 65535"))?;
         let name = names.get(index).copied().unwrap_or("");
-        Ok(Endpoint {
-            name: name.into(),
-            address: address.into(),
-            port,
-        })
+        Ok(Endpoint { name: name.into(), address: address.into(), port })
     };
     (0..count).map(endpoint).collect()
 }

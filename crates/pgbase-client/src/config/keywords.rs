@@ -17,12 +17,7 @@ const fn keyword(
     default: &'static str,
     since: u32,
 ) -> Keyword {
-    Keyword {
-        name,
-        variable,
-        default,
-        since,
-    }
+    Keyword { name, variable, default, since }
 }
 
 /// In the order in which libpq lists them.
@@ -61,18 +56,8 @@ pub(super) const KEYWORDS: &[Keyword] = &[
     keyword("require_auth", "PGREQUIREAUTH", "", 16),
     keyword("min_protocol_version", "PGMINPROTOCOLVERSION", "3.0", 18),
     keyword("max_protocol_version", "PGMAXPROTOCOLVERSION", "", 18),
-    keyword(
-        "ssl_min_protocol_version",
-        "PGSSLMINPROTOCOLVERSION",
-        "TLSv1.2",
-        13,
-    ),
-    keyword(
-        "ssl_max_protocol_version",
-        "PGSSLMAXPROTOCOLVERSION",
-        "",
-        13,
-    ),
+    keyword("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION", "TLSv1.2", 13),
+    keyword("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION", "", 13),
     keyword("gssencmode", "PGGSSENCMODE", "prefer", 13),
     keyword("krbsrvname", "PGKRBSRVNAME", "postgres", 13),
     keyword("gsslib", "PGGSSLIB", "", 13),
@@ -90,14 +75,10 @@ pub(super) const KEYWORDS: &[Keyword] = &[
 ];
 
 pub(super) fn find(name: &[u8]) -> Option<&'static Keyword> {
-    KEYWORDS
-        .iter()
-        .find(|keyword| keyword.name.as_bytes() == name)
+    KEYWORDS.iter().find(|keyword| keyword.name.as_bytes() == name)
 }
 
 /// Whether a keyword's value must never be shown.
 pub(super) fn is_secret(name: &[u8]) -> bool {
-    [&b"password"[..], b"_secret", b"_key"]
-        .iter()
-        .any(|ending| name.ends_with(ending))
+    [&b"password"[..], b"_secret", b"_key"].iter().any(|ending| name.ends_with(ending))
 }

@@ -64,8 +64,7 @@ impl Config {
 
     /// Sets one keyword, or unsets it if the value is empty. Fails if libpq 18 does not know it.
     pub fn set(mut self, keyword: &str, value: impl Into<String>) -> Result<Self, ClientError> {
-        self.values
-            .set(keyword.as_bytes(), value.into().into_bytes())?;
+        self.values.set(keyword.as_bytes(), value.into().into_bytes())?;
         Ok(self)
     }
 
@@ -76,9 +75,7 @@ impl Config {
         mut self,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Self {
-        let variables = variables
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()));
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
         self.environment = Environment::Given(Arc::new(variables.collect()));
         self
     }
@@ -139,9 +136,7 @@ impl FromStr for Config {
             match config.values.set(&keyword, value) {
                 // What looks like a keyword may be the rest of a badly quoted password.
                 Err(_) if follows_secret => {
-                    return Err(invalid(
-                        "the option after a password is unknown or malformed",
-                    ));
+                    return Err(invalid("the option after a password is unknown or malformed"));
                 }
                 outcome => outcome?,
             }

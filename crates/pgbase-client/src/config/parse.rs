@@ -4,10 +4,7 @@ type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
 type Parsed<T> = Result<T, &'static str>;
 
 pub(super) fn pairs(text: &str) -> Parsed<Pairs> {
-    match text
-        .strip_prefix("postgresql://")
-        .or_else(|| text.strip_prefix("postgres://"))
-    {
+    match text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://")) {
         Some(rest) => uri(rest),
         None => keywords(text),
     }
@@ -51,17 +48,13 @@ fn keywords(mut text: &str) -> Parsed<Pairs> {
 
 fn uri(text: &str) -> Parsed<Pairs> {
     // A password may hold a bare `?`, but not a bare `/`.
-    let with_credentials = text
-        .split_once('@')
-        .filter(|(before, _)| !before.contains('/'));
+    let with_credentials = text.split_once('@').filter(|(before, _)| !before.contains('/'));
     let (credentials, text) = with_credentials.unwrap_or(("", text));
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
     let (text, query) = text.split_once('?').unwrap_or((text, ""));
     let (addresses, database) = text.split_once('/').unwrap_or((text, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = addresses
-        .split(',')
-        .map(host_and_port)
-        .collect::<Parsed<_>>()?;
+    let (hosts, ports): (Vec<_>, Vec<_>) =
+        addresses.split(',').map(host_and_port).collect::<Parsed<_>>()?;
 
     let mut pairs = Vec::new();
     let parts = [
@@ -75,9 +68,8 @@ fn uri(text: &str) -> Parsed<Pairs> {
         pairs.push((keyword.into(), decode(value)?));
     }
     for parameter in query.split_terminator('&') {
-        let (keyword, value) = parameter
-            .split_once('=')
-            .ok_or("missing \"=\" in a parameter of the URI")?;
+        let (keyword, value) =
+            parameter.split_once('=').ok_or("missing \"=\" in a parameter of the URI")?;
         if value.contains('=') {
             return Err("a second \"=\" in a parameter of the URI; write it as %3D");
         }
@@ -113,9 +105,7 @@ fn decode(text: &str) -> Parsed<Vec<u8>> {
     let mut bytes = Vec::from(pieces.next().unwrap_or(""));
     for piece in pieces {
         let (digits, rest) = piece.split_at_checked(2).ok_or(INVALID)?;
-        let byte = u8::from_str_radix(digits, 16)
-            .ok()
-            .filter(|_| !digits.starts_with('+'));
+        let byte = u8::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'));
         bytes.push(byte.ok_or(INVALID)?);
         bytes.extend_from_slice(rest.as_bytes());
     }

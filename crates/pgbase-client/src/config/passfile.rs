@@ -19,12 +19,8 @@ pub(super) fn look_up(file: &Path, wanted: [&[&[u8]]; 4], context: &Context) -> 
     };
     let ignore = |why| context.warn(format_args!("ignoring password file {file:?}: {why}"));
     let contents = contents.map_err(ignore).ok()?;
-    let mut lines = contents
-        .split(|&byte| byte == b'\n')
-        .filter(|line| !line.starts_with(b"#"));
-    lines
-        .find_map(|line| password_on(line, wanted))
-        .filter(|password| !password.is_empty())
+    let mut lines = contents.split(|&byte| byte == b'\n').filter(|line| !line.starts_with(b"#"));
+    lines.find_map(|line| password_on(line, wanted)).filter(|password| !password.is_empty())
 }
 
 fn password_on(mut line: &[u8], wanted: [&[&[u8]]; 4]) -> Option<Vec<u8>> {
@@ -33,21 +29,13 @@ fn password_on(mut line: &[u8], wanted: [&[&[u8]]; 4]) -> Option<Vec<u8>> {
     }
     for spellings in wanted {
         // An IPv6 address matches with its colons escaped or bare.
-        let literal = || {
-            spellings
-                .iter()
-                .find_map(|spelling| after_field(line, spelling))
-        };
+        let literal = || spellings.iter().find_map(|spelling| after_field(line, spelling));
         line = line.strip_prefix(b"*:").or_else(literal)?;
     }
     let mut password = Vec::new();
     let mut bytes = line.iter();
     while let Some(&byte) = bytes.next().filter(|&&byte| byte != b':' && byte != 0) {
-        password.push(if byte == b'\\' {
-            bytes.next().copied().unwrap_or(byte)
-        } else {
-            byte
-        });
+        password.push(if byte == b'\\' { bytes.next().copied().unwrap_or(byte) } else { byte });
     }
     Some(password)
 }
@@ -55,10 +43,7 @@ fn password_on(mut line: &[u8], wanted: [&[&[u8]]; 4]) -> Option<Vec<u8>> {
 /// What follows the field at the start of `line`, if that field spells `value`.
 fn after_field<'a>(mut line: &'a [u8], value: &[u8]) -> Option<&'a [u8]> {
     for &byte in value {
-        line = line
-            .strip_prefix(b"\\")
-            .unwrap_or(line)
-            .strip_prefix(&[byte])?;
+        line = line.strip_prefix(b"\\").unwrap_or(line).strip_prefix(&[byte])?;
     }
     line.strip_prefix(b":")
 }

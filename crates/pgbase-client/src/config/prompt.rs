@@ -25,11 +25,7 @@ pub(crate) struct Prompter {
 
 impl Prompter {
     pub(super) fn new(when: Prompt, ask: Ask) -> Self {
-        Self {
-            when,
-            ask: Mutex::new(ask),
-            answer: OnceLock::new(),
-        }
+        Self { when, ask: Mutex::new(ask), answer: OnceLock::new() }
     }
 
     /// Asks, unless that has been done.
@@ -43,9 +39,6 @@ impl Prompter {
     }
 
     pub fn answer(&self) -> Option<&[u8]> {
-        self.answer
-            .get()
-            .map(Vec::as_slice)
-            .filter(|answer| !answer.is_empty())
+        self.answer.get().map(Vec::as_slice).filter(|answer| !answer.is_empty())
     }
 }

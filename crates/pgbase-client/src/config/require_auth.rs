@@ -15,15 +15,8 @@ pub(crate) enum Method {
 }
 
 impl Method {
-    const ALL: [Self; 7] = [
-        Self::None,
-        Self::Password,
-        Self::Md5,
-        Self::Gss,
-        Self::Sspi,
-        Self::Scram,
-        Self::OAuth,
-    ];
+    const ALL: [Self; 7] =
+        [Self::None, Self::Password, Self::Md5, Self::Gss, Self::Sspi, Self::Scram, Self::OAuth];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -46,23 +39,16 @@ pub(super) fn allowed_methods(list: &str) -> Result<Vec<Method>, ClientError> {
     let mut listed = Vec::new();
     for entry in list.split(',') {
         if entry.starts_with('!') != negated {
-            return Err(invalid(
-                "require_auth cannot mix methods with and without \"!\"",
-            ));
+            return Err(invalid("require_auth cannot mix methods with and without \"!\""));
         }
         let name = &entry[usize::from(negated)..];
         let method = Method::ALL.into_iter().find(|method| method.name() == name);
         let method = method
             .ok_or_else(|| invalid(format_args!("unknown method {name:?} in require_auth")))?;
         if listed.contains(&method) {
-            return Err(invalid(format_args!(
-                "require_auth names {name:?} more than once"
-            )));
+            return Err(invalid(format_args!("require_auth names {name:?} more than once")));
         }
         listed.push(method);
     }
-    Ok(Method::ALL
-        .into_iter()
-        .filter(|method| listed.contains(method) != negated)
-        .collect())
+    Ok(Method::ALL.into_iter().filter(|method| listed.contains(method) != negated).collect())
 }

@@ -7,12 +7,8 @@ use super::{Values, invalid, keywords};
 use crate::ClientError;
 
 /// Where libpq looks when built by Debian, by Red Hat, for PostgreSQL's RPMs, and from source.
-const SYSTEM_DIRECTORIES: [&str; 4] = [
-    "/etc/postgresql-common",
-    "/etc",
-    "/etc/sysconfig/pgsql",
-    "/usr/local/pgsql/etc",
-];
+const SYSTEM_DIRECTORIES: [&str; 4] =
+    ["/etc/postgresql-common", "/etc", "/etc/sysconfig/pgsql", "/usr/local/pgsql/etc"];
 
 /// Fills in what the first file that has this service says.
 pub(super) fn apply(
@@ -22,23 +18,14 @@ pub(super) fn apply(
 ) -> Result<(), ClientError> {
     // A file that was asked for by name must exist.
     let named = environment.get("PGSERVICEFILE").map(PathBuf::from);
-    let own = named.or_else(|| {
-        environment
-            .in_home(".pg_service.conf")
-            .filter(|it| it.exists())
-    });
+    let own = named.or_else(|| environment.in_home(".pg_service.conf").filter(|it| it.exists()));
     let directories = match (environment.get("PGSYSCONFDIR"), environment) {
         (Some(directory), _) => vec![directory.into()],
         (None, Environment::Process) => SYSTEM_DIRECTORIES.map(PathBuf::from).into(),
         (None, Environment::Given(_)) => Vec::new(),
     };
-    let system = directories
-        .into_iter()
-        .map(|directory| directory.join("pg_service.conf"));
-    let files: Vec<_> = own
-        .into_iter()
-        .chain(system.filter(|file| file.exists()))
-        .collect();
+    let system = directories.into_iter().map(|directory| directory.join("pg_service.conf"));
+    let files: Vec<_> = own.into_iter().chain(system.filter(|file| file.exists())).collect();
     for file in &files {
         if apply_file(service, file, values)? {
             return Ok(());
@@ -46,28 +33,17 @@ pub(super) fn apply(
     }
     let service = String::from_utf8_lossy(service);
     Err(if files.is_empty() {
-        invalid(format_args!(
-            "the service {service:?} is not defined: there is no service file"
-        ))
+        invalid(format_args!("the service {service:?} is not defined: there is no service file"))
     } else {
-        invalid(format_args!(
-            "the service {service:?} is not defined in {files:?}"
-        ))
+        invalid(format_args!("the service {service:?} is not defined in {files:?}"))
     })
 }
 
 fn apply_file(service: &[u8], file: &Path, values: &mut Values) -> Result<bool, ClientError> {
-    let contents = read_file(file).map_err(|cause| {
-        invalid(format_args!(
-            "could not read service file {file:?}: {cause}"
-        ))
-    })?;
+    let contents = read_file(file)
+        .map_err(|cause| invalid(format_args!("could not read service file {file:?}: {cause}")))?;
     let heading = [b"[", service, b"]"].concat();
-    let mut lines = (1..).zip(
-        contents
-            .split(|&byte| byte == b'\n')
-            .map(<[u8]>::trim_ascii),
-    );
+    let mut lines = (1..).zip(contents.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii));
     if !lines.any(|(_, line)| line.starts_with(&heading)) {
         return Ok(false);
     }
@@ -83,9 +59,7 @@ fn apply_file(service: &[u8], file: &Path, values: &mut Values) -> Result<bool, 
         let known = equals.and_then(|at| Some((keywords::find(&line[..at])?, &line[at + 1..])));
         match known {
             None => {
-                return Err(fault(
-                    "expected a known keyword, then \"=\" with no space before",
-                ));
+                return Err(fault("expected a known keyword, then \"=\" with no space before"));
             }
             Some((keyword, _)) if keyword.name == "service" => {
                 return Err(fault("a service cannot name another"));

@@ -102,9 +102,7 @@ impl Settings {
         let values = complete(config)?;
         refuse_unsupported(&values)?;
         let positive = |keyword| {
-            let number = values
-                .integer(keyword)?
-                .and_then(|number| u32::try_from(number).ok());
+            let number = values.integer(keyword)?.and_then(|number| u32::try_from(number).ok());
             Ok::<_, ClientError>(number.filter(|&number| number > 0))
         };
         let seconds = |count: u32| Duration::from_secs(count.into());
@@ -117,11 +115,7 @@ impl Settings {
             endpoints: hosts::endpoints(&values)?,
             user: user
                 .ok_or_else(|| invalid("no user was given, and this process's has no name"))?,
-            replication_database: config
-                .values
-                .bytes("dbname")
-                .unwrap_or(b"replication")
-                .into(),
+            replication_database: config.values.bytes("dbname").unwrap_or(b"replication").into(),
             connect_timeout: positive("connect_timeout")?.map(seconds),
             tcp: TcpOptions {
                 keepalives: values.integer("keepalives")? != Some(0),
@@ -141,10 +135,8 @@ impl Settings {
                     ("prefer-standby", SessionAttrs::PreferStandby),
                 ],
             )?,
-            shuffle_hosts: values.choice(
-                "load_balance_hosts",
-                &[("disable", false), ("random", true)],
-            )?,
+            shuffle_hosts: values
+                .choice("load_balance_hosts", &[("disable", false), ("random", true)])?,
             allowed_methods: require_auth::allowed_methods(values.text("require_auth")?)?,
             protocols: protocols(&values)?,
             binding: values.choice(
@@ -194,9 +186,7 @@ impl Settings {
         } else {
             return Ok(());
         };
-        Err(invalid(format_args!(
-            "sslmode={mode} cannot be used: {problem}"
-        )))
+        Err(invalid(format_args!("sslmode={mode} cannot be used: {problem}")))
     }
 
     pub fn uses_system_roots(&self) -> bool {
@@ -218,43 +208,22 @@ impl Settings {
 
     pub fn password(&self, endpoint: &Endpoint, mode: Mode, context: &Context) -> Option<Password> {
         if let Some(bytes) = self.given_password() {
-            return Some(Password {
-                bytes: bytes.into(),
-                file: None,
-            });
+            return Some(Password { bytes: bytes.into(), file: None });
         }
-        let file = self
-            .values
-            .path("passfile")
-            .or_else(|| self.environment.in_home(".pgpass"))?;
+        let file = self.values.path("passfile").or_else(|| self.environment.in_home(".pgpass"))?;
         let (hosts, port) = (endpoint.password_file_names(), endpoint.port().to_string());
-        let wanted = [
-            &hosts[..],
-            &[port.as_bytes()],
-            &[self.database(mode)],
-            &[&self.user[..]],
-        ];
-        Some(Password {
-            bytes: passfile::look_up(&file, wanted, context)?,
-            file: Some(file),
-        })
+        let wanted = [&hosts[..], &[port.as_bytes()], &[self.database(mode)], &[&self.user[..]]];
+        Some(Password { bytes: passfile::look_up(&file, wanted, context)?, file: Some(file) })
     }
 }
 
 fn complete(config: &Config) -> Result<Values, ClientError> {
     let (mut values, environment) = (config.values.clone(), &config.environment);
     let variable = |name| environment.get(name).map(OsStringExt::into_vec);
-    if let Some(name) = values
-        .bytes("service")
-        .map(Vec::from)
-        .or_else(|| variable("PGSERVICE"))
-    {
+    if let Some(name) = values.bytes("service").map(Vec::from).or_else(|| variable("PGSERVICE")) {
         service::apply(&name, environment, &mut values)?;
     }
-    for keyword in KEYWORDS
-        .iter()
-        .filter(|keyword| !keyword.variable.is_empty())
-    {
+    for keyword in KEYWORDS.iter().filter(|keyword| !keyword.variable.is_empty()) {
         if let Some(value) = variable(keyword.variable) {
             values.fill(keyword.name, value);
         }
@@ -269,38 +238,23 @@ fn complete(config: &Config) -> Result<Values, ClientError> {
 }
 
 fn refuse_unsupported(values: &Values) -> Result<(), ClientError> {
-    if values.choice(
-        "gssencmode",
-        &[("disable", false), ("prefer", false), ("require", true)],
-    )? {
-        return Err(invalid(
-            "gssencmode=require cannot be used: GSSAPI is not supported",
-        ));
+    if values.choice("gssencmode", &[("disable", false), ("prefer", false), ("require", true)])? {
+        return Err(invalid("gssencmode=require cannot be used: GSSAPI is not supported"));
     }
-    match ["scram_client_key", "scram_server_key"]
-        .iter()
-        .find(|it| values.bytes(it).is_some())
-    {
-        Some(keyword) => Err(invalid(format_args!(
-            "{keyword} is not supported; give a password"
-        ))),
+    match ["scram_client_key", "scram_server_key"].iter().find(|it| values.bytes(it).is_some()) {
+        Some(keyword) => Err(invalid(format_args!("{keyword} is not supported; give a password"))),
         None => Ok(()),
     }
 }
 
 fn protocols(values: &Values) -> Result<(u16, u16), ClientError> {
     let minor = |keyword, unset| {
-        values.choice(
-            keyword,
-            &[("", unset), ("3.0", 0), ("3.2", 2), ("latest", 2)],
-        )
+        values.choice(keyword, &[("", unset), ("3.0", 0), ("3.2", 2), ("latest", 2)])
     };
     let least = minor("min_protocol_version", 0)?;
     let greatest = minor("max_protocol_version", least)?;
     if least > greatest {
-        return Err(invalid(
-            "min_protocol_version is greater than max_protocol_version",
-        ));
+        return Err(invalid("min_protocol_version is greater than max_protocol_version"));
     }
     Ok((least, greatest))
 }
@@ -311,18 +265,11 @@ fn tls_versions(values: &Values) -> Result<(TlsVersion, TlsVersion), ClientError
         "tlsv1.1" => Ok(TlsVersion::V1_1),
         "tlsv1.2" => Ok(TlsVersion::V1_2),
         "tlsv1.3" | "" => Ok(TlsVersion::V1_3),
-        _ => Err(invalid(format_args!(
-            "{keyword} must be TLSv1, TLSv1.1, TLSv1.2 or TLSv1.3"
-        ))),
+        _ => Err(invalid(format_args!("{keyword} must be TLSv1, TLSv1.1, TLSv1.2 or TLSv1.3"))),
     };
-    let range = (
-        version("ssl_min_protocol_version")?,
-        version("ssl_max_protocol_version")?,
-    );
+    let range = (version("ssl_min_protocol_version")?, version("ssl_max_protocol_version")?);
     if range.0 > range.1 {
-        return Err(invalid(
-            "ssl_min_protocol_version is greater than ssl_max_protocol_version",
-        ));
+        return Err(invalid("ssl_min_protocol_version is greater than ssl_max_protocol_version"));
     }
     Ok(range)
 }

@@ -48,10 +48,7 @@ impl Settings {
 }
 
 fn quote(value: &str) -> String {
-    if value
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte))
-    {
+    if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte)) {
         return value.into();
     }
     format!("'{}'", value.replace('\\', r"\\").replace('\'', r"\'"))

@@ -16,19 +16,10 @@ impl Values {
     /// Replaces a value. An empty one unsets it.
     pub(super) fn set(&mut self, keyword: &[u8], value: Vec<u8>) -> Result<(), ClientError> {
         if keyword == b"requiressl" {
-            let mode = if value.starts_with(b"1") {
-                "require"
-            } else {
-                "prefer"
-            };
+            let mode = if value.starts_with(b"1") { "require" } else { "prefer" };
             return self.set(b"sslmode", mode.into());
         }
-        let unknown = || {
-            invalid(format_args!(
-                "unknown option \"{}\"",
-                keyword.escape_ascii()
-            ))
-        };
+        let unknown = || invalid(format_args!("unknown option \"{}\"", keyword.escape_ascii()));
         let name = keywords::find(keyword).ok_or_else(unknown)?.name;
         if value.contains(&0) {
             return Err(invalid(format_args!("{name} holds a zero byte")));
@@ -49,15 +40,11 @@ impl Values {
     /// The value that was given, unless it is empty.
     pub fn bytes(&self, keyword: &str) -> Option<&[u8]> {
         debug_assert!(keywords::find(keyword.as_bytes()).is_some(), "{keyword}");
-        self.0
-            .get(keyword)
-            .map(Vec::as_slice)
-            .filter(|value| !value.is_empty())
+        self.0.get(keyword).map(Vec::as_slice).filter(|value| !value.is_empty())
     }
 
     pub fn path(&self, keyword: &str) -> Option<PathBuf> {
-        self.bytes(keyword)
-            .map(|bytes| OsStr::from_bytes(bytes).into())
+        self.bytes(keyword).map(|bytes| OsStr::from_bytes(bytes).into())
     }
 
     /// The value that was given, or else the default, which may be empty.
@@ -73,9 +60,7 @@ impl Values {
     pub(super) fn integer(&self, keyword: &str) -> Result<Option<i32>, ClientError> {
         let text = self.text(keyword)?;
         let malformed = |_| invalid(format_args!("{keyword} must be an integer, not {text:?}"));
-        (!text.is_empty())
-            .then(|| text.trim_ascii().parse().map_err(malformed))
-            .transpose()
+        (!text.is_empty()).then(|| text.trim_ascii().parse().map_err(malformed)).transpose()
     }
 
     pub(super) fn choice<T: Copy>(
@@ -84,21 +69,10 @@ impl Values {
         choices: &[(&str, T)],
     ) -> Result<T, ClientError> {
         let text = self.text(keyword)?;
-        choices
-            .iter()
-            .find(|choice| choice.0 == text)
-            .map(|choice| choice.1)
-            .ok_or_else(|| {
-                let names: Vec<_> = choices
-                    .iter()
-                    .map(|it| it.0)
-                    .filter(|it| !it.is_empty())
-                    .collect();
-                invalid(format_args!(
-                    "{keyword} must be one of {}, not {text:?}",
-                    names.join(", ")
-                ))
-            })
+        choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|it| it.0).filter(|it| !it.is_empty()).collect();
+            invalid(format_args!("{keyword} must be one of {}, not {text:?}", names.join(", ")))
+        })
     }
 }
 
@@ -106,10 +80,7 @@ impl fmt::Debug for Values {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entries = self.0.iter().map(|(keyword, value)| {
             let secret = keywords::is_secret(keyword.as_bytes());
-            (
-                keyword,
-                String::from_utf8_lossy(if secret { b"(hidden)" } else { value }),
-            )
+            (keyword, String::from_utf8_lossy(if secret { b"(hidden)" } else { value }))
         });
         f.debug_map().entries(entries).finish()
     }
