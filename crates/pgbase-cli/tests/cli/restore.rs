@@ -95,7 +95,7 @@ fn play(major: u32, seeds: std::ops::Range<u64>) {
 
 #[test]
 fn random_histories_on_17() {
-    play(17, 3..4);
+    play(17, 5..6);
 }
 
 #[test]

@@ -40,6 +40,10 @@ impl Change {
         }
         deck
     }
+
+    pub fn makes_checkpoint(self) -> bool {
+        matches!(self, Self::CreateDatabase | Self::DropDatabase | Self::MoveDatabase)
+    }
 }
 
 struct Table {

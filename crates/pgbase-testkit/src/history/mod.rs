@@ -63,6 +63,8 @@ impl History {
             .initdb_arg("--wal-segsize=1")
             .setting("summarize_wal", "on")
             .setting("wal_keep_size", "1GB")
+            // No checkpoint but those that a history asks for.
+            .setting("max_wal_size", "1GB")
             // With few buffers, COPY never adds pages ahead of need.
             .setting("shared_buffers", "128MB")
     }
@@ -114,6 +116,9 @@ impl History {
                 // Last, since most other changes would fill the empty pages or cut them off.
                 hand.push(Change::HalveAndCopy);
             }
+            // A checkpoint starts a new WAL summary, and a server merges summaries in directory order.
+            // One between a truncation and later writes would make it lose those writes by chance.
+            hand.sort_by_key(|change| !change.makes_checkpoint());
             for change in hand {
                 workload.apply(chain.source(), change, standby.is_some());
             }
