@@ -12,6 +12,9 @@ pub enum LocalError {
     /// The directory is not the one in which the server runs.
     #[error("{path:?} is not the data directory of the server that was connected to: {reason}")]
     WrongDirectory { path: PathBuf, reason: &'static str },
+    /// A tablespace's link leads nowhere, or to a directory without this cluster's files.
+    #[error("the tablespace directory {path:?} does not exist here; is its volume mounted?")]
+    UnreachableTablespace { path: PathBuf },
     /// A page does not match its checksum, also when it is read again. `block` counts from the start
     /// of the file.
     #[error(

@@ -83,6 +83,8 @@ fn oid_named(name: &[u8]) -> Option<u32> {
     str::from_utf8(name).ok().filter(|_| is_canonical)?.parse().ok()
 }
 
+const DROP_PAUSE: std::time::Duration = std::time::Duration::from_secs(1);
+
 pub(crate) struct ListedFile {
     /// From the top of the data directory, as a manifest has it.
     pub path: Box<[u8]>,
@@ -137,6 +139,13 @@ impl Lister<'_> {
                 let member = Member::directory(&*self.version_directory);
                 listing.directories.push(described(member, &status));
                 pending.push(format!("{top}/").into_bytes());
+            } else {
+                // A drop removes the link right after the directory. A link that stays leads to a
+                // volume that the server can see and this process cannot.
+                self.context.cancel_token().sleep(DROP_PAUSE)?;
+                if self.data_dir.join(prefix.trim_end_matches('/')).is_symlink() {
+                    return Err(crate::LocalError::UnreachableTablespace { path: full }.into());
+                }
             }
         }
         while let Some(directory) = pending.pop() {

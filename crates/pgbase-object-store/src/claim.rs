@@ -71,8 +71,9 @@ fn others(client: &Client, claim: &str, mut entries: Vec<Entry>) -> Result<Vec<E
 
 fn refusal(client: &Client, entries: &[Entry]) -> Option<Error> {
     let find = |wanted: fn(&str) -> bool| entries.iter().find(|entry| wanted(&entry.name));
-    // Never advise removing a finished backup, even if its claim is still there.
-    let entry = find(is_manifest).or(find(is_claim)).or(entries.first())?.name.clone();
+    // Never advise removing a finished backup, even if its claim is still there, nor what lies deeper.
+    let finished = find(is_manifest).or(find(|name| name.contains('/')));
+    let entry = finished.or(find(is_claim)).or(entries.first())?.name.clone();
     Some(match is_claim(&entry) {
         true => BucketError::Claimed { url: client.url(), claim: entry }.into(),
         false => BucketError::NotEmpty { url: client.url(), entry }.into(),

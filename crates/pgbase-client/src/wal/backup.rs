@@ -18,8 +18,11 @@ use crate::{ClientError, Connection, Mode};
 
 /// Each item is at most one receive buffer, so the queue holds 4 MiB or less.
 const QUEUE_LENGTH: usize = 8;
-/// How long a broken connection is tried again, counted from when WAL last arrived over one.
-const RECONNECT_FOR: Duration = Duration::from_secs(30);
+/// How long a broken connection is tried again. It outlasts the default `wal_sender_timeout`, for
+/// which a server may keep a slot for a connection that is gone.
+const RECONNECT_FOR: Duration = Duration::from_secs(90);
+/// A connection that lasts this long has ended an outage, even if no WAL came over it.
+const RECOVERED_AFTER: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 /// All WAL is in hand by then, so a server that does not answer is simply left.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -118,9 +121,11 @@ impl BackupWal {
     ) -> Result<()> {
         let mut outage: Option<(Position, Instant)> = None;
         let mut connected = Ok(());
+        let mut connected_at = Instant::now();
         while let Err(error) = connected.and_then(|()| self.follow(&mut follower, info)) {
             let transient = error.downcast_ref().is_some_and(ClientError::is_transient);
-            outage.take_if(|(position, _)| *position != follower.position());
+            let recovered = connected_at.elapsed() >= RECOVERED_AFTER;
+            outage.take_if(|(position, _)| recovered || *position != follower.position());
             if !transient || outage.is_some_and(|(_, since)| since.elapsed() > RECONNECT_FOR) {
                 return Err(error);
             }
@@ -131,6 +136,7 @@ impl BackupWal {
                 (follower.position(), Instant::now())
             });
             connected = self.reconnect();
+            connected_at = Instant::now();
         }
         // Waiting for the server means that the slot is free, or gone, when the backup returns.
         self.connection.wire.set_deadline(Some(Instant::now() + GOODBYE_TIMEOUT));

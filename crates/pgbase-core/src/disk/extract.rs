@@ -14,7 +14,7 @@ use super::claim::remove_entry;
 use super::{DiskOptions, absolute};
 use crate::{Context, Receipt, lock, names};
 
-/// The topmost paths that did not exist before the run.
+/// The topmost paths below the root that did not exist before the run.
 type Created = Arc<Mutex<HashSet<PathBuf>>>;
 
 /// Unpacks a tar archive into `directory`, finding its compression from its content. Blocks.
@@ -30,18 +30,16 @@ pub fn extract(
 ) -> Result<Receipt> {
     let root = absolute(directory)?;
     let created = Created::default();
-    lock(&created).extend(
-        root.ancestors()
-            .take_while(|path| path.symlink_metadata().is_err())
-            .last()
-            .map(PathBuf::from),
-    );
-    let outcome = unpack(archive, &root, &created, options, context);
+    // Innermost first. Others may come to use these too, so they are removed only if empty.
+    let missing: Vec<_> =
+        root.ancestors().take_while(|it| it.symlink_metadata().is_err()).collect();
+    let outcome = unpack(archive, &root, &missing, &created, options, context);
     if outcome.is_err() && !options.keep_on_failure {
         lock(&created)
             .iter()
             .filter_map(|path| remove_entry(path).err())
             .for_each(|error| context.warn(error));
+        let _in_use_by_others = missing.iter().try_for_each(fs::remove_dir);
     }
     outcome
 }
@@ -49,6 +47,7 @@ pub fn extract(
 fn unpack(
     archive: impl Read,
     root: &Path,
+    missing: &[&Path],
     created: &Created,
     options: &DiskOptions,
     context: &Context,
@@ -78,7 +77,8 @@ fn unpack(
             .iter()
             .filter(is_directory)
             .try_for_each(|path| astreamer::sync_directories(path, cancel))?;
-        let parents: HashSet<_> = created.iter().filter_map(|path| path.parent()).collect();
+        let new = created.iter().map(PathBuf::as_path).chain(missing.iter().copied());
+        let parents: HashSet<_> = new.filter_map(Path::parent).collect();
         parents.into_iter().try_for_each(astreamer::sync_path)?;
     } else if let Some(method) = options.sync {
         astreamer::sync_tree(root, method, cancel)?;
@@ -107,9 +107,6 @@ impl Tracker {
     fn note_new(&self, member: &Path) {
         let mut created = lock(&self.created);
         let mut path = self.root.clone();
-        if path.ancestors().any(|above| created.contains(above)) {
-            return;
-        }
         for component in member.components() {
             let Component::Normal(name) = component else { return };
             path.push(name);

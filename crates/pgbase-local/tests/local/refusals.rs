@@ -66,3 +66,17 @@ fn a_target_inside_the_source_is_refused_before_anything_is_made() {
     assert!(matches!(unmapped.downcast_ref(), Some(TargetError::NotEmpty { .. })), "{unmapped}");
     assert!(discard(from().label("a\nb")).run().unwrap_err().to_string().contains("line break"));
 }
+
+#[test]
+fn a_tablespace_that_is_not_mounted_here_fails_the_backup() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let server = small(&postgres).start();
+    let location = server.create_tablespace("elsewhere");
+    fs::rename(&location, location.with_extension("hidden")).unwrap();
+    fs::create_dir(&location).unwrap();
+    let error = discard(source(&server)).run().unwrap_err();
+    assert!(
+        matches!(error.downcast_ref(), Some(LocalError::UnreachableTablespace { .. })),
+        "{error}"
+    );
+}

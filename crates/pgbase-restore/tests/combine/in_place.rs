@@ -194,6 +194,15 @@ fn tablespaces_stay_go_and_come() {
     let error = refusal(mapped_to(&backups[0].join("inside")), &backups);
     assert!(matches!(cause(&error), CombineError::OutputInsideInput { .. }));
 
+    // Nobody can create this one, and that must show while the full backup is still whole.
+    symlink(home.join("absent"), home.join("dangling")).unwrap();
+    let error = refusal(mapped_to(&home.join("dangling/space")), &backups);
+    assert!(error.to_string().contains("dangling/space"), "{error}");
+
+    let twin = twin(&backups[0]);
+    assert!(refusal(mapped_to(&new), &backups).to_string().contains("shares this tablespace"));
+    fs::remove_dir_all(twin).unwrap();
+
     // A link that leads into another backup's tablespace is not written through.
     let link = backups[0].join("pg_tblspc/7");
     for (location, is_own) in [("b1.pg_tblspc-7", false), ("b0.pg_tblspc-7", true)] {

@@ -2,6 +2,7 @@
 
 mod cancelling;
 mod checks;
+mod extracting;
 mod incremental;
 mod memory;
 mod own_parts;

@@ -143,6 +143,7 @@ fn check(recipe: &Recipe, run: &Run<'_>, site: &Site) -> Result<()> {
 fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Journal> {
     let Run { combine, chain, .. } = run;
     require_manifest(&chain.backups[0])?;
+    vet::check_tablespaces_unshared(site)?;
     vet::check_no_strays(site, &chain.backups[0])?;
     let tablespaces = vet::place_tablespaces(site, run)?;
     vet::check_wal(chain.newest(), run, combine.context.cancel_token())?;
@@ -165,6 +166,9 @@ fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Jo
 }
 
 fn begin(journal: &Journal, site: &Site) -> Result<()> {
+    // The checks may have taken hours, and what fails after the switch leaves no usable backup.
+    vet::check_no_server_ran(&site.root)?;
+    journal.tablespaces.iter().try_for_each(|(_, location)| site.create_location(location))?;
     let (next, bytes) = (site.next_control_file(), journal.encode(&site.root)?);
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
@@ -180,6 +184,7 @@ fn roll(
 ) -> Result<CombineReport> {
     let Run { combine, chain, tree, meter } = run;
     combine.context.emit(Event::Phase(Phase::Transfer));
+    vet::check_no_server_ran(&site.root)?;
     site.prune(tree, &combine.context)?;
     site.create_directories(tree, &journal.tablespaces)?;
     let copier = copier_for(combine.method);

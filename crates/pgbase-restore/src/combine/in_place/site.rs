@@ -120,11 +120,21 @@ impl Site {
         Ok(())
     }
 
+    /// Makes sure that a new tablespace's directory exists and can be written.
+    pub fn create_location(&self, location: &Path) -> Result<()> {
+        let missing: Vec<_> = location.ancestors().take_while(|it| !it.exists()).collect();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(self.modes.directory())
+            .create(location)
+            .and_then(|()| Ok(rustix::fs::access(location, rustix::fs::Access::WRITE_OK)?))
+            .map_err(|cause| Error::file("create", location, cause))?;
+        missing.into_iter().try_for_each(|directory| self.adopt(directory))
+    }
+
     fn link(&mut self, link: &Path, location: &Path) -> Result<()> {
         if !link.is_symlink() {
-            let made =
-                DirBuilder::new().recursive(true).mode(self.modes.directory()).create(location);
-            made.map_err(|cause| Error::file("create", location, cause))?;
+            self.create_location(location)?;
             self.lock_another(location)?;
             // Whatever is behind the link will be taken for the backup's.
             check_empty(location)?;

@@ -1,6 +1,7 @@
 //! What must hold before a full backup is changed, since there is no way back.
 
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{CancelToken, Result, names};
@@ -21,6 +22,18 @@ const SEGMENT_NAME_LENGTH: usize = 24;
 pub(super) fn check_no_server_ran(root: &Path) -> Result<(), CombineError> {
     match SERVER_FILES.into_iter().find(|name| root.join(name).exists()) {
         Some(name) => Err(CombineError::ServerRan { backup: root.into(), name }),
+        None => Ok(()),
+    }
+}
+
+/// `cp -al` gives a tablespace's link a second name, but not the files behind it.
+pub(super) fn check_tablespaces_unshared(site: &Site) -> Result<()> {
+    let is_shared = |link: &PathBuf| link.symlink_metadata().is_ok_and(|it| it.nlink() > 1);
+    match site.links()?.into_iter().find(is_shared) {
+        Some(link) => Err(CombineError::invalid(
+            link,
+            "another backup shares this tablespace; copy it, and link to the copy",
+        )),
         None => Ok(()),
     }
 }
@@ -91,7 +104,10 @@ pub(super) fn check_wal(newest: &Files, run: &Run<'_>, cancel: &CancelToken) -> 
     let verify = Verify::new(newest.stored.clone()).skip_checksums().cancel_token(cancel);
     let Err(error) = verify.run() else { return Ok(()) };
     let Some(unsound) = error.downcast_ref::<Unsound>() else { return Err(error) };
-    let is_of_wal = |path: &Path| path.starts_with(names::WAL_DIRECTORY);
+    let is_of_wal = |path: &Path| {
+        path.starts_with(names::WAL_DIRECTORY)
+            || path.starts_with(newest.root.join(names::WAL_DIRECTORY))
+    };
     match unsound.problems().iter().find(|problem| problem.path().is_none_or(is_of_wal)) {
         Some(fault) => Err(CombineError::invalid(newest.root.join(names::WAL_DIRECTORY), fault)),
         None => Ok(()),

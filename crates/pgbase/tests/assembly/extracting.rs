@@ -1,0 +1,25 @@
+use std::fs;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use pgbase::{Context, DiskOptions};
+use pgbase_testkit::Scratch;
+
+/// An archive that breaks off after somebody else has made a directory.
+struct Interrupted(PathBuf);
+
+impl Read for Interrupted {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        fs::create_dir(&self.0)?;
+        Err(io::ErrorKind::ConnectionReset.into())
+    }
+}
+
+#[test]
+fn a_failed_extraction_leaves_what_others_put_in_the_directories_that_it_made() {
+    let scratch = Scratch::new();
+    let (ours, theirs) = (scratch.join("new/ours"), scratch.join("new/theirs"));
+    pgbase::extract(Interrupted(theirs.clone()), &ours, &DiskOptions::new(), &Context::new())
+        .unwrap_err();
+    assert!(theirs.exists() && !ours.exists());
+}
