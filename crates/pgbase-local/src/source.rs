@@ -29,6 +29,7 @@ use crate::transfer::Transfer;
 const LABEL_LIMIT: usize = 1024;
 const BUFFER_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
 const MAX_JOBS: usize = 256;
+const MOST_DEFAULT_JOBS: usize = 8;
 
 #[derive(Debug)]
 struct Options {
@@ -38,12 +39,22 @@ struct Options {
     max_rate: Option<u32>,
     estimate_size: bool,
     verify_page_checksums: bool,
-    jobs: usize,
+    jobs: Option<usize>,
     buffer_size: usize,
     clone_files: bool,
 }
 
 impl Options {
+    fn jobs(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        match self.jobs {
+            Some(jobs) => jobs,
+            // Clones are never in the page cache, so their jobs wait for the disk more than they compute.
+            None if self.clone_files => MOST_DEFAULT_JOBS,
+            None => cores().min(MOST_DEFAULT_JOBS),
+        }
+    }
+
     fn validate(&self, request: &Request) -> Result<(), LocalError> {
         let refusals = [
             (
@@ -52,7 +63,7 @@ impl Options {
             ),
             (self.label.len() > LABEL_LIMIT, "the label is longer than 1024 bytes"),
             (self.max_rate == Some(0), "the transfer rate cannot be zero"),
-            (self.jobs > MAX_JOBS, "there can be at most 256 jobs"),
+            (self.jobs() > MAX_JOBS, "there can be at most 256 jobs"),
             (!BUFFER_SIZES.contains(&self.buffer_size), "a read must be from 8 KiB to 16 MiB"),
             (
                 self.clone_files && !request.can_clone(),
@@ -66,7 +77,7 @@ impl Options {
 /// A running primary or standby on this host, PostgreSQL 13 to 18, backed up from its files.
 ///
 /// The defaults are those of [`ServerSource`](pgbase_client::ServerSource), with a job for each core
-/// up to 8. It never writes in the data directory, and holds about 100 bytes for each file there.
+/// up to 8, or 8 when cloning. It never writes in the data directory, and holds about 100 bytes for each file there.
 /// Its failures are [`LocalError`]s and [`ClientError`](pgbase_client::ClientError)s.
 pub struct LocalSource {
     config: Config,
@@ -98,7 +109,7 @@ impl LocalSource {
             max_rate: None,
             estimate_size: true,
             verify_page_checksums: true,
-            jobs: std::thread::available_parallelism().map_or(1, usize::from).min(8),
+            jobs: None,
             buffer_size: 256 << 10,
             clone_files: false,
         };
@@ -145,7 +156,7 @@ impl LocalSource {
 
     /// Sets how many files are read at once, up to 256. A tar archive takes them one after another.
     pub fn jobs(mut self, jobs: NonZeroUsize) -> Self {
-        self.options.jobs = jobs.get();
+        self.options.jobs = Some(jobs.get());
         self
     }
 
@@ -272,7 +283,7 @@ impl Source for LocalSource {
             rate: rate.map(RateLimit::new),
             cache_warning: Once::new(),
         };
-        let (data_dir, info, jobs) = (&data_dir, &info, options.jobs);
+        let (data_dir, info, jobs) = (&data_dir, &info, options.jobs());
         let transfer = Transfer { data_dir, intake, info, layout, copier, jobs, began };
         match wal {
             Some(wal) => wal.stream_beside(info, intake, || transfer.run(server, listings)),
