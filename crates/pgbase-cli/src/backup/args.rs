@@ -98,7 +98,7 @@ pub struct Args {
     #[arg(long, value_name = "PGDATA", value_hint = ValueHint::DirPath, help_heading = "Local source")]
     pub source_dir: Option<PathBuf>,
 
-    /// Read this many files at once [default: one for each core, up to 8]
+    /// Read this many files at once [default: one for each core, up to 8; 8 with --clone]
     #[arg(short, long, value_name = "N", help_heading = "Local source")]
     pub jobs: Option<NonZeroUsize>,
 
