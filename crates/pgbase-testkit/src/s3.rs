@@ -74,6 +74,7 @@ impl S3Server {
         let child = Command::new(program)
             .env_clear()
             .env("HOME", scratch.path())
+            .env("TMPDIR", scratch.path())
             .current_dir(scratch.path())
             .args(["server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"])
             .args(["-dir=.", "-master.peers=none", "-master.volumeSizeLimitMB=1024"])
