@@ -6,11 +6,13 @@ use std::ops::Range;
 
 use crate::{Member, MemberSink, Result};
 
+type Judge = dyn FnMut(&Member) -> Result<bool> + Send;
+
 /// Passes on only some of the members.
 ///
 /// Each is judged alone: dropping a directory does not drop what is in it.
 pub struct Filter {
-    keep: Box<dyn FnMut(&Member) -> bool + Send>,
+    keep: Box<Judge>,
     next: Box<dyn MemberSink>,
     dropping: bool,
 }
@@ -18,7 +20,15 @@ pub struct Filter {
 impl Filter {
     /// Gives `next` the members for which `keep` returns true.
     pub fn new(
-        keep: impl FnMut(&Member) -> bool + Send + 'static,
+        mut keep: impl FnMut(&Member) -> bool + Send + 'static,
+        next: Box<dyn MemberSink>,
+    ) -> Self {
+        Self::fallible(move |member| Ok(keep(member)), next)
+    }
+
+    /// The same as [`new`](Self::new), except that an error from `keep` fails the chain.
+    pub fn fallible(
+        keep: impl FnMut(&Member) -> Result<bool> + Send + 'static,
         next: Box<dyn MemberSink>,
     ) -> Self {
         Self { keep: Box::new(keep), next, dropping: false }
@@ -32,7 +42,7 @@ impl Filter {
 
 impl MemberSink for Filter {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        self.dropping = !(self.keep)(member);
+        self.dropping = !(self.keep)(member)?;
         if self.dropping { Ok(()) } else { self.next.begin(member) }
     }
 

@@ -1,11 +1,9 @@
 //! Leaves files out of a backup, but never those that a cluster needs.
 
-use std::fs::File;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use astreamer::{Kind, Member, MemberSink, Result};
+use astreamer::{Filter, Kind, Member, MemberSink, Result};
 use glob::{MatchOptions, Pattern};
 
 use crate::{Archive, Context, StageError, names};
@@ -143,7 +141,11 @@ impl Excluder {
             return next;
         }
         let (excluder, prefix) = (self.clone(), archive.path_prefix());
-        Box::new(Sieve { excluder, prefix, dropping: false, next })
+        let keep = move |member: &Member| {
+            let path = format!("{prefix}{}", String::from_utf8_lossy(member.path()));
+            Ok(!excluder.drops(&path, member.kind() == Kind::Directory)?)
+        };
+        Box::new(Filter::fallible(keep, next))
     }
 
     pub fn warn_of_unused(&self, context: &Context) {
@@ -165,37 +167,6 @@ impl Excluder {
             dropped = true;
         }
         Ok(dropped)
-    }
-}
-
-struct Sieve {
-    excluder: Excluder,
-    prefix: String,
-    dropping: bool,
-    next: Box<dyn MemberSink>,
-}
-
-impl MemberSink for Sieve {
-    fn begin(&mut self, member: &Member) -> Result<()> {
-        let path = format!("{}{}", self.prefix, String::from_utf8_lossy(member.path()));
-        self.dropping = self.excluder.drops(&path, member.kind() == Kind::Directory)?;
-        if self.dropping { Ok(()) } else { self.next.begin(member) }
-    }
-
-    fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        if self.dropping { Ok(()) } else { self.next.data(bytes) }
-    }
-
-    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        if self.dropping { Ok(()) } else { self.next.data_from(file, range) }
-    }
-
-    fn end(&mut self) -> Result<()> {
-        if self.dropping { Ok(()) } else { self.next.end() }
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.next.finish()
     }
 }
 
