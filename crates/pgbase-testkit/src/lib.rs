@@ -26,6 +26,7 @@
 //! | `PGBASE_TEST_CACHE` | Where servers are installed; by default `/var/tmp/pgbase-testkit-UID` |
 //! | `TMPDIR` | Where clusters and scratch files go |
 //! | `PGBASE_HISTORY_SEEDS` | Which random histories to play, such as `0..50` |
+//! | `PGBASE_EFFORT` | A factor for the rounds of random and sweeping tests; by default 1 |
 //! | `CI` | When set, a test fails where it would skip |
 //!
 //! PostgreSQL refuses to run as root, so root's servers run as `nobody`, who must be able to reach
@@ -38,6 +39,7 @@ mod backup;
 mod builder;
 mod cache;
 mod cluster;
+mod effort;
 mod history;
 mod http_proxy;
 mod listener;
@@ -57,6 +59,7 @@ pub use account::{give_to_server, is_root};
 pub use backup::Unpacked;
 pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
+pub use effort::effort;
 pub use history::{Chain, CombineStep, History, TakeStep};
 pub use http_proxy::{HttpFault, HttpProxy, HttpRequest};
 pub use mount::{FileSystem, Mount};
