@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use pgbase_testkit::{FileSystem, Mount, Unpacked, skip};
+use pgbase_testkit::{FileSystem, Mount, Postgres, Unpacked, skip};
 
 use crate::fixtures::{self, Source};
 use crate::output::{Output, names_in, segments_in};
@@ -74,6 +74,13 @@ formats! {
     tar_with_server_gzip: "-Ft -Z server-gzip:1" => "base.tar.gz",
     tar_with_server_lz4: "-Ft -Z server-lz4" => "base.tar.lz4",
     tar_with_server_zstd: "-Ft -Z server-zstd:level=1 -X fetch" => "base.tar.zst",
+}
+
+#[test]
+fn server_zstd_in_long_mode() {
+    if Postgres::at_least(16).is_some() {
+        restores("-Fp -Z server-zstd:level=1,long", "");
+    }
 }
 
 /// `named` is how `-v` must report the engine.

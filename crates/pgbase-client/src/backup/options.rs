@@ -177,7 +177,8 @@ fn compression_detail(compression: &Compression) -> Option<String> {
     let details = [
         compression.level().map(|level| format!("level={level}")),
         compression.workers().map(|workers| format!("workers={workers}")),
-        compression.long_mode().map(|long| format!("long={long}")),
+        // Here a server takes neither `true` nor `false`.
+        compression.long_mode().map(|long| format!("long={}", u8::from(long))),
     ];
     details.into_iter().flatten().reduce(|list, detail| format!("{list},{detail}"))
 }
