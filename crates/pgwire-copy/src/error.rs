@@ -56,9 +56,14 @@ pub enum Error {
 
 impl Error {
     /// Whether a read only timed out or would have blocked, so that the call can be repeated.
+    ///
+    /// `ETIMEDOUT` on Unix is not that: it means that TCP has given the connection up.
     pub fn is_timeout(&self) -> bool {
-        use io::ErrorKind::{TimedOut, WouldBlock};
-        matches!(self, Self::Io(error) if matches!(error.kind(), WouldBlock | TimedOut))
+        let Self::Io(error) = self else { return false };
+        match error.kind() {
+            io::ErrorKind::TimedOut => !cfg!(unix) || error.raw_os_error().is_none(),
+            kind => kind == io::ErrorKind::WouldBlock,
+        }
     }
 
     /// Whether the input ended.

@@ -175,7 +175,7 @@ impl Decoder {
     /// Takes the next chunk. WAL is lent on at once, each part with its own position; any other message comes out
     /// with its last chunk.
     ///
-    /// Fails on an empty, unknown or malformed message.
+    /// Fails on an empty, unknown or malformed message. A standby's hot standby feedback counts as unknown.
     pub fn decode<'a>(&mut self, chunk: Chunk<'a>) -> Result<Option<Message<'a>>> {
         if chunk.is_first() {
             (self.filled, self.lent) = (0, 0);

@@ -12,11 +12,18 @@ use crate::error::from_wire;
 /// The most that a collected result may take on the wire. `query_each` has no such limit.
 const RESULT_LIMIT: usize = 16 << 20;
 
+/// Why a server has stopped sending rows.
+enum Pause {
+    End,
+    WantsData,
+}
+
 impl Connection {
     /// Runs `command` and returns its rows, blocking until the server is ready for the next one.
     ///
     /// Fails with [`ClientError::Server`] if the server refuses it, after which the connection can
-    /// still be used, and fails if the rows take more than 16 MiB.
+    /// still be used, and fails if the rows take more than 16 MiB. A `COPY` from or to the client
+    /// fails.
     pub fn query(&mut self, command: impl AsRef<[u8]>) -> Result<Vec<Row>> {
         self.send_command(command.as_ref())?;
         self.rows_until(b'Z')
@@ -81,12 +88,19 @@ impl Connection {
         last: u8,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        self.wire.receive(|event| match event {
-            Event::Other { tag, .. } if tag == last => Ok(ControlFlow::Break(())),
+        let mut handle = |event: Event<'_>| match event {
+            Event::Other { tag, .. } if tag == last => Ok(ControlFlow::Break(Pause::End)),
+            Event::CopyIn(_) => Ok(ControlFlow::Break(Pause::WantsData)),
             Event::Other { tag: b'D', body } => consume(body).map(ControlFlow::Continue),
             Event::Other { tag: b'T' | b'C' | b'I', .. } => Ok(ControlFlow::Continue(())),
             event => Err(Reply::from_event(event)?.unexpected("a result")),
-        })?;
+        };
+        while let Pause::WantsData = self.wire.receive(&mut handle)? {
+            // Unanswered, the server would wait for ever, and the next command with it.
+            let mut refusal = Vec::new();
+            encode::fail(&mut refusal, "this connection sends no COPY data");
+            self.wire.send(&refusal)?;
+        }
         self.busy = last != b'Z';
         Ok(())
     }

@@ -57,3 +57,38 @@ fn peer_user(socket: impl AsFd) -> io::Result<libc::uid_t> {
     let status = unsafe { libc::getpeereid(socket.as_fd().as_raw_fd(), &mut user, &mut group) };
     if status == 0 { Ok(user) } else { Err(io::Error::last_os_error()) }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::connection::transport::with_ticks;
+
+    /// Linux keeps a blocked signal pending for its thread, even if the program ignores it.
+    fn raises_sigpipe(call: impl FnOnce() + Send + 'static) -> bool {
+        let watch = || {
+            let mut set = MaybeUninit::zeroed();
+            // SAFETY: `set` is live and empty, and only this thread's mask changes.
+            unsafe {
+                libc::sigaddset(set.as_mut_ptr(), libc::SIGPIPE);
+                libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+            }
+            call();
+            // SAFETY: `set` is live and initialised.
+            unsafe {
+                libc::sigpending(set.as_mut_ptr());
+                libc::sigismember(set.as_ptr(), libc::SIGPIPE) == 1
+            }
+        };
+        std::thread::spawn(watch).join().unwrap()
+    }
+
+    #[test]
+    fn writing_to_a_lost_connection_raises_no_signal() {
+        let lost = || socket2::Socket::from(UnixStream::pair().unwrap().0);
+        assert!(raises_sigpipe(move || drop(lost().send(b"x").unwrap_err())));
+        let mut transport = with_ticks(lost()).unwrap();
+        assert!(!raises_sigpipe(move || drop(transport.write(b"x").unwrap_err())));
+    }
+}

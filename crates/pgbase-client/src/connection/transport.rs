@@ -23,9 +23,31 @@ pub(crate) trait Transport: Read + Write + Send {
     fn close(&mut self) {}
 }
 
-impl Transport for Socket {
+/// A socket whose timeouts are a [`TICK`].
+struct Ticking(Socket);
+
+impl Read for Ticking {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Ticking {
+    /// A lost connection must not kill a program that does not ignore `SIGPIPE`.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Transport for Ticking {
+    /// On the BSDs and macOS a read that times out below the mark returns none of what has
+    /// arrived, so the end of a transfer would never be read.
     fn gather(&mut self, bytes: usize) -> io::Result<()> {
-        set_receive_low_water(self, bytes)
+        if cfg!(target_os = "linux") { set_receive_low_water(&self.0, bytes) } else { Ok(()) }
     }
 }
 
@@ -33,12 +55,16 @@ pub(super) fn with_ticks(socket: Socket) -> io::Result<Box<dyn Transport>> {
     socket.set_nonblocking(false)?;
     socket.set_read_timeout(Some(TICK))?;
     socket.set_write_timeout(Some(TICK))?;
-    Ok(Box::new(socket))
+    Ok(Box::new(Ticking(socket)))
 }
 
 /// Whether a call only gave up for now.
 pub(crate) fn is_tick(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted)
+    match error.kind() {
+        // From the system, it means that TCP has given the connection up.
+        ErrorKind::TimedOut => error.raw_os_error().is_none(),
+        kind => matches!(kind, ErrorKind::WouldBlock | ErrorKind::Interrupted),
+    }
 }
 
 /// How long to go on trying a call that ticks.

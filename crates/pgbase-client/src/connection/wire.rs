@@ -140,6 +140,8 @@ impl Wire {
                                 .insert(name, String::from_utf8_lossy(value).into_owned());
                         }
                     }
+                    // A notification can come at any time, once a session has run LISTEN.
+                    Event::Other { tag: b'A', .. } => {}
                     event => {
                         if let ControlFlow::Break(value) = handle(event)? {
                             return Ok(Some(value));

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 
 use rustls::client::UnbufferedClientConnection;
-use rustls::unbuffered::{ConnectionState, EncodeError, InsufficientSizeError, UnbufferedStatus};
+use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus};
 
 use crate::connection::Transport;
 
@@ -77,15 +77,26 @@ impl Session {
         Ok(count)
     }
 
-    /// Works through what has arrived, without I/O. Returns how much was read or written.
+    /// Works through what has arrived, without reading. Returns how much was read or written.
     fn advance(&mut self, goal: Goal<'_>) -> io::Result<usize> {
         let outcome = match &self.failure {
             Some(reason) => Err(reason.clone()),
-            None => self.process(goal),
+            None => self.process(goal).inspect_err(|_| self.send_alert()),
         };
         outcome.map_err(|reason| {
             io::Error::new(ErrorKind::InvalidData, self.failure.insert(reason).clone())
         })
+    }
+
+    /// Tells the server why we give up, if that can be done at once, so that its log says so.
+    fn send_alert(&mut self) {
+        while self.connection.wants_write()
+            && let Ok(ConnectionState::EncodeTlsData(data)) =
+                self.connection.process_tls_records(&mut []).state
+        {
+            let _ = enqueue(&mut self.outgoing, data);
+        }
+        let _ = self.flush();
     }
 
     fn process(&mut self, mut goal: Goal<'_>) -> Result<usize, String> {
@@ -108,14 +119,7 @@ impl Session {
                         return Ok(count);
                     }
                 }
-                ConnectionState::EncodeTlsData(mut data) => {
-                    if let Err(EncodeError::InsufficientSize(InsufficientSizeError {
-                        required_size,
-                    })) = data.encode(&mut [])
-                    {
-                        append(&mut self.outgoing, required_size, |room| data.encode(room))?;
-                    }
-                }
+                ConnectionState::EncodeTlsData(data) => enqueue(&mut self.outgoing, data)?,
                 // Queued is as good as sent, since the queue keeps its order.
                 ConnectionState::TransmitTlsData(data) => data.done(),
                 ConnectionState::PeerClosed => self.peer_closed = true,
@@ -136,6 +140,15 @@ impl Session {
                 _ => return Ok(count),
             }
         }
+    }
+}
+
+fn enqueue<T>(queue: &mut Vec<u8>, mut data: EncodeTlsData<'_, T>) -> Result<(), String> {
+    match data.encode(&mut []) {
+        Err(EncodeError::InsufficientSize(needed)) => {
+            append(queue, needed.required_size, |room| data.encode(room))
+        }
+        _ => Ok(()),
     }
 }
 

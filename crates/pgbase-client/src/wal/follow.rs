@@ -126,7 +126,7 @@ impl<C: Consumer> Follower<C> {
             match connection.wire.reply()? {
                 Reply::CopyBoth => match self.copy(connection)? {
                     Ending::Enough => return Ok(()),
-                    Ending::EndOfTimeline => send_done(connection)?,
+                    Ending::EndOfTimeline => leave_ended_copy(connection)?,
                 },
                 // Asked to start right at a timeline's end, the server just names the next one.
                 Reply::Other { tag: b'T', .. } => {}
@@ -238,6 +238,17 @@ impl<C: Consumer> Follower<C> {
         (self.last_status, self.reported_flush) = (Instant::now(), flushed);
         connection.wire.send(&message)
     }
+}
+
+/// Answers the server's CopyDone, and reads to the start of the result that names the next timeline.
+fn leave_ended_copy(connection: &mut Connection) -> Result<()> {
+    send_done(connection)?;
+    connection.wire.receive(|event| match event {
+        // The protocol forbids it, but a server sends keepalives until it has our answer.
+        Event::Data(_) => Ok(ControlFlow::Continue(())),
+        Event::Other { tag: b'T', .. } => Ok(ControlFlow::Break(())),
+        event => Err(Reply::from_event(event)?.unexpected("the next timeline")),
+    })
 }
 
 fn send_done(connection: &mut Connection) -> Result<()> {

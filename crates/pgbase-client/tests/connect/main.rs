@@ -4,6 +4,7 @@ mod files;
 mod hosts;
 mod judge;
 mod logins;
+mod protocol;
 mod streams;
 mod strings;
 #[cfg(feature = "tls")]

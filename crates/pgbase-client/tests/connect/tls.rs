@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use pgbase_client::{Checkpoint, Mode, ServerSource};
 use pgbase_core::{Backup, DirectoryTarget};
-use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Run, Scratch};
+use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Run, Scratch, wait_until};
 
 use crate::judge::{PASSWORD, User, assert_has, with_roles};
 
@@ -169,4 +169,13 @@ fn nothing_sent_before_the_handshake_is_believed() {
         assert!(error.contains("TLS") && !error.contains("forged"), "{error}");
         forger.join().unwrap();
     }
+}
+
+#[test]
+fn a_server_is_told_that_its_certificate_was_refused() {
+    let Some((server, root)) = secure() else { return };
+    let settings = "sslmode=verify-full host=stranger.invalid hostaddr=127.0.0.1";
+    let settings = format!("{settings} sslrootcert={}", root.path().display());
+    assert_has(&User::of(server).ours(&settings).unwrap_err(), "does not match");
+    wait_until("the server logs the alert", || server.log().contains("alert handshake failure"));
 }
