@@ -24,6 +24,12 @@ impl Mapping {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing that exists is replaced.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
+        // A fork would make the pages copy-on-write, and older kernels would then go on writing
+        // files from the child's copy. See open(2) on `O_DIRECT`.
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range is the new mapping. A forked child has none of the ring's threads, so
+        // it can have no use for it.
+        let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontFork) };
         Ok(Arc::new(Self { start, len }))
     }
 
@@ -102,5 +108,26 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` excludes other borrows of this range.
         unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_buffer_is_shared_with_a_forked_child() {
+        let buffers = [Buffer::ring(1, 4096).unwrap().remove(0), Buffer::spare(4096).unwrap()];
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let range = |line: &str| {
+            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+            Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+        };
+        for buffer in buffers {
+            let is_ours = |line| range(line).is_some_and(|it| it.contains(&buffer.start().addr()));
+            let mut ours = maps.lines().skip_while(|line| !is_ours(line));
+            let flags = ours.find(|line| line.starts_with("VmFlags:")).unwrap();
+            assert!(flags.split(' ').any(|flag| flag == "dc"), "{flags}");
+        }
     }
 }
