@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use object_store::multipart::{MultipartStore, PartId};
-use object_store::path::Path;
+use object_store::path::{Path, PathPart};
 use object_store::{MultipartId, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
 use pgbase_core::{Context, Error, Result};
 
@@ -66,8 +66,9 @@ impl Client {
         if name.is_empty() { self.url() } else { format!("{}/{name}", self.url) }
     }
 
+    /// A bare `join` would percent-encode the name, which a listing then gives back encoded.
     pub fn path_of(&self, name: &str) -> Path {
-        self.prefix.clone().join(name)
+        self.prefix.clone().join(PathPart::parse(name).unwrap_or_else(|_| name.into()))
     }
 
     pub fn has_answered(&self) -> bool {

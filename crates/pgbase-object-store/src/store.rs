@@ -9,6 +9,7 @@ use std::time::Duration;
 use astreamer::ByteSink;
 use object_store::ObjectStore;
 use object_store::multipart::MultipartStore;
+use object_store::path::PathPart;
 use pgbase_core::{
     Archive, BackupInfo, CancelToken, Context, Error, NewObject, Receipt, Result, Store,
     TargetError,
@@ -129,7 +130,7 @@ impl BucketStore {
 }
 
 fn require_plain_name(name: &str) -> Result<()> {
-    if matches!(name, "" | "." | "..") || name.contains('/') {
+    if name.is_empty() || PathPart::parse(name).is_err() {
         return Err(Error::file("use the object name", name, ErrorKind::InvalidFilename));
     }
     Ok(())

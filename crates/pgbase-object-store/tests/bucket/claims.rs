@@ -40,6 +40,33 @@ fn a_prefix_is_not_confused_with_one_that_starts_like_it() {
 }
 
 #[test]
+fn a_name_is_stored_and_listed_as_it_is() {
+    const NAME: &str = "día #1 [100%]~.tar";
+    let Some(server) = S3Server::shared() else { return };
+    let prefix = server.prefix();
+    let store = || store(&prefix, server.port());
+    back_up(store(), &Context::new(), &[(NAME, b"contents")]).unwrap();
+    assert_eq!(prefix.objects(), [NAME]);
+    assert_eq!(store().list(&CancelToken::new()).unwrap(), [NAME]);
+    assert_eq!(get(&store(), NAME).unwrap(), b"contents");
+}
+
+#[test]
+fn a_claim_above_other_backups_brings_no_advice_to_remove_them() {
+    let Some(server) = S3Server::shared() else { return };
+    let (prefix, deeper) = (server.prefix(), "tuesday/backup_manifest");
+    let mut killed = store(&prefix, server.port());
+    killed.prepare(&Context::new()).unwrap();
+    prefix.put(deeper, b"{}");
+
+    let error = store(&prefix, server.port()).prepare(&Context::new()).unwrap_err();
+    assert!(matches!(bucket_error(&error), BucketError::NotEmpty { entry, .. } if entry == deeper));
+    assert!(!error.to_string().contains("remove"), "{error}");
+    killed.abort().unwrap();
+    assert_eq!(prefix.objects(), [deeper]);
+}
+
+#[test]
 fn a_second_run_is_refused_and_does_not_disturb_the_first() {
     let Some(server) = S3Server::shared() else { return };
     let prefix = server.prefix();
