@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use crate::close::close;
 use crate::{ByteSink, Error, Flush, Result};
 
 /// A way to write files: it turns each open file into a sink.
@@ -22,7 +23,8 @@ pub trait OpenWriter: Send + Sync {
     /// The default syncs it, which is never less than a writer promises. A writer that wraps another
     /// should forward the call.
     fn close(&self, file: File, name: &Path) -> Result<()> {
-        file.sync_all().map_err(|error| Error::file("sync", name, error))
+        file.sync_all().map_err(|error| Error::file("sync", name, error))?;
+        close(file, name)
     }
 
     /// Blocks until the files of all finished sinks will change no more, and reports any write that
@@ -44,14 +46,15 @@ impl OpenWriter for StdWriter {
         Ok(Box::new(FileWriter::new(file, name)))
     }
 
-    fn close(&self, _: File, _: &Path) -> Result<()> {
-        Ok(())
+    fn close(&self, file: File, name: &Path) -> Result<()> {
+        close(file, name)
     }
 }
 
 /// Writes to a file with plain, blocking writes and no buffer of its own.
 ///
 /// A [`Flush::Durable`] syncs the file but not its directory; see [`sync_path`](crate::sync_path).
+/// `finish` closes the file, and fails if that does.
 #[derive(Debug)]
 pub struct FileWriter {
     file: File,
@@ -80,6 +83,6 @@ impl ByteSink for FileWriter {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        Ok(())
+        close(self.file, &self.name)
     }
 }

@@ -1,6 +1,5 @@
 // The example needs zstd, so it is tested only with that feature.
 #![cfg_attr(any(not(doctest), feature = "zstd"), doc = include_str!("../README.md"))]
-#![forbid(unsafe_code)]
 
 mod adapters;
 mod archive;
@@ -8,6 +7,7 @@ mod blackhole;
 mod cancel;
 #[cfg(feature = "checksum")]
 mod checksum;
+mod close;
 mod codec;
 mod collect;
 #[cfg(feature = "checksum")]

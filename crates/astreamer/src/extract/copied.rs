@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use fileclone::{Copier, ErrorKind, Tally};
 
+use crate::close::close;
 use crate::{ByteSink, Error, OpenWriter, Result};
 
 /// How an extractor copies, and whom it tells.
@@ -101,7 +102,7 @@ impl CopiedFile {
 
     pub fn finish(self, writer: &dyn OpenWriter) -> Result<()> {
         match self.sink {
-            Some(sink) => sink.finish(),
+            Some(sink) => sink.finish().and_then(|()| close(self.file, &self.name)),
             None => writer.close(self.file, &self.name),
         }
     }

@@ -5,7 +5,7 @@ use std::io::{Seek, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use astreamer::{ByteSink, Compression, Flush};
+use astreamer::{ByteSink, Compression, Flush, OpenWriter, StdWriter};
 use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::WalSegment;
 
@@ -128,7 +128,9 @@ impl Partial {
     /// Ends the file and syncs its contents. It keeps its name.
     pub fn close(self, directory: &WalDirectory) -> Result<()> {
         self.sink.finish()?;
-        directory.sync_file(&self.file, &self.path)
+        directory.sync_file(&self.file, &self.path)?;
+        // The sink had the only other handle.
+        Arc::into_inner(self.file).map_or(Ok(()), |file| StdWriter.close(file, &self.path))
     }
 
     /// Closes a file that has its whole segment, and gives it its final name.

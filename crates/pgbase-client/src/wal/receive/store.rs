@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 
+use astreamer::{OpenWriter, StdWriter};
 use pgbase_core::{Error, Result};
 use pgbase_format::{TimelineHistory, WalSegment, WalSegmentSize};
 
@@ -154,6 +155,7 @@ impl<'a> Store<'a> {
         let mut file = self.directory.draft()?;
         file.write_all(contents).map_err(|cause| Error::file("write", &path, cause))?;
         self.directory.sync_file(&file, &path)?;
+        StdWriter.close(file, &path)?;
         self.directory.publish_draft(&path)?;
         self.directory.sync_names()?;
         self.options.emit(WalEvent::History { path: &path, timeline });
