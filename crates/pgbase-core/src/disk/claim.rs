@@ -147,10 +147,12 @@ impl Claim {
     }
 
     pub fn unlock(&mut self) -> Result<()> {
-        // Closed first, since NFS keeps an open file that is removed under another name.
-        let Some(marker) = self.marker.take() else { return Ok(()) };
-        drop(marker);
-        remove_entry(&self.path.join(MARKER))
+        if self.marker.is_some() {
+            // Closed last: without its lock, another run would take this one's output for abandoned.
+            remove_entry(&self.path.join(MARKER))?;
+            self.marker = None;
+        }
+        Ok(())
     }
 
     /// Removes what the run created and nothing else. Goes on after a failure, and returns the first.
