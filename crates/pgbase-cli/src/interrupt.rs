@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use pgbase::{CancelToken, Error, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 static FIRST_SIGNAL: OnceLock<i32> = OnceLock::new();
@@ -11,11 +11,12 @@ static FIRST_SIGNAL: OnceLock<i32> = OnceLock::new();
 /// A token that the first signal cancels. A second signal ends the process at once.
 pub fn cancel_on_signal() -> Result<CancelToken> {
     let failed = |cause| Error::io("watch for signals", cause);
-    let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(failed)?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ]).map_err(failed)?;
     let cancel = CancelToken::new();
     let token = cancel.clone();
     let watch = move || {
-        for signal in signals.forever() {
+        // The signal for the file size limit is only caught, so that the write fails and says why.
+        for signal in signals.forever().filter(|signal| *signal != SIGXFSZ) {
             if token.is_cancelled() {
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
             }
