@@ -46,7 +46,10 @@ impl FileSystem {
 #[derive(Debug)]
 pub struct Mount {
     path: PathBuf,
-    scratch: Scratch,
+    image: PathBuf,
+    _scratch: Scratch,
+    /// The tmpfs that holds the image, if one does.
+    backing: Option<Box<Mount>>,
 }
 
 impl Mount {
@@ -60,15 +63,27 @@ impl Mount {
     /// As [`new`](Self::new), with mount options such as `compress=zstd`.
     #[track_caller]
     pub fn with_options(kind: FileSystem, megabytes: u64, options: &[&str]) -> Option<Self> {
-        let mounted = Self::try_new(kind, megabytes, options);
-        if let Err(why) = &mounted {
-            skip(format_args!("cannot mount {kind:?}: {why}"));
-        }
-        mounted.ok()
+        or_skip(kind, Self::try_new(kind, megabytes, options))
+    }
+
+    /// As [`new`](Self::new), with the loop file in a tmpfs of its own, which makes syncs cheap.
+    #[track_caller]
+    pub fn in_memory(kind: FileSystem, megabytes: u64) -> Option<Self> {
+        let backing = Self::try_new(FileSystem::Tmpfs, megabytes + 1024, &[]);
+        or_skip(kind, backing.and_then(|it| Self::make(kind, megabytes, &[], Some(Box::new(it)))))
     }
 
     /// As [`with_options`](Self::with_options), but returns the reason instead of skipping.
     pub fn try_new(kind: FileSystem, megabytes: u64, options: &[&str]) -> Result<Self, String> {
+        Self::make(kind, megabytes, options, None)
+    }
+
+    fn make(
+        kind: FileSystem,
+        megabytes: u64,
+        options: &[&str],
+        backing: Option<Box<Self>>,
+    ) -> Result<Self, String> {
         if !is_root() {
             return Err("only root can".into());
         }
@@ -76,24 +91,24 @@ impl Mount {
         // The clean-up after a killed process looks for mounts by this name.
         let path = scratch.join("mnt");
         fs::create_dir(&path).map_err(|error| error.to_string())?;
+        let image = backing.as_deref().map_or(scratch.path(), Self::path).join("image");
 
         let mut mount = Command::new("mount");
         if let Some(Recipe { program, arguments, package, least_megabytes }) = kind.recipe() {
             let mkfs = find_program(program)
                 .ok_or_else(|| format!("{program} was not found; install the package {package}"))?;
-            let image = scratch.join("image");
             File::create(&image)
                 .and_then(|file| file.set_len(megabytes.max(least_megabytes) << 20))
                 .map_err(|error| format!("{}: {error}", image.display()))?;
             Command::new(mkfs).args(arguments).arg(&image).try_run()?;
             // A loop device set up this way frees itself at the unmount.
-            mount.args(["-o", "loop"]).arg(image);
+            mount.args(["-o", "loop"]).arg(&image);
         } else {
             mount.args(["-t", "tmpfs", "-o", &format!("size={megabytes}m"), "tmpfs"]);
         }
         mount.args(options.iter().flat_map(|option| ["-o", option])).arg(&path).try_run()?;
         let _ = fs::remove_dir(path.join("lost+found"));
-        Ok(Self { path, scratch })
+        Ok(Self { path, image, _scratch: scratch, backing })
     }
 
     /// Mounts a copy of what has reached the disk so far, as a power cut would leave it. XFS needs
@@ -102,32 +117,62 @@ impl Mount {
     pub fn snapshot(&self, options: &[&str]) -> Self {
         let scratch = Scratch::new();
         let (image, path) = (scratch.join("image"), scratch.join("mnt"));
-        Command::new("cp").arg(self.scratch.join("image")).arg(&image).run();
+        Command::new("cp").arg(&self.image).arg(&image).run();
         fs::create_dir(&path).expect("a mount point");
         let options = options.iter().flat_map(|option| ["-o", option]);
-        Command::new("mount").args(["-o", "loop"]).args(options).arg(image).arg(&path).run();
-        Self { path, scratch }
+        Command::new("mount").args(["-o", "loop"]).args(options).arg(&image).arg(&path).run();
+        Self { path, image, _scratch: scratch, backing: None }
     }
 
-    /// Stops an XFS as a power cut would, and mounts it again. With `flush_log`, the changes to names
-    /// and sizes reach the disk first, but still no unsynced contents. No file in it may be open.
+    /// Does [`shut_down`](Self::shut_down), and then [`mount_again`](Self::mount_again).
     #[track_caller]
     pub fn cut_power(&self, flush_log: bool) {
+        self.shut_down(flush_log);
+        self.mount_again();
+    }
+
+    /// Stops an XFS or ext4 as a power cut would. With `flush_log`, the changes to names and sizes
+    /// reach the disk first, but still no unsynced contents.
+    #[track_caller]
+    pub fn shut_down(&self, flush_log: bool) {
         let xfs_io = find_program("xfs_io").expect("xfs_io comes with mkfs.xfs");
         let shutdown = if flush_log { "shutdown -f" } else { "shutdown" };
         Command::new(xfs_io).args(["-x", "-c", shutdown]).arg(&self.path).run();
+    }
+
+    /// Forgets all that has not reached the disk of a stopped file system. No file in it may be open.
+    #[track_caller]
+    pub fn mount_again(&self) {
         // A child that another thread is starting may hold a descriptor for a moment.
         crate::wait_until("the unmount", || {
             Command::new("umount").arg(&self.path).try_run().is_ok()
         });
-        let image = self.scratch.join("image");
-        Command::new("mount").args(["-o", "loop"]).arg(image).arg(&self.path).run();
+        Command::new("mount").args(["-o", "loop"]).arg(&self.image).arg(&self.path).run();
+    }
+
+    /// Changes a mount option, such as `ro` or the `size=` of a tmpfs.
+    #[track_caller]
+    pub fn set_option(&self, option: &str) {
+        Command::new("mount").args(["-o", &format!("remount,{option}")]).arg(&self.path).run();
+    }
+
+    /// The tmpfs under a mount [in memory](Self::in_memory). When that is full, the disk fails writes.
+    pub fn backing(&self) -> Option<&Self> {
+        self.backing.as_deref()
     }
 
     /// The root of the file system.
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+#[track_caller]
+fn or_skip(kind: FileSystem, mounted: Result<Mount, String>) -> Option<Mount> {
+    if let Err(why) = &mounted {
+        skip(format_args!("cannot mount {kind:?}: {why}"));
+    }
+    mounted.ok()
 }
 
 impl Drop for Mount {
