@@ -154,6 +154,12 @@ impl Lister<'_> {
             self.read_directory(&directory, prefix.len(), &mut listing, &mut pending)?;
             drop_unlogged(&mut listing.files, first);
         }
+        // Whoever reads the archive takes the cluster's modes from its first member.
+        if let Some(at) = listing.directories.iter().position(|it| it.path() == b"global") {
+            let global = listing.directories.remove(at);
+            let mode = global.mode() & (self.directory_mode | 0o7000);
+            listing.directories.insert(0, global.with_mode(mode));
+        }
         Ok(listing)
     }
 

@@ -1,9 +1,11 @@
 //! A plain backup: a data directory that a server can start in.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -94,7 +96,9 @@ impl DirectoryTarget {
         let path = destinations.root().join(name);
         let made = match elsewhere {
             Some(elsewhere) => std::os::unix::fs::symlink(elsewhere, &path),
-            None => fs::create_dir(&path)
+            None => DirBuilder::new()
+                .mode(mode)
+                .create(&path)
                 .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode))),
         };
         made.map_err(|cause| Error::file("create", path, cause))
@@ -287,7 +291,7 @@ impl MemberSink for BaseRouter {
                 self.context.warn(format_args!(
                     "tablespace {:?} was created during the backup; recovery will create it at {:?}",
                     member.as_path(),
-                    String::from_utf8_lossy(member.link_target()),
+                    OsStr::from_bytes(member.link_target()),
                 ));
             }
             return Ok(());

@@ -97,7 +97,9 @@ impl StreamTarget {
     }
 
     fn new_spool(&self) -> Result<File> {
-        tempfile::tempfile_in(&self.spool_directory).map_err(|cause| self.spool_failed(cause))
+        // Named for a moment, since one that never has a name gets its mode from the umask.
+        let file = tempfile::NamedTempFile::new_in(&self.spool_directory);
+        file.map(|file| file.into_file()).map_err(|cause| self.spool_failed(cause))
     }
 
     fn spool_failed(&self, cause: std::io::Error) -> Error {

@@ -65,7 +65,7 @@ impl Assembler<'_> {
             let bytes = CombinedBytes { linked: size, ..CombinedBytes::default() };
             recipe.checksum_after(algorithm, buffer, |_, _| Ok(bytes))?
         } else {
-            let file = self.layout.modes.create_file(path)?;
+            let file = self.layout.modes.within(recipe.mode).create_file(path)?;
             if self.method == CopyMethod::CopyFileRange {
                 recipe.checksum_after(algorithm, buffer, |base, changes| {
                     self.copy_in_kernel(base.into_iter().chain(changes), file, path, size)

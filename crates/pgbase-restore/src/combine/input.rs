@@ -49,6 +49,7 @@ pub(super) struct Input {
     pub file: File,
     pub size: u64,
     pub device: u64,
+    pub mode: u32,
     /// What the backup's manifest says.
     pub expected: Checksum,
     summer: Summer,
@@ -83,6 +84,7 @@ impl Input {
             file,
             size,
             device: metadata.dev(),
+            mode: metadata.mode(),
             expected,
             summer: Summer::new(expected.algorithm()),
             position: 0,

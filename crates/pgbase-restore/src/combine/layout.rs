@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use pgbase_core::disk::Destinations;
@@ -95,11 +95,16 @@ impl Layout {
     }
 
     /// Creates a directory of the output, or claims a tablespace and links to it.
-    pub fn create_directory(&self, path: &Path, destinations: &mut Destinations) -> Result<()> {
+    pub fn create_directory(
+        &self,
+        path: &Path,
+        modes: Modes,
+        destinations: &mut Destinations,
+    ) -> Result<()> {
         self.own(path, destinations);
         let absolute = self.root.join(path);
         let Some((_, location)) = self.tablespaces.iter().find(|(link, _)| link == path) else {
-            return self.modes.create_directory(&absolute);
+            return modes.create_directory(&absolute);
         };
         let location = destinations.claim_another(location)?;
         destinations.set_cluster_mode(self.modes.directory())?;
@@ -108,6 +113,19 @@ impl Layout {
 }
 
 impl Modes {
+    /// Those of the cluster in a plain backup. Its directory alone does not tell, since one that
+    /// was made by hand is often open to all.
+    pub fn of_backup(root: &Path) -> Result<Self> {
+        let directory = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
+        let modes = Self { group_access: directory.mode() & 0o750 == 0o750 };
+        Ok(modes.within(root.join(names::CONTROL_FILE).metadata().map_or(0, |it| it.mode())))
+    }
+
+    /// Those for the copy of something with `mode`. What is private, such as a TLS key, stays so.
+    pub fn within(self, mode: u32) -> Self {
+        Self { group_access: self.group_access && mode & 0o040 != 0 }
+    }
+
     pub fn directory(self) -> u32 {
         if self.group_access { 0o750 } else { 0o700 }
     }

@@ -38,6 +38,8 @@ pub(super) struct Recipe {
     /// Relative to the output.
     pub path: Vec<u8>,
     pub size: u64,
+    /// In the newest backup.
+    pub mode: u32,
     /// The newest whole version, unless nothing is left of it.
     pub base: Option<Layer>,
     /// The incremental files that supply something. The others have been checked and closed.
@@ -49,18 +51,19 @@ impl Recipe {
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
         let newest = chain.newest();
         let mut input = newest.open(stored, cancel)?;
+        let mode = input.mode;
         let Some(path) = whole_name(stored) else {
             let size = input.size;
             let runs = (size > 0).then(|| Run::in_place(0..size)).into_iter().collect();
             let base = Some(Layer { input, runs });
-            return Ok(Self { path: stored.into(), size, base, changes: Vec::new() });
+            return Ok(Self { path: stored.into(), size, mode, base, changes: Vec::new() });
         };
 
         let geometry = Geometry::of(&chain.papers.control);
         let mut header = read_header(&mut input, geometry)?;
         let size = u64::from(header.restored_blocks()) * u64::from(geometry.block_size);
         let mut planner = Planner::new(header.restored_blocks());
-        let mut recipe = Self { path, size, base: None, changes: Vec::new() };
+        let mut recipe = Self { path, size, mode, base: None, changes: Vec::new() };
         for pair in chain.backups.windows(2).rev() {
             let runs = planner.take_incremental(&header, geometry.block_size);
             if runs.is_empty() {

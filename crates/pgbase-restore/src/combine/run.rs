@@ -31,7 +31,7 @@ pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     check_manifest_is_possible(&combine, &chain.backups)?;
     let tree = Tree::scan(&chain.backups, context)?;
     let mut layout = Layout::new(&combine.output, &chain.backups)?;
-    layout.modes.group_access = tree.group_access;
+    layout.modes = tree.modes;
     for space in &tree.tablespaces {
         layout.place(space, &combine.mappings, &chain.backups)?;
     }
@@ -104,7 +104,8 @@ impl<'a> Run<'a> {
         let Self { combine: Combine { context, method, manifest, .. }, chain, tree, meter } = self;
         destinations.set_cluster_mode(layout.modes.directory())?;
         for directory in &tree.directories {
-            layout.create_directory(directory, destinations)?;
+            let modes = layout.modes.within(tree.mode_of(directory));
+            layout.create_directory(directory, modes, destinations)?;
         }
         tree.file_paths().for_each(|path| layout.own(path, destinations));
         context.emit(Event::Phase(Phase::Transfer));

@@ -1,8 +1,9 @@
 //! What the output will hold, which the newest backup alone decides.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{Context, Error, Result, names};
@@ -12,6 +13,7 @@ use pgbase_format::{IncrementalHeader, tablespace_map};
 use super::CombineError;
 use super::chain::{Files, as_path, is_exempt, newest};
 use super::input::Input;
+use super::layout::Modes;
 
 const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
 const VERSION_FILE: &str = "PG_VERSION";
@@ -56,22 +58,22 @@ pub(super) struct Tree {
     /// Parents first. Includes the tablespaces' links.
     pub directories: Vec<PathBuf>,
     pub tablespaces: Vec<Tablespace>,
-    /// By their names in the newest backup, each with a guess at its size in the output.
+    /// In order of their names in the newest backup, each with a guess at its size in the output.
     pub files: FileList,
-    pub group_access: bool,
+    pub modes: Modes,
+    directory_modes: HashMap<PathBuf, u32>,
 }
 
 impl Tree {
     /// Walks the newest of `backups`, which is plain.
     pub fn scan(backups: &[Files], context: &Context) -> Result<Self> {
         let newest = newest(backups);
-        let root = fs::metadata(&newest.root)
-            .map_err(|cause| Error::file("inspect", &newest.root, cause))?;
         let mut tree = Self {
             directories: Vec::new(),
             tablespaces: Vec::new(),
             files: FileList::new(),
-            group_access: root.permissions().mode() & 0o750 == 0o750,
+            modes: Modes::of_backup(&newest.root)?,
+            directory_modes: HashMap::new(),
         };
         let mut seen = vec![false; newest.manifest.as_ref().map_or(0, |it| it.files().len())];
         let mut next = Some(PathBuf::new());
@@ -99,9 +101,14 @@ impl Tree {
                     context.warn(format_args!("skipping the {what} {:?}", entry.path()));
                 }
             }
+            let mode = fs::metadata(&absolute).map_err(unreadable)?.mode();
+            tree.directory_modes.insert(directory, mode);
             next = tree.directories.get(visited).cloned();
             visited += 1;
         }
+        let repeated =
+            |path| CombineError::invalid(newest.path(path), "it is listed twice by its directory");
+        tree.files.sort().map_err(repeated)?;
         tree.check_tablespace_map(newest, context)?;
         check_complete(newest, &seen).map(|()| tree)
     }
@@ -152,6 +159,21 @@ impl Tree {
             }
         }
         Ok(())
+    }
+
+    /// Whether the output has a file at `path`.
+    pub fn has_file(&self, path: &Path) -> bool {
+        let path = path.as_os_str().as_bytes();
+        let gives_it = |stored: &[u8]| {
+            self.files.find(stored).is_some()
+                && whole_name(stored).as_deref().unwrap_or(stored) == path
+        };
+        gives_it(&incremental_name(path)) || gives_it(path)
+    }
+
+    /// The mode that one of the directories has in the newest backup.
+    pub fn mode_of(&self, directory: &Path) -> u32 {
+        self.directory_modes.get(directory).copied().unwrap_or(0)
     }
 
     /// The files, large ones first, so that no long job starts when the others are done.

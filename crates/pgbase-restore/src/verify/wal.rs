@@ -214,7 +214,8 @@ fn check_through_spool(
     (archive, name): &(Archive, String),
     origin: Origin,
 ) -> Result<()> {
-    let file = Arc::new(tempfile::tempfile().map_err(spool_failed)?);
+    // Named for a moment, since one that never has a name gets its mode from the umask.
+    let file = Arc::new(tempfile::NamedTempFile::new().map_err(spool_failed)?.into_file());
     let places = Arc::default();
     let spool = Spool {
         audit: Arc::clone(audit),

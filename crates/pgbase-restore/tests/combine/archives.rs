@@ -312,7 +312,7 @@ fn odd_members_write_nothing_outside_the_output() {
     let mode = |name| out.join(name).metadata().unwrap().mode() & 0o777;
     assert_eq!(
         ["", "base/1", "base/1/10", "backup_manifest"].map(mode),
-        [0o750, 0o750, 0o640, 0o640]
+        [0o750, 0o750, 0o600, 0o640]
     );
 }
 

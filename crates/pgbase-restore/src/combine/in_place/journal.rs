@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{CancelToken, Result, names};
-use pgbase_format::Lsn;
 use pgbase_format::manifest::ChecksumAlgorithm;
+use pgbase_format::{DerivedCrc, Lsn};
 
 use crate::combine::CombineError;
 use crate::combine::chain::{Files, as_path};
@@ -67,7 +67,7 @@ impl Journal {
         let bytes = Input::open(path.clone(), None, cancel)?.into_bytes(MAX_SIZE)?;
         let version = Fields(&bytes).take(MAGIC.len() as u64 + 4).and_then(<[u8]>::last_chunk);
         let problem = match version.copied().map(u32::from_le_bytes) {
-            Some(VERSION) | None => match Self::decode(&bytes) {
+            Some(VERSION) | None => match Self::decode(bytes) {
                 Some(journal) => return Ok(journal),
                 None => "it is the journal of an in-place combine, and is damaged".into(),
             },
@@ -79,7 +79,7 @@ impl Journal {
         Err(CombineError::invalid(path, problem))
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
+    fn decode(mut bytes: Vec<u8>) -> Option<Self> {
         let (body, crc) = bytes.split_last_chunk()?;
         if crc_fast::crc32_iscsi(body) != u32::from_le_bytes(*crc) {
             return None;
@@ -96,12 +96,19 @@ impl Journal {
         for _ in 0..u32::from_le_bytes(fields.array()?) {
             tablespaces.push((as_path(fields.string()?).into(), as_path(fields.string()?).into()));
         }
-        let manifest = fields.string()?.into();
-        fields.0.is_empty().then_some(Self { incrementals, tablespaces, manifest })
+        let (length, end) = (fields.string()?.len(), body.len());
+        if !fields.0.is_empty() {
+            return None;
+        }
+        // The manifest is nearly all of it, and too large to copy.
+        bytes.truncate(end);
+        bytes.drain(..end - length);
+        Some(Self { incrementals, tablespaces, manifest: bytes })
     }
 
-    /// Fails if [`load`](Self::load) would refuse the result.
-    pub fn encode(&self, root: &Path) -> Result<Vec<u8>> {
+    /// What the file has before the manifest, and after it. Fails if [`load`](Self::load) would
+    /// refuse the whole.
+    pub fn frame(&self, root: &Path) -> Result<(Vec<u8>, [u8; 4])> {
         let string = |bytes: &mut Vec<u8>, string: &[u8]| {
             bytes.extend((string.len() as u64).to_le_bytes());
             bytes.extend(string);
@@ -117,13 +124,16 @@ impl Journal {
         for path in self.tablespaces.iter().flat_map(|(link, location)| [link, location]) {
             string(&mut bytes, path.as_os_str().as_bytes());
         }
-        string(&mut bytes, &self.manifest);
-        bytes.extend(crc_fast::crc32_iscsi(&bytes).to_le_bytes());
-        if bytes.len() > MAX_SIZE {
+        bytes.extend((self.manifest.len() as u64).to_le_bytes());
+        let mut crc = DerivedCrc::default();
+        crc.toggle(0, &bytes);
+        crc.toggle(bytes.len() as u64, &self.manifest);
+        let crc = crc.value().to_le_bytes();
+        if bytes.len() + self.manifest.len() + crc.len() > MAX_SIZE {
             let problem = format!("its journal would be over the limit of {MAX_SIZE} bytes");
             return Err(CombineError::invalid(root, problem));
         }
-        Ok(bytes)
+        Ok((bytes, crc))
     }
 }
 

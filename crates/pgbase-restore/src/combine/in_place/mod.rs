@@ -169,10 +169,12 @@ fn begin(journal: &Journal, site: &Site) -> Result<()> {
     // The checks may have taken hours, and what fails after the switch leaves no usable backup.
     vet::check_no_server_ran(&site.root)?;
     journal.tablespaces.iter().try_for_each(|(_, location)| site.create_location(location))?;
-    let (next, bytes) = (site.next_control_file(), journal.encode(&site.root)?);
+    let (next, (head, crc)) = (site.next_control_file(), journal.frame(&site.root)?);
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
-    let written = site.write_file(&next, &bytes).and_then(|()| site.sync_path(&next));
+    let written = site
+        .write_file(&next, &[&head, &journal.manifest, &crc])
+        .and_then(|()| site.sync_path(&next));
     written.and_then(|()| site.switch()).inspect_err(|_| drop(fs::remove_file(&next)))
 }
 
@@ -188,18 +190,19 @@ fn roll(
     site.prune(tree, &combine.context)?;
     site.create_directories(tree, &journal.tablespaces)?;
     let copier = copier_for(combine.method);
-    let patcher = Patcher { site, copier, trusts_contents: is_first_attempt };
+    let patcher =
+        Patcher { site, copier, trusts_contents: is_first_attempt, drafts: Default::default() };
     run.for_each_file(|recipe, buffer| {
         meter.count_file(&recipe.path, patcher.patch(&recipe, buffer)?, recipe.layers().count());
         meter.advance(recipe.size);
         Ok(())
     })?;
 
-    site.write_file(&site.root.join(names::LABEL), &chain.papers.label.without_incremental())?;
+    site.write_file(&site.root.join(names::LABEL), &[&chain.papers.label.without_incremental()])?;
     if !journal.manifest.is_empty() {
-        site.write_file(&site.root.join(names::MANIFEST), &journal.manifest)?;
+        site.write_file(&site.root.join(names::MANIFEST), &[&journal.manifest])?;
     }
-    site.write_file(&site.next_control_file(), &chain.papers.control_bytes)?;
+    site.write_file(&site.next_control_file(), &[&chain.papers.control_bytes])?;
     let mut report = meter.close(&chain.papers);
     combine.context.emit(Event::Phase(Phase::Commit));
     site.sync_all(combine.context.cancel_token())?;

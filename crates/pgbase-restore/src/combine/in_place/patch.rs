@@ -5,7 +5,9 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fileclone::Copier;
 use pgbase_core::{Error, Result};
@@ -40,22 +42,24 @@ pub(super) struct Patcher<'a> {
     pub copier: Copier,
     /// After an earlier attempt, what a file reads as need not be what the disk will hold.
     pub trusts_contents: bool,
+    /// How many temporary names have been given out.
+    pub drafts: AtomicU64,
 }
 
 impl Patcher<'_> {
     /// Syncs nothing that a later attempt can write again.
     pub fn patch(&self, recipe: &Recipe, buffer: &mut [u8]) -> Result<CombinedBytes> {
         let path = self.site.root.join(as_path(&recipe.path));
-        let mut new = path.clone().into_os_string();
-        new.push(NEW_SUFFIX);
-        let (new, bytes) = (PathBuf::from(new), bytes_of(recipe, self.site));
+        // The file's own name may leave no room for a suffix.
+        let new = path.with_file_name(format!("{}{NEW_SUFFIX}", self.drafts.fetch_add(1, Relaxed)));
+        let bytes = bytes_of(recipe, self.site);
         let Some(base) = kept(recipe, self.site) else {
             if let Some(original) = recipe.original().filter(|_| self.trusts_contents)
                 && is_same(original, &path, buffer)?
             {
                 return Ok(CombinedBytes::with_kept(recipe.size, recipe.size));
             }
-            self.write(recipe, &self.site.create_file(&new)?, &new, buffer)?;
+            self.write(recipe, &self.site.create_file(&new, recipe.mode)?, &new, buffer)?;
             return rename(&new, &path).map(|()| bytes);
         };
         if recipe.original().is_some() {
@@ -66,7 +70,8 @@ impl Patcher<'_> {
             path.symlink_metadata().map_err(|cause| Error::file("inspect", &path, cause))?;
         if entry.is_symlink() || entry.nlink() > 1 {
             // Another backup has this file too. The copy must be durable before it takes the name.
-            let copied = self.copier.copy_file(&base.input.file, &self.site.create_file(&new)?);
+            let copy = self.site.create_file(&new, recipe.mode)?;
+            let copied = self.copier.copy_file(&base.input.file, &copy);
             copied.map_err(|cause| transfer_failed("copy", &path, &new, cause))?;
             self.site.sync_path(&new)?;
             rename(&new, &path)?;

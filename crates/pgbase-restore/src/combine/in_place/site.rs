@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, FileType, TryLockError};
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
@@ -12,7 +11,7 @@ use pgbase_core::{CancelToken, Context, Error, Result, names};
 
 use crate::combine::CombineError;
 use crate::combine::layout::{Modes, check_empty};
-use crate::combine::tree::{Tree, is_tablespace_link, whole_name};
+use crate::combine::tree::{Tree, is_tablespace_link};
 
 /// The full backup, which no other in-place combine can have while this lives.
 pub(super) struct Site {
@@ -27,7 +26,7 @@ pub(super) struct Site {
 impl Site {
     pub fn lock(root: &Path, sync: Option<SyncMethod>) -> Result<Self> {
         let metadata = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
-        let modes = Modes { group_access: metadata.mode() & 0o750 == 0o750 };
+        let modes = Modes::of_backup(root)?;
         let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
         let mut site = Self { root: root.into(), modes, owner, sync, locks: Vec::new() };
         site.lock_another(root)?;
@@ -44,14 +43,25 @@ impl Site {
         Ok(())
     }
 
-    /// The entries of a directory, relative to the root.
-    pub fn entries(&self, directory: &Path) -> Result<Vec<(PathBuf, FileType)>> {
+    /// The entries of a directory that are `wanted`, relative to the root. They are all read before
+    /// any can be removed, which makes some file systems skip others.
+    pub fn entries(
+        &self,
+        directory: &Path,
+        wanted: impl Fn(&Path, FileType) -> bool,
+    ) -> Result<Vec<(PathBuf, FileType)>> {
         let absolute = self.root.join(directory);
-        let describe = |entry: std::io::Result<fs::DirEntry>| {
-            entry.and_then(|it| Ok((directory.join(it.file_name()), it.file_type()?)))
-        };
-        let entries = fs::read_dir(&absolute).and_then(|entries| entries.map(describe).collect());
-        entries.map_err(|cause| Error::file("read directory", absolute, cause))
+        let unreadable = |cause| Error::file("read directory", &absolute, cause);
+        let mut entries = Vec::new();
+        for entry in fs::read_dir(&absolute).map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            let (path, kind) =
+                (directory.join(entry.file_name()), entry.file_type().map_err(unreadable)?);
+            if wanted(&path, kind) {
+                entries.push((path, kind));
+            }
+        }
+        Ok(entries)
     }
 
     /// The links to tablespaces, with the root in front.
@@ -60,33 +70,33 @@ impl Site {
         if !self.root.join(directory).exists() {
             return Ok(Vec::new());
         }
-        let entries = self.entries(directory)?.into_iter();
-        let links = entries.filter(|(path, kind)| kind.is_symlink() && is_tablespace_link(path));
-        Ok(links.map(|(path, _)| self.root.join(path)).collect())
+        let links =
+            self.entries(directory, |path, kind| kind.is_symlink() && is_tablespace_link(path))?;
+        Ok(links.into_iter().map(|(path, _)| self.root.join(path)).collect())
     }
 
     /// Removes all that the newest backup lacks, and with that the old label and manifest and
     /// whatever an earlier attempt left half made.
     pub fn prune(&self, tree: &Tree, context: &Context) -> Result<()> {
         let directories: HashSet<&Path> = tree.directories.iter().map(PathBuf::as_path).collect();
-        let whole = |path: &[u8]| whole_name(path).unwrap_or_else(|| path.into());
-        let mut files: HashSet<_> = tree.files.iter().map(|file| whole(file.path())).collect();
-        files.insert(names::CONTROL_FILE.into());
+        let stays = |path: &Path| tree.has_file(path) || path.as_os_str() == names::CONTROL_FILE;
         let mut pending = vec![PathBuf::new()];
         while let Some(directory) = pending.pop() {
-            for (path, kind) in self.entries(&directory)? {
+            for (path, kind) in
+                self.entries(&directory, |path, kind| !(kind.is_file() && stays(path)))?
+            {
                 context.cancel_token().check()?;
                 let is_tablespace = kind.is_symlink() && is_tablespace_link(&path);
                 if (kind.is_dir() || is_tablespace) && directories.contains(&*path) {
                     pending.push(path);
                 } else if is_tablespace {
-                    for (inner, kind) in self.entries(&path)? {
+                    for (inner, kind) in self.entries(&path, |_, _| true)? {
                         self.remove(&inner, kind)?;
                     }
                     // Once the link is gone, no later attempt finds this directory.
                     self.sync_path(&self.root.join(&path))?;
                     self.remove(&path, kind)?;
-                } else if kind.is_dir() || !files.contains(path.as_os_str().as_bytes()) {
+                } else if kind.is_dir() || !stays(&path) {
                     if kind.is_symlink() && path.as_os_str() == names::WAL_DIRECTORY {
                         // Something else may use the directory, such as a copy of the backup.
                         let old = self.root.join(&path).read_link().unwrap_or_default();
@@ -114,7 +124,10 @@ impl Site {
                 // An earlier attempt may have been stopped before it synced.
                 Some((_, location)) => self.link(&path, location)?,
                 None if path.symlink_metadata().is_ok() => {}
-                None => self.modes.create_directory(&path).and_then(|()| self.adopt(&path))?,
+                None => {
+                    self.modes.within(tree.mode_of(directory)).create_directory(&path)?;
+                    self.adopt(&path)?;
+                }
             }
         }
         Ok(())
@@ -154,13 +167,15 @@ impl Site {
             .map_err(|cause| Error::file("set the owner of", path, cause))
     }
 
-    pub fn create_file(&self, path: &Path) -> Result<File> {
-        let file = self.modes.create_file(path)?;
+    /// Creates a file that is no more readable than `mode` allows.
+    pub fn create_file(&self, path: &Path, mode: u32) -> Result<File> {
+        let file = self.modes.within(mode).create_file(path)?;
         self.adopt(path).map(|()| file)
     }
 
-    pub fn write_file(&self, path: &Path, contents: &[u8]) -> Result<()> {
-        let written = self.create_file(path)?.write_all(contents);
+    pub fn write_file(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
+        let mut file = self.create_file(path, self.modes.file())?;
+        let written = parts.iter().try_for_each(|part| file.write_all(part));
         written.map_err(|cause| Error::file("write", path, cause))
     }
 

@@ -40,19 +40,21 @@ pub(super) fn check_tablespaces_unshared(site: &Site) -> Result<()> {
 
 /// Only what the full backup's manifest lists is ours to replace or remove.
 pub(super) fn check_no_strays(site: &Site, full: &Files) -> Result<()> {
+    let is_known = |path: &Path| {
+        let bytes = path.as_os_str().as_bytes();
+        full.has(bytes)
+            || is_exempt(bytes)
+            || [names::MANIFEST, names::WAL_DIRECTORY].iter().any(|name| path.as_os_str() == *name)
+            || site.root.join(path) == site.next_control_file()
+    };
     let mut pending = vec![PathBuf::new()];
     while let Some(directory) = pending.pop() {
-        for (path, kind) in site.entries(&directory)? {
-            let bytes = path.as_os_str().as_bytes();
-            let is_known = full.has(bytes)
-                || is_exempt(bytes)
-                || [names::MANIFEST, names::WAL_DIRECTORY]
-                    .iter()
-                    .any(|name| path.as_os_str() == *name)
-                || site.root.join(&path) == site.next_control_file();
+        for (path, kind) in
+            site.entries(&directory, |path, kind| !(kind.is_file() && is_known(path)))?
+        {
             if kind.is_dir() || (kind.is_symlink() && is_tablespace_link(&path)) {
                 pending.push(path);
-            } else if !is_known {
+            } else if !is_known(&path) {
                 return Err(CombineError::Stray { path: site.root.join(path) }.into());
             }
         }

@@ -14,6 +14,7 @@ use super::Restore;
 use super::version::Version;
 use crate::combine::CombineError;
 use crate::combine::chain::{Files, as_path};
+use crate::combine::layout::Modes;
 use crate::combine::papers::Dossier;
 use crate::combine::tree::{
     MAX_TABLESPACE_MAP, Tablespace, admit, check_complete, is_not_copied, is_tablespace_link,
@@ -56,9 +57,9 @@ impl Archives {
         if !restore.is_newest(index) {
             let wanted = lock(&restore.wanted);
             let is_needed = |(archive, _): &&Object| {
-                let prefix = archive.path_prefix();
-                *archive == Archive::Base
-                    || wanted.keys().any(|path| path.starts_with(prefix.as_bytes()))
+                let prefix = archive.path_prefix().into_bytes();
+                let next = wanted.range(prefix.clone()..).next();
+                *archive == Archive::Base || next.is_some_and(|(path, _)| path.starts_with(&prefix))
             };
             let needed: Vec<_> = self.0.iter().filter(is_needed).collect();
             drop(wanted);
@@ -140,8 +141,8 @@ struct Applier {
 }
 
 impl Applier {
-    fn begin_file(&mut self, path: &[u8], size: u64, shown: PathBuf) -> Result<()> {
-        let (restore, index) = (&*self.restore, self.index);
+    fn begin_file(&mut self, path: &[u8], member: &Member, shown: PathBuf) -> Result<()> {
+        let (restore, index, size) = (&*self.restore, self.index, member.size());
         let is_newest = restore.is_newest(index);
         let map = is_newest.then_some((names::TABLESPACE_MAP, MAX_TABLESPACE_MAP));
         let mut kept = Dossier::PAPERS.into_iter().chain(map);
@@ -155,7 +156,8 @@ impl Applier {
             {
                 lock(&self.seen)[listed.position()] = true;
             }
-            self.current = Some((Version::begin(restore, index, path, size, shown)?, None));
+            let version = Version::begin(restore, index, path, size, member.mode(), shown)?;
+            self.current = Some((version, None));
         }
         Ok(())
     }
@@ -165,9 +167,9 @@ impl Applier {
     fn begin_other(&self, path: &Path, member: &Member, shown: PathBuf) -> Result<()> {
         let Restore { output, combine, backups, .. } = &*self.restore;
         match member.kind() {
-            Kind::Directory => output.create_directory(path),
+            Kind::Directory => output.create_directory(path, member.mode()),
             Kind::Symlink if path.as_os_str() == names::WAL_DIRECTORY => {
-                output.create_directory(path)
+                output.create_directory(path, member.mode())
             }
             Kind::Symlink if is_tablespace_link(path) => {
                 let location = as_path(member.link_target()).into();
@@ -209,7 +211,10 @@ impl MemberSink for Applier {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.restore.cancel_token().check()?;
         if std::mem::take(&mut self.sets_modes) {
-            self.restore.output.set_group_access(member.mode() & 0o040 != 0)?;
+            // What is open to all was not made by a server, and so shows nothing.
+            self.restore
+                .output
+                .set_modes(Modes { group_access: member.mode() & 0o044 == 0o040 })?;
         }
         if member.path() == b"." && member.kind() == Kind::Directory {
             return Ok(());
@@ -221,7 +226,7 @@ impl MemberSink for Applier {
         let path = [self.prefix.as_bytes(), member.path()].concat();
         let shown = self.shown.join(member.as_path());
         match member.kind() {
-            Kind::File => self.begin_file(&path, member.size(), shown),
+            Kind::File => self.begin_file(&path, member, shown),
             _ if self.restore.is_newest(self.index) => {
                 self.begin_other(as_path(&path), member, shown)
             }

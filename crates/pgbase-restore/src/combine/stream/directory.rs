@@ -1,6 +1,7 @@
 //! Applies a plain backup that stands in a chain with tar backups.
 
 use pgbase_core::Result;
+use pgbase_format::manifest::{Checksum, FileList};
 
 use super::Restore;
 use super::version::Version;
@@ -11,22 +12,24 @@ use crate::parallel::{self, lock};
 
 pub(super) fn apply_newest(restore: &Restore, tree: &Tree) -> Result<()> {
     let Restore { output, combine, backups, .. } = restore;
-    output.set_group_access(tree.group_access)?;
+    output.set_modes(tree.modes)?;
     tree.tablespaces.iter().try_for_each(|space| output.link(space, combine, backups))?;
     output.warn_of_unused_mappings(combine);
-    tree.directories.iter().try_for_each(|directory| output.create_directory(directory))?;
+    tree.directories.iter().try_for_each(|it| output.create_directory(it, tree.mode_of(it)))?;
     apply(restore, backups.len() - 1, tree.jobs())
 }
 
 /// Reads only the files that are wanted. One that the backup lacks stays wanted.
 pub(super) fn apply_older(restore: &Restore, index: usize) -> Result<()> {
     let backup = &restore.backups[index];
-    let find = |path: &Vec<u8>| {
-        [path.clone(), incremental_name(path)].into_iter().find(|stored| backup.has(stored))
-    };
-    let mut files: Vec<_> = lock(&restore.wanted).keys().filter_map(find).collect();
-    files.sort();
-    apply(restore, index, files.iter().map(Vec::as_slice))
+    let mut files = FileList::new();
+    for path in lock(&restore.wanted).keys() {
+        let versions = [&path[..], &incremental_name(path)];
+        if let Some(stored) = versions.into_iter().find(|stored| backup.has(stored)) {
+            files.push(stored, 0, 0, &Checksum::NONE);
+        }
+    }
+    apply(restore, index, files.iter().map(|file| file.path()))
 }
 
 fn apply<'a>(
@@ -37,7 +40,8 @@ fn apply<'a>(
     let (cancel, new_buffer) = (restore.cancel_token(), || vec![0; BUFFER_SIZE]);
     parallel::run(restore.jobs(), cancel, files, new_buffer, |buffer, stored| {
         let input = restore.backups[index].open(stored, cancel)?;
-        let mut version = Version::begin(restore, index, stored, input.size, input.path.clone())?;
+        let shown = input.path.clone();
+        let mut version = Version::begin(restore, index, stored, input.size, input.mode, shown)?;
         for piece in pieces(0..input.size, buffer.len()) {
             let buffer = &mut buffer[..(piece.end - piece.start) as usize];
             input.peek(piece.start, buffer)?;

@@ -9,7 +9,7 @@ mod output;
 mod scatter;
 mod version;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -37,6 +37,8 @@ use crate::parallel::{self, lock};
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {
     blocks: u32,
+    /// In the newest backup.
+    mode: u32,
     planner: Planner,
     /// Of what has been supplied so far.
     crc: DerivedCrc,
@@ -55,8 +57,9 @@ struct Restore {
     /// Until then, for each block size that was inferred, the most blocks of a file and that file.
     inferred: Mutex<BTreeMap<Option<u32>, (u32, PathBuf)>>,
     /// The files that the backup being read must have, and those that the one before it must.
-    wanted: Mutex<HashMap<Vec<u8>, Unsettled>>,
-    wanted_next: Mutex<HashMap<Vec<u8>, Unsettled>>,
+    /// Unlike hash tables, the first gives back its memory as the second grows.
+    wanted: Mutex<BTreeMap<Vec<u8>, Unsettled>>,
+    wanted_next: Mutex<BTreeMap<Vec<u8>, Unsettled>>,
     listing: Listing,
     /// The files that were not written in order, and need a checksum that can only be taken so.
     unsummed: Mutex<FileList>,
@@ -190,7 +193,7 @@ impl Restore {
     /// Makes sure that the backup at `index` had all that was wanted of it.
     fn move_on_from(&self, index: usize) -> Result<()> {
         let (backup, mut wanted) = (&self.backups[index], lock(&self.wanted));
-        if let Some(path) = wanted.keys().min() {
+        if let Some(path) = wanted.keys().next() {
             let listed = [path.clone(), incremental_name(path)];
             return Err(match listed.iter().find(|path| backup.listed(path).is_some()) {
                 Some(path) => CombineError::Missing { path: backup.path(path) }.into(),
@@ -198,7 +201,7 @@ impl Restore {
             });
         }
         *wanted = std::mem::take(&mut *lock(&self.wanted_next));
-        match wanted.keys().min().filter(|_| index == 0) {
+        match wanted.keys().next().filter(|_| index == 0) {
             Some(path) => {
                 Err(CombineError::incremental_in_full(backup.path(&incremental_name(path))))
             }

@@ -12,7 +12,7 @@ use pgbase_core::{Error, Result, names};
 use super::scatter::Scatter;
 use crate::combine::Combine;
 use crate::combine::chain::{Files, as_path};
-use crate::combine::layout::{Layout, check_empty};
+use crate::combine::layout::{Layout, Modes, check_empty};
 use crate::combine::listing::Listing;
 use crate::combine::papers::Papers;
 use crate::combine::tree::Tablespace;
@@ -33,16 +33,21 @@ struct State {
 
 impl State {
     /// Creates `path` and what is missing above it. `pg_wal.tar` has no members for directories.
-    fn create_directory(&mut self, path: &Path) -> Result<()> {
+    fn create_directory(&mut self, path: &Path, modes: Modes) -> Result<()> {
         let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !self.directories.contains(*it);
         let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
         for directory in missing.into_iter().rev() {
             if let Some(destinations) = &mut self.destinations {
-                self.layout.create_directory(directory, destinations)?;
+                self.layout.create_directory(directory, modes, destinations)?;
             }
             self.directories.insert(directory.into());
         }
         Ok(())
+    }
+
+    /// The same, for a directory that the backup gives no mode.
+    fn create_implied(&mut self, path: &Path) -> Result<()> {
+        self.create_directory(path, self.layout.modes)
     }
 }
 
@@ -63,14 +68,17 @@ impl Output {
     }
 
     /// Comes before anything is created.
-    pub fn set_group_access(&self, group_access: bool) -> Result<()> {
+    pub fn set_modes(&self, modes: Modes) -> Result<()> {
         let State { layout, destinations, .. } = &mut *lock(&self.state);
-        layout.modes.group_access = group_access;
+        layout.modes = modes;
         destinations.iter().try_for_each(|it| it.set_cluster_mode(layout.modes.directory()))
     }
 
-    pub fn create_directory(&self, path: &Path) -> Result<()> {
-        lock(&self.state).create_directory(path)
+    /// `mode`, here and below, is what the newest backup has for it.
+    pub fn create_directory(&self, path: &Path, mode: u32) -> Result<()> {
+        let mut state = lock(&self.state);
+        let modes = state.layout.modes.within(mode);
+        state.create_directory(path, modes)
     }
 
     /// Claims the directory that the tablespace is mapped to, and links to it. Does nothing if the
@@ -84,37 +92,43 @@ impl Output {
         if combine.dry_run {
             check_empty(location)?;
         }
-        state.create_directory(&space.link)
+        state.create_implied(&space.link)
     }
 
     pub fn warn_of_unused_mappings(&self, combine: &Combine) {
         lock(&self.state).layout.warn_of_unused(&combine.mappings, &combine.context);
     }
 
-    fn create(&self, path: &Path, absolute: &Path) -> Result<File> {
+    fn create(&self, path: &Path, absolute: &Path, mode: u32) -> Result<File> {
         let mut state = lock(&self.state);
-        path.parent().map_or(Ok(()), |parent| state.create_directory(parent))?;
+        path.parent().map_or(Ok(()), |parent| state.create_implied(parent))?;
         state.destinations.iter().for_each(|destinations| state.layout.own(path, destinations));
-        let modes = state.layout.modes;
+        let modes = state.layout.modes.within(mode);
         drop(state);
         modes.create_file(absolute)
     }
 
     /// Creates a file that will be written from start to end.
-    pub fn writer(&self, path: &[u8], size: u64) -> Result<Option<Writer>> {
+    pub fn writer(&self, path: &[u8], mode: u32, size: u64) -> Result<Option<Writer>> {
         let Some((root, ring)) = &self.disk else { return Ok(None) };
         let absolute = root.join(as_path(path));
-        Ok(Some(ring.writer(self.create(as_path(path), &absolute)?, absolute, Some(size))?))
+        Ok(Some(ring.writer(self.create(as_path(path), &absolute, mode)?, absolute, Some(size))?))
     }
 
     /// Creates or reopens a file that will be written in parts, and grows it to `size`.
-    pub fn scatter(&self, path: &[u8], exists: bool, size: Option<u64>) -> Result<Option<Scatter>> {
+    pub fn scatter(
+        &self,
+        path: &[u8],
+        mode: u32,
+        exists: bool,
+        size: Option<u64>,
+    ) -> Result<Option<Scatter>> {
         let Some((root, ring)) = &self.disk else { return Ok(None) };
         let absolute = root.join(as_path(path));
         let file = match exists {
             true => (File::options().write(true).open(&absolute))
                 .map_err(|cause| Error::file("open", &absolute, cause))?,
-            false => self.create(as_path(path), &absolute)?,
+            false => self.create(as_path(path), &absolute, mode)?,
         };
         Ok(Some(Scatter::new(ring.positional(file, absolute, size)?)))
     }
@@ -125,7 +139,7 @@ impl Output {
 
     pub fn complete(&self, listing: &Listing, papers: &Papers, newest: &Files) -> Result<()> {
         let mut state = lock(&self.state);
-        Path::new(names::CONTROL_FILE).parent().map_or(Ok(()), |it| state.create_directory(it))?;
+        Path::new(names::CONTROL_FILE).parent().map_or(Ok(()), |it| state.create_implied(it))?;
         let Some(destinations) = &state.destinations else { return Ok(()) };
         listing.complete(papers, newest.manifest.as_ref(), state.layout.modes, destinations)
     }

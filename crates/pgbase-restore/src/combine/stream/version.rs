@@ -45,6 +45,7 @@ enum Role {
     /// An incremental file whose header is still arriving. `file` is what newer backups left.
     Header {
         path: Vec<u8>,
+        mode: u32,
         file: Option<Unsettled>,
         bytes: Vec<u8>,
     },
@@ -69,6 +70,7 @@ impl Version {
         index: usize,
         stored: &[u8],
         size: u64,
+        mode: u32,
         shown: PathBuf,
     ) -> Result<Self> {
         let (backup, whole) = (&restore.backups[index], whole_name(stored));
@@ -86,17 +88,17 @@ impl Version {
         }
         let mut version = Self::checked(restore, index, stored, size, shown)?;
         version.role = match (file, restore.geometry.get()) {
-            (file, _) if is_incremental => Role::Header { path, file, bytes: Vec::new() },
+            (file, _) if is_incremental => Role::Header { path, mode, file, bytes: Vec::new() },
             (Some(mut file), Some(&Geometry { block_size, .. })) => {
                 let runs = file.planner.take_whole(size, block_size);
                 let is_all = size == u64::from(file.blocks) * u64::from(block_size);
                 if is_all && runs == [Run::in_place(0..size)] {
-                    version.copy(restore, path)?
+                    version.copy(restore, path, file.mode)?
                 } else {
                     Role::Blocks(Blocks::start(restore, path, file, runs, block_size)?)
                 }
             }
-            _ => version.copy(restore, path)?,
+            _ => version.copy(restore, path, mode)?,
         };
         Ok(version)
     }
@@ -143,10 +145,10 @@ impl Version {
         Self { shown, size, position: 0, expected, summer, role: Role::Unused }
     }
 
-    fn copy(&self, restore: &Restore, path: Vec<u8>) -> Result<Role> {
+    fn copy(&self, restore: &Restore, path: Vec<u8>, mode: u32) -> Result<Role> {
         let algorithm = restore.listing.algorithm_for(&path);
         let summer = (algorithm != self.expected.algorithm()).then(|| Summer::new(algorithm));
-        Ok(Role::Copied { writer: restore.output.writer(&path, self.size)?, path, summer })
+        Ok(Role::Copied { writer: restore.output.writer(&path, mode, self.size)?, path, summer })
     }
 
     /// Takes the next bytes of the file.
@@ -171,7 +173,7 @@ impl Version {
 
     /// Takes from the front of `rest` what belongs to the header, and plans once that is whole.
     fn read_header(&mut self, restore: &Restore, rest: &mut &[u8]) -> Result<()> {
-        let Role::Header { path, file, bytes } = &mut self.role else { return Ok(()) };
+        let Role::Header { path, mode, file, bytes } = &mut self.role else { return Ok(()) };
         if !gather(bytes, self.size.min(IncrementalHeader::PREFIX_SIZE as u64) as usize, rest) {
             return Ok(());
         }
@@ -193,6 +195,7 @@ impl Version {
         }
         let mut file = file.take().unwrap_or_else(|| Unsettled {
             blocks,
+            mode: *mode,
             planner: Planner::new(blocks),
             crc: DerivedCrc::default(),
             sources: 0,
@@ -240,7 +243,7 @@ impl Blocks {
         let reserved = (restore.geometry.get().is_some() || size <= USUAL_SEGMENT).then_some(size);
         let scatter = match runs.is_empty() && !file.planner.is_settled() {
             true => None,
-            false => restore.output.scatter(&path, file.sources > 0, reserved)?,
+            false => restore.output.scatter(&path, file.mode, file.sources > 0, reserved)?,
         };
         file.sources += usize::from(!runs.is_empty());
         runs.reverse();
