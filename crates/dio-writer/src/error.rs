@@ -18,7 +18,7 @@ pub struct Error(Arc<Repr>);
 
 #[derive(Debug, thiserror::Error)]
 enum Repr {
-    #[error("could not {action} \"{}\": {cause}", path.display())]
+    #[error("could not {action} {path:?}: {cause}")]
     File { action: Action, path: PathBuf, cause: io::Error },
     #[error("could not {what}: {cause}")]
     Setup { what: &'static str, cause: io::Error },

@@ -84,7 +84,7 @@ impl From<ErrorKind> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((from, to)) = self.paths.as_deref() {
-            write!(f, "copying \"{}\" to \"{}\": ", from.display(), to.display())?;
+            write!(f, "copying {from:?} to {to:?}: ")?;
         }
         self.kind.fmt(f)
     }

@@ -144,8 +144,8 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
 }
 
 fn show_file(file: CombinedFile<'_>) {
-    let (path, sources) = (file.path().display(), file.sources());
-    say(format_args!("{path}: from {sources} backup(s), {}", shares(file.bytes())));
+    let (path, sources) = (file.path(), file.sources());
+    say(format_args!("{path:?}: from {sources} backup(s), {}", shares(file.bytes())));
 }
 
 fn shares(bytes: CombinedBytes) -> String {

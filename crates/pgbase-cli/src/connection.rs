@@ -1,5 +1,6 @@
 //! The flags that say which server to talk to, and the password prompt.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
@@ -31,7 +32,7 @@ pub struct Args {
 
     /// Connect as this user
     #[arg(short = 'U', long, value_name = "NAME")]
-    username: Option<String>,
+    username: Option<OsString>,
 
     /// Never prompt for a password
     #[arg(short = 'w', long, overrides_with = "password")]
@@ -52,12 +53,13 @@ impl Args {
         {
             config = config.set("fallback_application_name", tool)?;
         }
-        for (keyword, value) in
-            [("host", &self.host), ("port", &self.port), ("user", &self.username)]
-        {
+        for (keyword, value) in [("host", &self.host), ("port", &self.port)] {
             if let Some(value) = value {
                 config = config.set(keyword, value)?;
             }
+        }
+        if let Some(user) = &self.username {
+            config = config.set("user", user.as_encoded_bytes())?;
         }
         Ok(match (self.no_password, self.password) {
             (true, _) => config,

@@ -69,7 +69,8 @@ fn main() -> ExitCode {
     let matches = identity::adapt(Cli::command()).try_get_matches_from(identity::arguments());
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
-        Err(error) => {
+        Err(mut error) => {
+            console::escape::arguments_in(&mut error);
             let _ = error.print();
             // The stock tools exit with 1 for bad usage, where clap would give 2.
             return ExitCode::from(u8::from(error.use_stderr()));

@@ -6,7 +6,8 @@ use crate::{Error, Result};
 /// The fields of an error or a notice.
 ///
 /// Values are bytes, because a server reports in its own encoding. `Display` gives the severity and the message, then
-/// any detail and hint on lines of their own; bytes that are not UTF-8 show as U+FFFD.
+/// any detail and hint on lines of their own. Control characters, line breaks too, and bytes that are not UTF-8 are
+/// escaped, so a name that the server quotes cannot pass for a line of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Fields<'a> {
     body: &'a [u8],
@@ -79,12 +80,28 @@ fn split_field(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
 
 impl fmt::Display for Fields<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = String::from_utf8_lossy;
-        write!(f, "{}: {}", text(self.severity()), text(self.message()))?;
+        write!(f, "{}: {}", Escaped(self.severity()), Escaped(self.message()))?;
         for (label, value) in [("DETAIL", self.detail()), ("HINT", self.hint())] {
             if let Some(value) = value {
-                write!(f, "\n{label}: {}", text(value))?;
+                write!(f, "\n{label}: {}", Escaped(value))?;
             }
+        }
+        Ok(())
+    }
+}
+
+struct Escaped<'a>(&'a [u8]);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.0.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                match character.is_control() {
+                    true => write!(f, "{}", character.escape_default())?,
+                    false => write!(f, "{character}")?,
+                }
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
         }
         Ok(())
     }

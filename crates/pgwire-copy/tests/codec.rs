@@ -201,10 +201,10 @@ fn reports_show_their_fields_and_refused_messages_write_nothing() {
     assert!(backup::Message::Archive { name: b"a", path: b"\0" }.encode(&mut wire).is_err());
     assert!(wire.is_empty());
     let fields: [(u8, &[u8]); 5] =
-        [(b'S', b"FEHLER"), (b'V', b"ERROR"), (b'M', b"m\xff"), (b'D', b"d"), (b'H', b"h")];
+        [(b'S', b"FEHLER"), (b'V', b"ERROR"), (b'M', b"m\xff\n\x1b"), (b'D', b"d"), (b'H', b"h")];
     encode::error(&mut wire, &fields).unwrap();
     let (_, Some(Event::Error(report))) = Decoder::new().decode(&wire).unwrap() else { panic!() };
-    assert_eq!(report.to_string(), "ERROR: m\u{FFFD}\nDETAIL: d\nHINT: h");
+    assert_eq!(report.to_string(), "ERROR: m\\xff\\n\\u{1b}\nDETAIL: d\nHINT: h");
 }
 
 /// A payload cut in three, in every way.

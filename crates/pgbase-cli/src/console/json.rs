@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::sync::OnceLock;
 
-use pgbase::{Event, Phase, Report};
+use pgbase::{Event, Phase, Report, Tablespace};
 use serde_json::{Value, json};
 
+use super::escape;
 use super::gauge::{Reading, above_the_bar};
 
 #[derive(PartialEq)]
@@ -27,7 +28,7 @@ pub(super) fn has_standard_error() -> bool {
 
 fn print(object: impl FnOnce() -> Value) {
     let Some(stream) = STREAM.get() else { return };
-    let line = format!("{}\n", object());
+    let line = escape::json(&object()) + "\n";
     // A reader that has gone is no reason to fail a backup.
     above_the_bar(|| {
         let _ = match stream {
@@ -79,12 +80,19 @@ pub(super) fn progress(reading: &Reading) {
     });
 }
 
+fn tablespace(space: &Tablespace) -> Value {
+    let location = space.location().as_os_str();
+    let mut object = json!({ "oid": space.oid(), "location": location.to_string_lossy() });
+    if location.to_str().is_none() {
+        let digits = location.as_encoded_bytes().iter().map(|byte| format!("{byte:02x}"));
+        object["encoded_location"] = digits.collect::<String>().into();
+    }
+    object
+}
+
 pub(super) fn report(report: &Report) {
     let info = report.info();
-    let tablespaces = info
-        .tablespaces()
-        .iter()
-        .map(|space| json!({ "oid": space.oid(), "location": space.location().to_string_lossy() }));
+    let tablespaces = info.tablespaces().iter().map(tablespace);
     print(|| {
         json!({
             "event": "report",

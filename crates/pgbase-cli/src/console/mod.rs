@@ -1,5 +1,6 @@
 //! What the user sees: messages, progress and the final report, as text or as JSON.
 
+pub mod escape;
 mod gauge;
 pub mod json;
 
@@ -18,18 +19,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Prints a message. Control characters, which a server or a file name may supply, are escaped.
+/// Prints a message, in which a server or a file name may have put anything. Only its first line
+/// starts with the program's name, so that no other can pass for a message.
 pub fn say(message: impl Display) {
-    let prefix = format!("{}: ", identity::program());
-    let mut line = prefix.clone();
-    for character in message.to_string().chars() {
-        match character {
-            '\n' => line.extend(["\n", &prefix]),
-            control if control.is_control() => line.extend(control.escape_default()),
-            printable => line.push(printable),
-        }
-    }
-    gauge::above_the_bar(|| print_line(line));
+    let lines: Vec<_> = message.to_string().split('\n').map(escape::for_terminal).collect();
+    let text = format!("{}: {}", identity::program(), lines.join("\n    "));
+    gauge::above_the_bar(|| print_line(text));
 }
 
 /// Tells the user something that does not fail the run.

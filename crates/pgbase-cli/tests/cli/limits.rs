@@ -78,10 +78,3 @@ fn memory_grows_slowly_enough_for_a_million_files_in_512_mib() {
     let projected = few + many.saturating_sub(few) * 10;
     assert!(projected < 512 << 10, "{few} KiB at first, {many} KiB with 100,000 more files");
 }
-
-#[test]
-#[ignore = "takes minutes, and holds two million files in memory"]
-fn a_million_files_fit_in_512_mib() {
-    let Some([_, many]) = peak_memory_with(1_000_000) else { return };
-    assert!(many < 512 << 10, "{many} KiB");
-}

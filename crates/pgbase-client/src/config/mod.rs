@@ -63,8 +63,8 @@ impl Config {
     }
 
     /// Sets one keyword, or unsets it if the value is empty. Fails if libpq 18 does not know it.
-    pub fn set(mut self, keyword: &str, value: impl Into<String>) -> Result<Self, ClientError> {
-        self.values.set(keyword.as_bytes(), value.into().into_bytes())?;
+    pub fn set(mut self, keyword: &str, value: impl AsRef<[u8]>) -> Result<Self, ClientError> {
+        self.values.set(keyword.as_bytes(), value.as_ref().into())?;
         Ok(self)
     }
 

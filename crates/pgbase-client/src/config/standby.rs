@@ -3,8 +3,6 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use pgbase_core::Context;
-
 use super::Settings;
 use super::keywords::KEYWORDS;
 
@@ -13,12 +11,7 @@ const DBNAME_SINCE: u32 = 17;
 
 impl Settings {
     /// `password_file` is the one that supplied the password, if any did.
-    pub fn standby_conninfo(
-        &self,
-        major: u32,
-        password_file: Option<&Path>,
-        context: &Context,
-    ) -> String {
+    pub fn standby_conninfo(&self, major: u32, password_file: Option<&Path>) -> Vec<u8> {
         let mut pairs = Vec::new();
         for keyword in KEYWORDS.iter().filter(|keyword| keyword.since <= major) {
             let (given, default) = (self.values.bytes(keyword.name), keyword.default.as_bytes());
@@ -34,22 +27,24 @@ impl Settings {
                 "target_session_attrs" if major < 14 => given.filter(|it| *it == b"read-write"),
                 _ => given.filter(|value| *value != default),
             };
-            match value.map(str::from_utf8) {
-                Some(Ok(value)) => pairs.push(format!("{}={}", keyword.name, quote(value))),
-                Some(Err(_)) => context.warn(format_args!(
-                    "{} is left out of primary_conninfo, since its value is not UTF-8",
-                    keyword.name
-                )),
-                None => {}
-            }
+            pairs
+                .extend(value.map(|value| [keyword.name.as_bytes(), b"=", &quote(value)].concat()));
         }
-        pairs.join(" ")
+        pairs.join(&b' ')
     }
 }
 
-fn quote(value: &str) -> String {
-    if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte)) {
+fn quote(value: &[u8]) -> Vec<u8> {
+    if value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(byte)) {
         return value.into();
     }
-    format!("'{}'", value.replace('\\', r"\\").replace('\'', r"\'"))
+    let mut quoted = vec![b'\''];
+    for &byte in value {
+        if matches!(byte, b'\\' | b'\'') {
+            quoted.push(b'\\');
+        }
+        quoted.push(byte);
+    }
+    quoted.push(b'\'');
+    quoted
 }

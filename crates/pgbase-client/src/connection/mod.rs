@@ -103,9 +103,8 @@ impl Connection {
     ///
     /// **It holds the password**, unless that came from a password file, which it then names.
     /// Defaults are left out, and so are keywords that this server's version does not know.
-    pub fn standby_conninfo(&self) -> String {
-        let (file, context) = (self.password_file.as_deref(), self.wire.context());
-        self.settings.standby_conninfo(self.major_version, file, context)
+    pub fn standby_conninfo(&self) -> Vec<u8> {
+        self.settings.standby_conninfo(self.major_version, self.password_file.as_deref())
     }
 
     /// Whether the session runs over this client's TLS.

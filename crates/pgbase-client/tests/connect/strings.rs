@@ -164,6 +164,27 @@ fn secrets_stay_out_of_debug_text_and_errors() {
     assert!(Config::new().set("user", "a\0b").is_err());
 }
 
+fn standby_conninfo(user: &User, conninfo: &str) -> String {
+    String::from_utf8(user.open(conninfo, Mode::Replication).unwrap().standby_conninfo()).unwrap()
+}
+
+#[test]
+fn every_keyword_that_libpq_lists_is_known() {
+    // From "Parameter Key Words" in the manual of PostgreSQL 18.
+    let keywords = "host hostaddr port dbname user password passfile require_auth channel_binding
+        connect_timeout client_encoding options application_name fallback_application_name
+        keepalives keepalives_idle keepalives_interval keepalives_count tcp_user_timeout replication
+        gssencmode sslmode requiressl sslnegotiation sslcompression sslcert sslkey sslkeylogfile
+        sslpassword sslcertmode sslrootcert sslcrl sslcrldir sslsni requirepeer
+        ssl_min_protocol_version ssl_max_protocol_version min_protocol_version max_protocol_version
+        krbsrvname gsslib gssdelegation scram_client_key scram_server_key service
+        target_session_attrs load_balance_hosts oauth_issuer oauth_client_id oauth_client_secret
+        oauth_scope";
+    for keyword in keywords.split_whitespace() {
+        Config::new().set(keyword, "1").unwrap();
+    }
+}
+
 #[test]
 fn a_standbys_settings_come_from_everywhere_and_work_alone() {
     let Some(server) = server() else { return };
@@ -171,7 +192,7 @@ fn a_standbys_settings_come_from_everywhere_and_work_alone() {
     user.write(".pg_service.conf", "[main]\nconnect_timeout=90\nsslmode=prefer\n");
     let typed = user.with("PGPASSWORD", PASSWORD).without("PGDATABASE");
     let conninfo = "service=main user=by_scram require_auth=scram-sha-256";
-    let written = typed.open(conninfo, Mode::Replication).unwrap().standby_conninfo();
+    let written = standby_conninfo(&typed, conninfo);
     assert_eq!(
         written,
         format!(
@@ -181,7 +202,7 @@ fn a_standbys_settings_come_from_everywhere_and_work_alone() {
     );
 
     let file = user.write(".pgpass", format!("*:*:*:*:{ESCAPED}"));
-    let from_file = user.open("user=by_scram", Mode::Replication).unwrap().standby_conninfo();
+    let from_file = standby_conninfo(&user, "user=by_scram");
     assert!(!from_file.contains("password"), "{from_file}");
     assert_has(&from_file, &format!("passfile='{}' dbname=postgres", file.display()));
     for conninfo in [written, from_file] {
@@ -199,7 +220,7 @@ fn an_old_server_gets_only_what_its_version_knows() {
     let user = User::of(&old);
     let conninfo = "require_auth=none sslsni=0 max_protocol_version=3.2 load_balance_hosts=random \
                     target_session_attrs=primary";
-    let written = user.open(conninfo, Mode::Replication).unwrap().standby_conninfo();
+    let written = standby_conninfo(&user, conninfo);
     let port = old.port();
     assert_eq!(written, format!("user=postgres host=127.0.0.1 port={port} application_name=test"));
     user.connects(conninfo, "tcp=true");

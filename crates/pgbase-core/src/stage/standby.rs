@@ -15,13 +15,13 @@ const CONFIGURATION_LIMIT: u64 = 16 << 20;
 /// The server that a standby streams from. Its `Debug` form leaves out the connection string.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Upstream {
-    conninfo: String,
+    conninfo: Vec<u8>,
     slot: Option<String>,
 }
 
 impl Upstream {
     /// The server that libpq reaches with `conninfo`, which is not quoted for a configuration file.
-    pub fn new(conninfo: impl Into<String>) -> Self {
+    pub fn new(conninfo: impl Into<Vec<u8>>) -> Self {
         Self { conninfo: conninfo.into(), slot: None }
     }
 
@@ -31,7 +31,7 @@ impl Upstream {
     }
 
     /// The connection string, which may hold a password.
-    pub fn conninfo(&self) -> &str {
+    pub fn conninfo(&self) -> &[u8] {
         &self.conninfo
     }
 
@@ -40,10 +40,10 @@ impl Upstream {
         self.slot.as_deref()
     }
 
-    fn settings(&self) -> Result<String, StageError> {
+    fn settings(&self) -> Result<Vec<u8>, StageError> {
         let mut lines = setting("primary_conninfo", &self.conninfo)?;
         if let Some(slot) = &self.slot {
-            lines += &setting("primary_slot_name", slot)?;
+            lines.extend(setting("primary_slot_name", slot.as_bytes())?);
         }
         Ok(lines)
     }
@@ -56,19 +56,20 @@ impl fmt::Debug for Upstream {
 }
 
 /// A line of a configuration file.
-fn setting(name: &'static str, value: &str) -> Result<String, StageError> {
-    let mut line = format!("{name} = '");
-    for character in value.chars() {
-        match character {
-            '\0' => return Err(StageError::InvalidSetting { name }),
-            '\'' => line.push_str("''"),
-            '\\' => line.push_str(r"\\"),
-            '\n' => line.push_str(r"\n"),
-            '\r' => line.push_str(r"\r"),
+fn setting(name: &'static str, value: &[u8]) -> Result<Vec<u8>, StageError> {
+    let mut line = format!("{name} = '").into_bytes();
+    for &byte in value {
+        match byte {
+            0 => return Err(StageError::InvalidSetting { name }),
+            b'\'' => line.extend(b"''"),
+            b'\\' => line.extend(br"\\"),
+            b'\n' => line.extend(br"\n"),
+            b'\r' => line.extend(br"\r"),
             other => line.push(other),
         }
     }
-    Ok(line + "'\n")
+    line.extend(b"'\n");
+    Ok(line)
 }
 
 /// What makes a backup start as a standby. See [`Backup::standby`](crate::Backup::standby).
@@ -134,7 +135,7 @@ enum Current {
 
 struct Configurer {
     /// `None` once they are written.
-    settings: Option<String>,
+    settings: Option<Vec<u8>>,
     names_slot: bool,
     file_mode: u32,
     /// Its owner becomes that of new files, so that a server can read what root unpacked.
@@ -166,7 +167,7 @@ impl Configurer {
         if contents.last().is_some_and(|last| *last != b'\n') {
             contents.push(b'\n');
         }
-        contents.extend(self.settings.take().unwrap_or_default().bytes());
+        contents.extend(self.settings.take().unwrap_or_default());
         send_bytes(&mut *self.next, &member.with_size(contents.len() as u64), &contents)
     }
 }

@@ -1,0 +1,156 @@
+//! What many files and a huge one cost. Memory is capped; times are only shown.
+
+mod gauge;
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use pgbase_testkit::{Cluster, FileSystem, Mount, Postgres, Run, give_to_server};
+
+use crate::fixtures::roomy;
+use crate::output::names_in;
+use gauge::Gauge;
+
+/// A cluster in memory, with its backups beside it.
+struct Site {
+    cluster: Cluster,
+    gauge: Gauge,
+    mount: Mount,
+}
+
+impl Site {
+    fn new(title: &str) -> Option<Self> {
+        let postgres = Postgres::at_least(18)?;
+        let mount = Mount::with_options(FileSystem::Tmpfs, 12 << 10, &["nr_inodes=0"])?;
+        let gauge = Gauge::new(title, mount.path())?;
+        let cluster = roomy(&postgres)
+            .setting("summarize_wal", "on")
+            .setting("allow_in_place_tablespaces", "on")
+            .setting("wal_sender_timeout", "0")
+            .data_dir(mount.path().join("source"))
+            .start();
+        Some(Self { cluster, gauge, mount })
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.mount.path().join(name)
+    }
+
+    fn backup(&self, flags: &str) {
+        let server = format!("-h 127.0.0.1 -p {} -U postgres -c fast", self.cluster.port());
+        self.gauge.measure(&format!("backup {flags}"), &server);
+    }
+
+    fn run(&self, command: &str) {
+        self.gauge.measure(command, "");
+    }
+
+    fn remove(&self, name: &str) {
+        fs::remove_dir_all(self.path(name)).unwrap();
+    }
+}
+
+/// The files are in a tablespace, where a cluster's paths are longest, and all in one directory.
+fn many_files(count: usize) {
+    let Some(site) = Site::new(&format!("{count} files")) else { return };
+    site.cluster.sql("CREATE TABLESPACE space LOCATION ''");
+    let only_entry = |path: PathBuf| path.join(&names_in(&path)[0]);
+    let directory = only_entry(only_entry(site.path("source/pg_tblspc"))).join("99999");
+    fs::create_dir(&directory).unwrap();
+    let resize_all = |length| {
+        for number in 1_000_000..1_000_000 + count {
+            File::create(directory.join(number.to_string())).unwrap().set_len(length).unwrap();
+        }
+    };
+    resize_all(0);
+    give_to_server(&directory);
+    let assert_has_all = |backup: &str| {
+        let copy = site.path(backup).join(directory.strip_prefix(site.path("source")).unwrap());
+        assert_eq!(fs::read_dir(copy).unwrap().count(), count, "{backup}");
+    };
+
+    site.backup("--source-dir source -D local");
+    assert_has_all("local");
+    site.remove("local");
+    site.backup("-R -D full");
+    site.run("verify full");
+    site.backup("-Ft -Z zstd:1 -i full/backup_manifest -D tar1");
+    site.run("verify tar1");
+
+    // An empty file is sent whole. One with a block that never changed becomes an incremental file.
+    resize_all(8192);
+    site.backup("--source-dir source -Ft -Z zstd:1 -i tar1/backup_manifest -D tar2");
+    site.backup("-i full/backup_manifest -D plain1");
+    for (inputs, output) in [("full tar1 tar2", "from_tar"), ("full plain1", "from_plain")] {
+        site.run(&format!("combine {inputs} -o {output}"));
+        assert_has_all(output);
+        site.remove(output);
+    }
+    site.run("combine --in-place full plain1");
+    assert_has_all("full");
+    site.gauge.assert_within_caps();
+}
+
+#[test]
+fn a_thousand_files() {
+    many_files(1000);
+}
+
+#[test]
+#[ignore = "a measurement"]
+fn a_hundred_thousand_files() {
+    many_files(100_000);
+}
+
+#[test]
+#[ignore = "takes minutes, and 16 GiB of memory for a file system"]
+fn a_million_files() {
+    many_files(1_000_000);
+}
+
+#[test]
+#[ignore = "takes minutes, and 9 GiB of memory for a file system"]
+fn a_member_over_8_gib() {
+    const SIZE: u64 = (8 << 30) + 12_345;
+    let Some(site) = Site::new("a file over 8 GiB") else { return };
+    let original = site.cluster.write_file("huge", "");
+    let file = File::options().write(true).open(&original).unwrap();
+    let mark = |text: &[u8; 4]| {
+        for offset in [0, (4 << 30) - 2, (8 << 30) - 2, SIZE - 4] {
+            file.write_all_at(text, offset).unwrap();
+        }
+    };
+    let check = |directory: &str| {
+        let copy = site.path(directory).join("huge");
+        Command::new("cmp").arg(&original).arg(&copy).run();
+        make_sparse(&copy);
+    };
+
+    mark(b"full");
+    site.backup("-Ft -Z zstd:1 -D tar");
+    site.run("verify tar");
+    site.run("extract tar/base.tar.zst -C full");
+    check("full");
+    site.run("extract tar/pg_wal.tar -C full/pg_wal");
+    fs::copy(site.path("tar/backup_manifest"), site.path("full/backup_manifest")).unwrap();
+    site.run("verify full");
+
+    mark(b"next");
+    site.backup("--source-dir source -Ft -Z zstd:1 -i tar/backup_manifest -D tar1");
+    site.run("combine tar tar1 -o from_tar");
+    check("from_tar");
+    site.backup("-i tar/backup_manifest -D plain1");
+    check("plain1");
+    site.run("combine full plain1 -o from_plain");
+    check("from_plain");
+    site.run("combine --in-place full plain1");
+    check("full");
+    site.cluster.postgres().verify_backup(site.path("full")).unwrap();
+    site.gauge.assert_within_caps();
+}
+
+fn make_sparse(path: &Path) {
+    Command::new("fallocate").arg("--dig-holes").arg(path).run();
+}
