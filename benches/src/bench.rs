@@ -3,18 +3,24 @@
 use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::rc::Rc;
 
 use pgbase_testkit::{Cluster, NEWEST, Postgres, Run, Scratch, clean_command};
 
-use crate::{Options, Result, disk};
+use crate::{Options, Result, disk, programs};
+
+/// What pgbench's tables take for each unit of scale.
+pub const BYTES_PER_SCALE: u64 = 15 << 20;
 
 pub struct Bench {
     // First, so that it stops before its directory goes.
-    source: OnceCell<Cluster>,
+    source: OnceCell<Rc<Cluster>>,
     pub postgres: Postgres,
     pgbase: PathBuf,
     pgbase_args: Vec<String>,
+    given_contender: Option<PathBuf>,
+    contender: OnceCell<PathBuf>,
     scale: u32,
     work_dir: PathBuf,
     _lock: File,
@@ -23,10 +29,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn new(options: &Options) -> Result<Self> {
-        let pgbase = match &options.pgbase {
-            Some(path) => path.canonicalize().map_err(|e| format!("{}: {e}", path.display()))?,
-            None => build_pgbase()?,
-        };
+        let pgbase = programs::pgbase(options.pgbase.as_deref())?;
         let scratch = Scratch::new();
         let work_dir = options.work_dir.as_deref().unwrap_or(scratch.path());
         let in_work_dir = |error| format!("{}: {error}", work_dir.display());
@@ -38,6 +41,8 @@ impl Bench {
             postgres: Postgres::find(NEWEST)?,
             pgbase,
             pgbase_args: options.pgbase_args.clone(),
+            given_contender: options.contender.clone(),
+            contender: OnceCell::new(),
             scale: options.scale,
             work_dir: work_dir.canonicalize()?,
             _lock: lock,
@@ -65,48 +70,61 @@ impl Bench {
         command
     }
 
-    /// A running cluster with pgbench's tables, loaded only if the work directory lacks it.
-    pub fn source(&self) -> Result<&Cluster> {
-        if let Some(cluster) = self.source.get() {
-            return Ok(cluster);
-        }
-        let cluster = self.loaded(&self.postgres)?;
-        Ok(self.source.get_or_init(|| cluster))
+    /// One of the jobs of `pgbase-contender`, which puts the libraries and their peers to work.
+    pub fn contender(&self, job: &str) -> Result<Command> {
+        let find = || programs::contender(self.given_contender.as_deref());
+        let mut command = clean_command(get_or_make(&self.contender, find)?);
+        command.arg(job);
+        Ok(command)
     }
 
-    /// Starts such a cluster of any version.
-    pub fn loaded(&self, postgres: &Postgres) -> Result<Cluster> {
-        let name = format!("pgbench-{}-scale-{}", postgres.major(), self.scale);
-        let data_dir = self.work_dir.join(name);
-        let loaded = data_dir.with_extension("loaded");
-        Ok(if loaded.exists() && data_dir.exists() {
-            postgres.try_boot(&data_dir)?
-        } else {
-            disk::remove(&loaded)?;
-            disk::remove(&data_dir)?;
-            let cluster = self.load(postgres, &data_dir)?;
-            File::create(loaded)?;
-            cluster
+    /// A running cluster with pgbench's tables, which the cases share.
+    pub fn source(&self) -> Result<&Rc<Cluster>> {
+        get_or_make(&self.source, || self.pgbench(&self.postgres, self.scale).map(Rc::new))
+    }
+
+    /// Starts one of a third of the size, for cases with many contenders.
+    pub fn smaller_source(&self) -> Result<Rc<Cluster>> {
+        match self.scale.div_ceil(3) {
+            same if same == self.scale => self.source().cloned(),
+            third => self.pgbench(&self.postgres, third).map(Rc::new),
+        }
+    }
+
+    /// Starts such a cluster of any version and scale.
+    pub fn pgbench(&self, postgres: &Postgres, scale: u32) -> Result<Cluster> {
+        self.kept(postgres, "pgbench", scale, |cluster| {
+            cluster.command("pgbench").args(["-iq", "-s", &scale.to_string()]).try_run()?;
+            Ok(())
         })
     }
 
-    fn load(&self, postgres: &Postgres, data_dir: &Path) -> Result<Cluster> {
-        eprintln!("loading pgbench's tables at scale {}", self.scale);
-        let builder = postgres.cluster().data_dir(data_dir);
+    /// Starts a cluster in the work directory, which `load` fills unless an earlier run did.
+    pub fn kept(
+        &self,
+        postgres: &Postgres,
+        kind: &str,
+        scale: u32,
+        load: impl FnOnce(&Cluster) -> Result<()>,
+    ) -> Result<Cluster> {
+        let data_dir = self.work_dir.join(format!("{kind}-{}-scale-{scale}", postgres.major()));
+        let loaded = data_dir.with_extension("loaded");
+        if loaded.exists() && data_dir.exists() {
+            return Ok(postgres.try_boot(&data_dir)?);
+        }
+        eprintln!("making {}", data_dir.display());
+        disk::remove(&loaded)?;
+        disk::remove(&data_dir)?;
+        let builder = postgres.cluster().data_dir(&data_dir);
         let mut cluster = builder.setting("shared_buffers", "128MB").start();
-        cluster.command("pgbench").args(["-iq", "-s", &self.scale.to_string()]).try_run()?;
+        load(&cluster)?;
         // From here on it behaves as a real server does.
         cluster.configure("fsync", "on");
         cluster.configure("wal_init_zero", "on");
         cluster.restart();
         disk::settle(&self.work_dir)?;
+        File::create(loaded)?;
         Ok(cluster)
-    }
-
-    /// The size of a backup of [`source`](Self::source), without WAL.
-    pub fn source_bytes(&self) -> Result<u64> {
-        let data_dir = self.source()?.data_dir();
-        Ok(disk::size(data_dir)? - disk::size(&data_dir.join("pg_wal"))?)
     }
 
     /// The conditions that figures should be quoted with.
@@ -129,18 +147,9 @@ impl Bench {
     }
 }
 
-/// Builds the release binary, and asks cargo where it went.
-fn build_pgbase() -> Result<PathBuf> {
-    let messages = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
-        .args(["build", "--release", "-p", "pgbase-cli", "--bin", "pgbase"])
-        .arg("--message-format=json-render-diagnostics")
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .stderr(Stdio::inherit())
-        .try_run()
-        .map_err(|_| "could not build pgbase")?;
-    let executable = messages.lines().rev().find_map(|line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    });
-    Ok(executable.ok_or("cargo did not say where it put pgbase")?)
+fn get_or_make<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
 }

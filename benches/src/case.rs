@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::Result;
+use serde::{Deserialize, Serialize};
+
 use crate::bench::Bench;
+use crate::seccomp::Filter;
+use crate::{Result, cases};
 
 pub struct Case {
     pub name: &'static str,
@@ -13,34 +16,86 @@ pub struct Case {
     pub plan: for<'a> fn(&'a Bench) -> Result<Plan<'a>>,
 }
 
+impl Case {
+    pub fn is_technique(&self) -> bool {
+        self.name.starts_with(cases::TECHNIQUES)
+    }
+}
+
+/// A contender's part in its case, by which goals find it.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Role {
+    Ours,
+    Peer,
+    /// Another peer, or the same one in another mode.
+    SecondPeer,
+    /// The disk, taking as many bytes.
+    Disk,
+    /// Ours, with its output discarded.
+    Discarded,
+    /// Ours, with something changed.
+    Variant,
+    /// A limit that no goal needs. It runs only once, and may fail.
+    Context,
+}
+
 pub struct Plan<'a> {
     /// The size of the work, from which rates are computed.
     pub bytes: u64,
     pub ours: Contender<'a>,
     /// The stock way to do the same work, with its best flags.
     pub peer: Contender<'a>,
-    /// Programs that do one part of the work and nothing else, and so bound both sides.
-    pub limits: Vec<Contender<'a>>,
+    /// Variants, further peers, and limits: programs that do one part of the work and nothing else.
+    pub others: Vec<Contender<'a>>,
 }
 
-type Step<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+type Step<'a, T = ()> = Box<dyn Fn() -> Result<T> + 'a>;
 
 /// A command to time. What it writes goes to [`Bench::output`], which is absent at its start.
 /// Its standard output is discarded.
 pub struct Contender<'a> {
     pub label: String,
+    pub role: Role,
     pub command: Command,
+    pub filter: Option<Filter>,
     /// Where it writes instead, if that is on another file system.
     pub output: Option<PathBuf>,
     /// Untimed, just before each run: warms or empties caches.
     pub before: Option<Step<'a>>,
     /// Untimed, after each run: judges the output.
     pub verify: Option<Step<'a>>,
+    /// After each run: the seconds that the work took, for a program that is slow to start.
+    pub own_time: Option<Step<'a, f64>>,
 }
 
 impl<'a> Contender<'a> {
     pub fn new(label: impl Into<String>, command: Command) -> Self {
-        Self { label: label.into(), command, output: None, before: None, verify: None }
+        Self {
+            label: label.into(),
+            role: Role::Context,
+            command,
+            filter: None,
+            output: None,
+            before: None,
+            verify: None,
+            own_time: None,
+        }
+    }
+
+    pub fn role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    pub fn labelled(self, label: impl Into<String>) -> Self {
+        Self { label: label.into(), ..self }
+    }
+
+    pub fn filtered(self, filter: Filter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    pub fn own_time(self, step: impl Fn() -> Result<f64> + 'a) -> Self {
+        Self { own_time: Some(Box::new(step)), ..self }
     }
 
     pub fn writing_to(mut self, output: PathBuf) -> Self {

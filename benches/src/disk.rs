@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::Result;
+use crate::{Result, page_cache};
 
 /// Removes a file or a tree, if it is there.
 pub fn remove(path: &Path) -> Result<()> {
@@ -30,7 +30,7 @@ pub fn settle(path: &Path) -> Result<()> {
     let start = Instant::now();
     loop {
         let before = counters();
-        std::thread::sleep(Duration::from_millis(300));
+        std::thread::sleep(Duration::from_millis(100));
         if counters() == before {
             return Ok(());
         }
@@ -51,10 +51,25 @@ pub fn size(path: &Path) -> Result<u64> {
     Ok(total)
 }
 
+/// How much of the files at or under `path` the page cache holds.
+pub fn cached(path: &Path) -> Result<u64> {
+    let mut total = 0;
+    for_each_file(path, &mut |file| {
+        total += page_cache::resident_bytes(&File::open(file)?)?;
+        Ok(())
+    })?;
+    Ok(total)
+}
+
 /// Reads a tree into the page cache.
 pub fn warm(path: &Path) -> Result<()> {
-    let mut read = |file: &Path| io::copy(&mut File::open(file)?, &mut io::sink()).map(drop);
-    Ok(for_each_file(path, &mut read)?)
+    Ok(for_each_file(path, &mut |file| {
+        let mut file = File::open(file)?;
+        if page_cache::resident_bytes(&file)? < file.metadata()?.len() {
+            io::copy(&mut file, &mut io::sink())?;
+        }
+        Ok(())
+    })?)
 }
 
 /// Drops a synced tree's contents from the page cache. Its inodes and directories stay.

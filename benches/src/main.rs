@@ -1,81 +1,130 @@
-//! Times `pgbase` against the stock tools, and prints Markdown tables.
+//! Times `pgbase` and its libraries against their peers, and prints Markdown tables.
 //!
 //! ```text
-//! cargo run --release -p pgbase-benches -- [--pairs N] [--scale N] [--work-dir DIR] [CASE...]
+//! cargo run --release -p pgbase-benches -- [--work-dir DIR] [--chart FILE] [CASE...]
 //! ```
 
 mod bench;
 mod case;
 mod cases;
 mod disk;
+mod goals;
 mod measure;
+mod outcome;
+mod page_cache;
+mod programs;
 mod report;
 mod runner;
 mod rusage;
+mod seccomp;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
+use bench::Bench;
+use case::Case;
+use outcome::Outcome;
+
 type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
-/// Times pgbase against the stock tools, in turns, and prints Markdown tables.
+/// Times pgbase and its libraries against their peers, in turns, and prints Markdown tables.
 #[derive(Debug, Parser)]
 struct Options {
-    /// The cases to run [default: all]
+    /// The cases to run [default: those that have a goal]
     #[arg(value_name = "CASE", value_parser = case_names())]
     cases: Vec<String>,
+    /// Run every case
+    #[arg(long, conflicts_with = "cases")]
+    all: bool,
     /// How many times each side runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
-    /// pgbench's scale; 200 is about 3 GB
+    /// pgbench's scale, which all sizes follow; 200 is about 3 GB
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..))]
     scale: u32,
-    /// Work here, and keep the loaded cluster for the next run [default: a temporary directory]
+    /// Work here, and keep the clusters and samples for the next run [default: a temporary directory]
     #[arg(long, value_name = "DIR")]
     work_dir: Option<PathBuf>,
+    /// Draw the goals as an SVG chart
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Time this binary instead of building one
     #[arg(long, value_name = "FILE")]
     pgbase: Option<PathBuf>,
     /// Give pgbase one more argument, such as --io=threads; may be repeated
     #[arg(long = "pgbase-arg", value_name = "ARG", allow_hyphen_values = true)]
     pgbase_args: Vec<String>,
-    /// Do not measure the limits of the disk and the server
+    /// Time the libraries in this pgbase-contender instead of building one
+    #[arg(long, value_name = "FILE")]
+    contender: Option<PathBuf>,
+    /// Skip the limits that no goal needs
     #[arg(long)]
     no_limits: bool,
-    /// Build pgbase and load the cluster, but time nothing
+    /// Build the programs and load the clusters, but time nothing
     #[arg(long, requires = "work_dir")]
     prepare_only: bool,
+    /// Run nothing, and report the samples that the work directory holds
+    #[arg(long, requires = "work_dir", conflicts_with_all = ["cases", "all", "prepare_only"])]
+    report_only: bool,
+}
+
+impl Options {
+    fn chooses(&self, case: &Case) -> bool {
+        if self.cases.is_empty() {
+            return self.all || goals::ALL.iter().any(|goal| goal.case == case.name);
+        }
+        let in_group = |name| name == cases::TECHNIQUES && case.is_technique();
+        self.cases.iter().any(|name| name == case.name || in_group(name))
+    }
 }
 
 fn case_names() -> PossibleValuesParser {
-    cases::ALL.iter().map(|case| PossibleValue::new(case.name).help(case.about)).into()
+    let group = PossibleValue::new(cases::TECHNIQUES).help("What each technique buys");
+    let cases = cases::ALL.iter().map(|case| PossibleValue::new(case.name).help(case.about));
+    cases.chain([group]).into()
 }
 
 fn main() -> ExitCode {
-    measure::serve_as_launcher().unwrap_or_else(|| run(&Options::parse())).unwrap_or_else(|error| {
-        eprintln!("pgbase-benches: {error}");
-        ExitCode::FAILURE
-    })
+    measure::serve_as_launcher().unwrap_or_else(|| run(&Options::parse())).map_or_else(
+        |error| {
+            eprintln!("pgbase-benches: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }
 
-fn run(options: &Options) -> Result<ExitCode> {
-    let bench = bench::Bench::new(options)?;
-    let chosen = cases::ALL
-        .iter()
-        .filter(|case| options.cases.is_empty() || options.cases.iter().any(|n| n == case.name));
-    let mut outcomes = Vec::new();
-    for case in chosen {
-        let plan = (case.plan)(&bench)?;
-        if !options.prepare_only {
-            outcomes.push(runner::run(case, &plan, &bench, options)?);
+fn run(options: &Options) -> Result<()> {
+    if let (true, Some(work_dir)) = (options.report_only, &options.work_dir) {
+        return report::print(work_dir, options.chart.as_deref());
+    }
+    let bench = Bench::new(options)?;
+    let mut failed = Vec::new();
+    for case in cases::ALL.iter().filter(|case| options.chooses(case)) {
+        let start = Instant::now();
+        // One case that cannot run here should not cost the others their figures.
+        if let Err(error) = run_case(case, &bench, options) {
+            eprintln!("{} failed: {error}", case.name);
+            failed.push(case.name);
         }
+        eprintln!("{} took {:.0} s", case.name, start.elapsed().as_secs_f64());
     }
-    if !outcomes.is_empty() {
-        println!("{}; {} pairs.\n", bench.describe(), options.pairs);
-        report::print(&outcomes);
+    let reported = match options.prepare_only {
+        true => Ok(()),
+        false => report::print(bench.work_dir(), options.chart.as_deref()),
+    };
+    if failed.is_empty() { reported } else { Err(format!("{} failed", failed.join(", ")).into()) }
+}
+
+fn run_case(case: &Case, bench: &Bench, options: &Options) -> Result<()> {
+    if options.prepare_only {
+        return (case.plan)(bench).map(drop);
     }
-    Ok(ExitCode::SUCCESS)
+    // Older samples must not pass for those of a run that failed.
+    Outcome::forget(case, bench.work_dir())?;
+    runner::run(case, (case.plan)(bench)?, bench, options)?.save(case, bench.work_dir())
 }

@@ -3,17 +3,20 @@
 //! A child's peak memory starts at that of the process that spawned it. So a fresh copy of this
 //! program, which has touched only a few MiB, launches the command and reports on it.
 
-use std::process::{Command, ExitCode, Stdio};
+use std::ffi::OsStr;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use pgbase_testkit::Run;
+use serde::{Deserialize, Serialize};
 
+use crate::seccomp::Filter;
 use crate::{Result, rusage};
 
 const LAUNCH: &str = "--launch-and-measure";
 
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Usage {
     pub wall_seconds: f64,
     /// User and system time of the command and its children; not the server's.
     pub cpu_seconds: f64,
@@ -22,9 +25,10 @@ pub struct Sample {
 }
 
 /// Runs the command once. Its failure is an error that holds its standard error.
-pub fn measure(command: &Command) -> Result<Sample> {
+pub fn measure(command: &Command, filter: Option<Filter>) -> Result<Usage> {
     let mut launcher = Command::new(std::env::current_exe()?);
-    launcher.arg(LAUNCH).arg(command.get_program()).args(command.get_args());
+    launcher.args([LAUNCH, &serde_json::to_string(&filter)?]);
+    launcher.arg(command.get_program()).args(command.get_args());
     for (name, value) in command.get_envs() {
         match value {
             Some(value) => launcher.env(name, value),
@@ -34,23 +38,20 @@ pub fn measure(command: &Command) -> Result<Sample> {
     if let Some(directory) = command.get_current_dir() {
         launcher.current_dir(directory);
     }
-    let report = launcher.try_run()?;
-    match report.split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?[..] {
-        [wall_seconds, cpu_seconds, peak_bytes] => {
-            Ok(Sample { wall_seconds, cpu_seconds, peak_bytes })
-        }
-        _ => Err(format!("the launcher said {report:?}").into()),
-    }
+    Ok(serde_json::from_str(&launcher.try_run()?)?)
 }
 
 /// Does the launcher's work, if this process is one.
-pub fn serve_as_launcher() -> Option<Result<ExitCode>> {
+pub fn serve_as_launcher() -> Option<Result<()>> {
     let mut arguments = std::env::args_os().skip(1);
     arguments.next().filter(|first| first == LAUNCH)?;
-    Some(launch(Command::new(arguments.next()?).args(arguments)))
+    Some(launch(&arguments.next()?, Command::new(arguments.next()?).args(arguments)))
 }
 
-fn launch(command: &mut Command) -> Result<ExitCode> {
+fn launch(filter: &OsStr, command: &mut Command) -> Result<()> {
+    if let Some(filter) = serde_json::from_slice::<Option<Filter>>(filter.as_encoded_bytes())? {
+        filter.install()?;
+    }
     let start = Instant::now();
     let status = command.stdout(Stdio::null()).status()?;
     let wall_seconds = start.elapsed().as_secs_f64();
@@ -58,6 +59,6 @@ fn launch(command: &mut Command) -> Result<ExitCode> {
         return Err(status.to_string().into());
     }
     let (cpu_seconds, peak_bytes) = rusage::of_children()?;
-    println!("{wall_seconds} {cpu_seconds} {peak_bytes}");
-    Ok(ExitCode::SUCCESS)
+    println!("{}", serde_json::to_string(&Usage { wall_seconds, cpu_seconds, peak_bytes })?);
+    Ok(())
 }

@@ -1,6 +1,9 @@
-//! Contenders that the backup cases share.
+//! Contenders and checks that the backup cases share.
 
 use std::process::Command;
+use std::rc::Rc;
+
+use pgbase_testkit::{Cluster, Run};
 
 use crate::bench::Bench;
 use crate::case::Contender;
@@ -9,45 +12,76 @@ use crate::{Result, disk};
 /// Stands for [`Bench::output`] among a command's flags.
 const OUTPUT: &str = "OUT";
 
-/// `pgbase backup` of the source cluster, with flags separated by spaces.
-pub fn ours<'a>(bench: &'a Bench, flags: &str) -> Result<Contender<'a>> {
-    of_source(bench, "pgbase backup", bench.pgbase("backup"), flags)
+pub const DISCARD: &str = "-t client-blackhole -X none";
+/// The peer's way to discard is its standard output.
+pub const STOCK_DISCARD: &str = "-Ft -D - -X none";
+
+/// A cluster to back up, which runs while any contender lives.
+pub struct Source<'a> {
+    pub bench: &'a Bench,
+    pub cluster: Rc<Cluster>,
 }
 
-/// `pg_basebackup` of the source cluster, with flags separated by spaces.
-pub fn stock<'a>(bench: &'a Bench, flags: &str) -> Result<Contender<'a>> {
-    of_source(bench, "pg_basebackup", bench.postgres.command("pg_basebackup"), flags)
+impl<'a> Source<'a> {
+    pub fn shared(bench: &'a Bench) -> Result<Self> {
+        Ok(Self { bench, cluster: Rc::clone(bench.source()?) })
+    }
+
+    pub fn bytes(&self) -> Result<u64> {
+        bytes(&self.cluster)
+    }
+
+    /// `pgbase backup`, with flags separated by spaces.
+    pub fn ours(&self, flags: &str) -> Contender<'a> {
+        self.tool("pgbase backup", self.bench.pgbase("backup"), flags)
+    }
+
+    /// `pg_basebackup`, with flags separated by spaces.
+    pub fn stock(&self, flags: &str) -> Contender<'a> {
+        self.tool("pg_basebackup", self.bench.postgres.command("pg_basebackup"), flags)
+    }
+
+    /// The server reading and checksumming its files, and sending nothing.
+    pub fn server_alone(&self) -> Contender<'a> {
+        let mut limit = self.stock("-t blackhole -X none");
+        limit.label = format!("the server alone, {}", limit.label);
+        limit
+    }
+
+    fn tool(&self, name: &str, mut command: Command, flags: &str) -> Contender<'a> {
+        let argument = |flag: &str| if flag == OUTPUT { self.bench.output() } else { flag.into() };
+        command.args(["-d", &self.cluster.conninfo(), "-c", "fast"]);
+        command.args(flags.split(' ').map(argument));
+        self.warmed(format!("`{name} {flags}`"), command)
+    }
+
+    /// Each run finds the cluster in the page cache, and has next to nothing to checkpoint.
+    pub fn warmed(&self, label: impl Into<String>, command: Command) -> Contender<'a> {
+        let cluster = Rc::clone(&self.cluster);
+        Contender::new(label, command).before(move || {
+            cluster.try_sql("CHECKPOINT")?;
+            disk::warm(&cluster.data_dir().join("base"))
+        })
+    }
 }
 
-/// Each run finds the cluster in the page cache, and has next to nothing to checkpoint.
-fn of_source<'a>(
-    bench: &'a Bench,
-    name: &str,
-    mut command: Command,
-    flags: &str,
-) -> Result<Contender<'a>> {
-    let source = bench.source()?;
-    command.args(["-d", &source.conninfo(), "-c", "fast"]);
-    command.args(flags.split(' ').map(|f| if f == OUTPUT { bench.output() } else { f.into() }));
-    Ok(Contender::new(format!("`{name} {flags}`"), command).before(|| {
-        source.try_sql("CHECKPOINT")?;
-        disk::warm(&source.data_dir().join("base"))
-    }))
+/// The size of a backup, without WAL.
+pub fn bytes(cluster: &Cluster) -> Result<u64> {
+    Ok(disk::size(cluster.data_dir())? - disk::size(&cluster.data_dir().join("pg_wal"))?)
 }
 
-/// The server reading and checksumming its files, and sending nothing.
-pub fn server_alone(bench: &Bench) -> Result<Contender<'_>> {
-    let mut limit = stock(bench, "-t blackhole -X none")?;
-    limit.label = format!("the server alone, {}", limit.label);
-    Ok(limit)
+/// Judges a plain backup and its WAL.
+pub fn verify_plain(bench: &Bench) -> Result<()> {
+    Ok(bench.postgres.verify_backup(bench.output())?)
 }
 
-/// The disk taking this many bytes, by preallocated direct writes, and a sync.
-pub fn disk_alone(bench: &Bench, bytes: u64) -> Contender<'_> {
-    let mut fio = Command::new("fio");
-    fio.args(["--name=limit", "--rw=write", "--bs=1M", "--direct=1", "--end_fsync=1"]);
-    fio.args(["--ioengine=io_uring", "--iodepth=32", &format!("--size={bytes}")]);
-    // fio takes a colon for a separator.
-    fio.arg(format!("--filename={}", bench.output().display()).replace(':', r"\:"));
-    Contender::new("the disk alone, `fio` with io_uring and direct writes", fio)
+/// Judges a backup in any format, but not its WAL.
+pub fn verify_files(bench: &Bench) -> Result<()> {
+    bench
+        .postgres
+        .command("pg_verifybackup")
+        .arg("--no-parse-wal")
+        .arg(bench.output())
+        .try_run()?;
+    Ok(())
 }

@@ -1,21 +1,42 @@
-//! The cases. To add one, write a file like [`plain`] and list it in [`ALL`].
+//! The cases. To add one, write a file like [`blackhole`] and list it in [`ALL`].
 
 mod backup;
 mod blackhole;
+mod codecs;
 mod combine;
+mod copy_to;
+mod extract;
+mod limits;
 mod local;
-mod plain;
 mod receivewal;
-mod tar;
+mod replay;
+mod small_files;
+mod techniques;
 mod tls;
+mod to_disk;
 mod verify;
+mod write;
 
 use crate::case::Case;
 
+/// The name of a group of cases, with which each of their names begins.
+pub const TECHNIQUES: &str = "techniques";
+
 pub const ALL: &[Case] = &[
-    plain::CASE,
-    tar::CASE,
+    to_disk::PLAIN,
+    to_disk::TAR,
     blackhole::CASE,
+    replay::CASE,
+    small_files::CASE,
+    codecs::GZIP,
+    codecs::LZ4,
+    codecs::ZSTD,
+    copy_to::SMALL,
+    copy_to::LARGE,
+    write::CASE,
+    extract::CASE,
+    techniques::DISK,
+    techniques::SOCKET,
     tls::DISCARDED,
     tls::PLAIN,
     combine::XFS,

@@ -50,6 +50,6 @@ fn plan(bench: &Bench) -> Result<Plan<'_>> {
         bytes: COMMITS * COMMIT_BYTES,
         ours: contender("pgbase receivewal", bench.pgbase("receivewal")),
         peer: contender("pg_receivewal", bench.postgres.command("pg_receivewal")),
-        limits: Vec::new(),
+        others: Vec::new(),
     })
 }

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use pgbase_testkit::{Certificate, Cluster};
 
-use super::backup::{disk_alone, ours, server_alone, stock};
+use super::backup::{DISCARD, STOCK_DISCARD, Source, verify_plain};
+use super::limits::disk_alone;
 use crate::Result;
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan};
@@ -15,23 +16,23 @@ pub const PLAIN: Case =
     Case { name: "tls-plain", about: "Over TLS, plain, WAL streamed, synced", plan: plain };
 
 fn discarded(bench: &Bench) -> Result<Plan<'_>> {
-    let tls = Tls::turn_on(bench.source()?)?;
+    let (tls, source) = (Tls::turn_on(bench.source()?)?, Source::shared(bench)?);
     Ok(Plan {
-        bytes: bench.source_bytes()?,
-        ours: tls.require_of(ours(bench, "-t client-blackhole -X none")?),
-        peer: tls.require_of(stock(bench, "-Ft -D - -X none")?),
-        limits: vec![server_alone(bench)?],
+        bytes: source.bytes()?,
+        ours: tls.require_of(source.ours(DISCARD)),
+        peer: tls.require_of(source.stock(STOCK_DISCARD)),
+        others: vec![source.server_alone()],
     })
 }
 
 fn plain(bench: &Bench) -> Result<Plan<'_>> {
-    let (tls, bytes) = (Tls::turn_on(bench.source()?)?, bench.source_bytes()?);
-    let verify = || Ok(bench.postgres.verify_backup(bench.output())?);
+    let (tls, source) = (Tls::turn_on(bench.source()?)?, Source::shared(bench)?);
+    let (bytes, verify) = (source.bytes()?, || verify_plain(bench));
     Ok(Plan {
         bytes,
-        ours: tls.require_of(ours(bench, "-Fp -D OUT")?).verify(verify),
-        peer: tls.require_of(stock(bench, "-Fp -D OUT --sync-method=syncfs")?).verify(verify),
-        limits: vec![disk_alone(bench, bytes), server_alone(bench)?],
+        ours: tls.require_of(source.ours("-Fp -D OUT")).verify(verify),
+        peer: tls.require_of(source.stock("-Fp -D OUT --sync-method=syncfs")).verify(verify),
+        others: vec![disk_alone(bench, bytes), source.server_alone()],
     })
 }
 

@@ -49,6 +49,6 @@ fn plan<'a>(bench: &'a Bench, format: &str, flags: &[&str]) -> Result<Plan<'a>> 
             let input = &input;
             disk::warm(&input.0)
         }),
-        limits: Vec::new(),
+        others: Vec::new(),
     })
 }

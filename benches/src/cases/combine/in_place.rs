@@ -31,7 +31,7 @@ pub const CASE: Case = Case {
             })
             .verify(move || Ok(bench.postgres.verify_backup(&result)?));
         let bytes = disk::size(&site.fixture.full())?;
-        Ok(Plan { bytes, ours, peer: site.stock("--copy"), limits: Vec::new() })
+        Ok(Plan { bytes, ours, peer: site.stock("--copy"), others: Vec::new() })
     },
 };
 

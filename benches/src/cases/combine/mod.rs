@@ -9,7 +9,7 @@ use std::process::Command;
 use std::rc::Rc;
 
 use crate::bench::Bench;
-use crate::case::{Case, Contender, Plan};
+use crate::case::{Case, Contender, Plan, Role};
 use crate::{Result, disk};
 pub(super) use fixture::Fixture;
 pub(super) use volume::Volume;
@@ -19,7 +19,10 @@ pub const XFS: Case = Case {
     about: "Combine on XFS, scattered changes, cold cache, CRC-32C, synced",
     plan: |bench| {
         let site = Site::new(bench, Volume::new(bench, "xfs")?, Fixture::on)?;
-        let others = vec![site.stock("--clone"), site.copy_of_full("--reflink=always")];
+        let others = vec![
+            site.stock("--clone").role(Role::SecondPeer),
+            site.copy_of_full("--reflink=always"),
+        ];
         site.plan("--copy", others)
     },
 };
@@ -60,12 +63,12 @@ impl<'a> Site<'a> {
         Ok(Self { bench, fixture: fixture(bench, &volume)?, volume: Rc::new(volume) })
     }
 
-    fn plan(&self, peer_method: &str, limits: Vec<Contender<'a>>) -> Result<Plan<'a>> {
+    fn plan(&self, peer_method: &str, others: Vec<Contender<'a>>) -> Result<Plan<'a>> {
         Ok(Plan {
             bytes: disk::size(&self.fixture.full())?,
             ours: self.combiner("`pgbase combine`".into(), self.bench.pgbase("combine")),
             peer: self.stock(peer_method),
-            limits,
+            others,
         })
     }
 

@@ -41,7 +41,7 @@ pub const CASE: Case = Case {
             bytes: disk::size(&Fixture::original(bench)?.full())?,
             ours: verified(bench, cold("`pgbase combine`", ours)),
             peer: verified(bench, cold("`tar -I zstd -x`, then `pg_combinebackup --link`", peer)),
-            limits: vec![cold("decoding the full backup alone, `zstd -t`", decode)],
+            others: vec![cold("decoding the full backup alone, `zstd -t`", decode)],
         })
     },
 };

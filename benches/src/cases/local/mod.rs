@@ -9,7 +9,7 @@ use pgbase_testkit::{Postgres, Run, clean_command, find_program};
 
 use crate::Result;
 use crate::bench::Bench;
-use crate::case::{Case, Contender, Plan};
+use crate::case::{Case, Contender, Plan, Role};
 use site::{Cache, Site};
 
 /// The newest server that pgBackRest 2.45, which Debian 12 has, supports.
@@ -62,12 +62,12 @@ pub const CLONE_UNCHECKED: Case = Case {
 fn discarded<'a>(bench: &'a Bench, cache: Cache, read_sizes: &[u32]) -> Result<Plan<'a>> {
     let site = Site::shared(bench, cache)?;
     let flags = "-t client-blackhole -X none";
-    let sized = |size| site.ours(&format!("{flags} --read-size {size}"));
+    let sized = |size| site.ours(&format!("{flags} --read-size {size}")).role(Role::Variant);
     Ok(Plan {
         bytes: site.bytes()?,
         ours: site.ours(flags),
         peer: site.stock("-t blackhole -X none"),
-        limits: read_sizes.iter().map(sized).collect(),
+        others: read_sizes.iter().map(sized).collect(),
     })
 }
 
@@ -81,7 +81,7 @@ fn incremental(bench: &Bench) -> Result<Plan<'_>> {
         bytes: site.bytes()?,
         ours: site.verified(ours, &[]),
         peer: site.verified(peer, &[]),
-        limits: Vec::new(),
+        others: Vec::new(),
     })
 }
 
@@ -92,7 +92,7 @@ fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
         bytes: site.bytes()?,
         ours: site.verified(site.ours(&format!("--clone -D OUT {flags}")), &[]),
         peer: site.verified(site.stock(&format!("-D OUT --sync-method=syncfs {flags}")), &[]),
-        limits: Vec::new(),
+        others: Vec::new(),
     })
 }
 
@@ -125,5 +125,5 @@ fn against_pgbackrest(bench: &Bench) -> Result<Plan<'_>> {
         inner.prepare()
     });
     let ours = site.verified(site.ours("-j 2 -D OUT -X none"), &["--no-parse-wal"]);
-    Ok(Plan { bytes: site.bytes()?, ours, peer, limits: Vec::new() })
+    Ok(Plan { bytes: site.bytes()?, ours, peer, others: Vec::new() })
 }

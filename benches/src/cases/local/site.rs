@@ -9,6 +9,7 @@ use pgbase_testkit::{Cluster, Postgres, Run};
 
 use crate::bench::Bench;
 use crate::case::Contender;
+use crate::cases::backup;
 use crate::cases::combine::{Fixture, Volume};
 use crate::{Result, disk};
 
@@ -42,7 +43,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn of_version(bench: &'a Bench, postgres: &Postgres) -> Result<Rc<Self>> {
-        Ok(Self::own(bench, bench.loaded(postgres)?, None, Cache::Hot))
+        Ok(Self::own(bench, bench.pgbench(postgres, bench.scale())?, None, Cache::Hot))
     }
 
     /// A restore of the combine cases' full backup, by reflink, so that it takes no space.
@@ -78,8 +79,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn bytes(&self) -> Result<u64> {
-        let data_dir = self.cluster().data_dir();
-        Ok(disk::size(data_dir)? - disk::size(&data_dir.join("pg_wal"))?)
+        backup::bytes(self.cluster())
     }
 
     fn output(&self) -> PathBuf {

@@ -1,0 +1,82 @@
+//! Tar backups that the client compresses. pgbench's rows shrink 20 to 1, so these have their own.
+
+use std::rc::Rc;
+
+use pgbase_testkit::Cluster;
+
+use super::backup::{Source, verify_files};
+use crate::Result;
+use crate::bench::Bench;
+use crate::case::{Case, Plan, Role};
+
+pub const GZIP: Case = Case {
+    name: "gzip",
+    about: "Tar of mixed data, client gzip, no WAL, synced",
+    plan: |bench| plan(bench, "gzip:level=6", None),
+};
+
+pub const LZ4: Case = Case {
+    name: "lz4",
+    about: "Tar of mixed data, client lz4, no WAL, synced",
+    plan: |bench| plan(bench, "lz4:level=1", None),
+};
+
+pub const ZSTD: Case = Case {
+    name: "zstd",
+    about: "Tar of mixed data, client zstd, no WAL, synced",
+    plan: |bench| plan(bench, "zstd:level=3", Some(std::thread::available_parallelism()?.get())),
+};
+
+/// About 3 MiB with the indexes.
+const ROWS_PER_SCALE: u32 = 7500;
+const WORDS_PER_NOTE: usize = 16;
+
+/// Without WAL, which the peer compresses only with gzip, so that sizes can be compared.
+fn plan<'a>(bench: &'a Bench, method: &str, peer_workers: Option<usize>) -> Result<Plan<'a>> {
+    let load = |cluster: &Cluster| load_orders(cluster, ROWS_PER_SCALE * bench.scale());
+    let cluster = Rc::new(bench.kept(&bench.postgres, "mixed", bench.scale(), load)?);
+    let (source, verify) = (Source { bench, cluster }, || verify_files(bench));
+    let flags = format!("-Ft -D OUT -X none -Z client-{method}");
+    let stock = |detail: &str| {
+        source.stock(&format!("{flags}{detail} --sync-method=syncfs")).verify(verify)
+    };
+    let with_workers = |count| stock(&format!(",workers={count}")).role(Role::SecondPeer);
+    Ok(Plan {
+        bytes: source.bytes()?,
+        ours: source.ours(&flags).verify(verify),
+        peer: stock(""),
+        others: peer_workers.map(with_workers).into_iter().collect(),
+    })
+}
+
+/// Keys, times, amounts, prose and JSON, with indexes. The words are those of the server's own
+/// descriptions, the common ones drawn most often.
+fn load_orders(cluster: &Cluster, rows: u32) -> Result<()> {
+    let word = "words[1 + floor(cardinality(words) * random() ^ 3)::int]";
+    let note = [word; WORDS_PER_NOTE].join(", ");
+    cluster.try_sql(&format!(
+        "SELECT setseed(0.5);
+         CREATE TABLE orders AS
+         WITH vocabulary AS MATERIALIZED (SELECT ARRAY(
+             SELECT word::name
+             FROM (SELECT description FROM pg_description
+                   UNION ALL SELECT concat_ws(' ', short_desc, extra_desc) FROM pg_settings) texts,
+                  regexp_split_to_table(lower(description), '[^a-z]+') word
+             WHERE word <> '' GROUP BY word ORDER BY count(*) DESC, word) AS words)
+         SELECT n::bigint AS id,
+                md5(n::text)::uuid AS token,
+                floor({rows} / 10 * random() ^ 2)::int AS customer,
+                timestamptz '2024-01-01 UTC' + (n + random()) * interval '20 s' AS placed,
+                round((1000 * random() ^ 4)::numeric, 2) AS amount,
+                (ARRAY['delivered', 'shipped', 'paid', 'returned'])[1 + floor(4 * random() ^ 3)::int] AS status,
+                concat({word}, '.', {word}, '@example.com') AS email,
+                concat_ws(' ', {note}) AS note,
+                jsonb_build_object('item', {word}, 'count', ceil(9 * random()), 'gift', random() < 0.1) AS details
+         FROM vocabulary, generate_series(1, {rows}) n;
+         ALTER TABLE orders ADD PRIMARY KEY (id);
+         CREATE INDEX ON orders (token);
+         CREATE INDEX ON orders (customer, placed)"
+    ))?;
+    cluster.try_sql("VACUUM (FREEZE, ANALYZE)")?;
+    Ok(())
+}
