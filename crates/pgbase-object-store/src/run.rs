@@ -63,14 +63,17 @@ impl Run {
         self.client.spawn(|client| claim::reconfirm(client, claim)).wait(self.cancel())?;
         let uploads = lock(&self.uploads).clone();
         let (archives, last) = uploads.split_at(uploads.len().saturating_sub(1));
-        self.complete(archives)?;
-        self.complete(last)?;
+        self.complete(archives, &self.cancel().clone())?;
+        // Once the last object exists the backup does, and cancelling must not take it back.
+        let too_late = CancelToken::new();
+        self.complete(last, &too_late)?;
 
         let claim = self.claim.clone();
         let released = self.client.spawn(|client| async move { client.delete(&claim).await });
-        match released.settle(self.cancel()) {
-            // The manifest says that the backup is whole. Without one, only the claim's absence does.
-            Err(error) if last.iter().any(|last| claim::is_manifest(&last.name)) => {
+        // The manifest says that the backup is whole. Without one, only the claim's absence does.
+        let has_manifest = last.iter().any(|last| claim::is_manifest(&last.name));
+        match released.settle(if has_manifest { self.cancel() } else { &too_late }) {
+            Err(error) if has_manifest => {
                 let claim = self.client.url_of(&self.claim);
                 let message = format!("the backup is complete, but {claim} is left over: {error}");
                 self.client.context.warn(message);
@@ -80,7 +83,8 @@ impl Run {
         }
     }
 
-    fn complete(&mut self, uploads: &[Arc<Pending>]) -> Result<()> {
+    /// Makes objects of `uploads`. Only `cancel_check` stops the check that they are listed.
+    fn complete(&mut self, uploads: &[Arc<Pending>], cancel_check: &CancelToken) -> Result<()> {
         let mut expected = Vec::new();
         for upload in uploads {
             self.cancel().check()?;
@@ -96,7 +100,7 @@ impl Run {
             job.settle(self.cancel())?;
         }
         let listing = self.client.spawn(|client| async move { client.list().await });
-        let listing = listing.wait(self.cancel())?;
+        let listing = listing.wait(cancel_check)?;
         for (name, bytes) in expected {
             if !listing.iter().any(|entry| entry.name == *name && entry.bytes == bytes) {
                 return Err(BucketError::NotStored { url: self.client.url_of(name), bytes }.into());

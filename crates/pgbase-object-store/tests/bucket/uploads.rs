@@ -149,6 +149,23 @@ fn cancelling_at_any_stalled_step_leaves_nothing() {
 }
 
 #[test]
+fn cancelling_once_the_manifest_is_being_completed_keeps_the_backup() {
+    let Some(server) = S3Server::shared() else { return };
+    let (prefix, cancel) = (server.prefix(), CancelToken::new());
+    let (context, cancelled) = (Context::new().with_cancel_token(&cancel), cancel.clone());
+    let proxy = HttpProxy::start(server.port(), move |request| {
+        if request.is("POST", "backup_manifest?uploadId") {
+            cancel.cancel();
+        }
+        HttpFault::None
+    });
+    let objects = [("base.tar", &b"data"[..]), (MANIFEST, b"{}")];
+    back_up(store(&prefix, proxy.port()), &context, &objects).unwrap();
+    assert!(cancelled.is_cancelled());
+    assert_eq!(prefix.objects(), [MANIFEST, "base.tar"]);
+}
+
+#[test]
 fn a_writer_waits_while_its_parts_are_in_flight() {
     let Some(server) = S3Server::shared() else { return };
     let proxy = HttpProxy::start(server.port(), |request| {
