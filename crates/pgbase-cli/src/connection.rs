@@ -41,6 +41,10 @@ pub struct Args {
     /// Prompt for a password before connecting
     #[arg(short = 'W', long, overrides_with = "no_password")]
     password: bool,
+
+    /// Give up a connection that is silent for this long without a reason, or 0 for never [default: 60]
+    #[arg(long, value_name = "SECS")]
+    stall_timeout: Option<u32>,
 }
 
 impl Args {
@@ -60,6 +64,9 @@ impl Args {
         }
         if let Some(user) = &self.username {
             config = config.set("user", user.as_encoded_bytes())?;
+        }
+        if let Some(seconds) = self.stall_timeout {
+            config = config.stall_timeout(Duration::from_secs(seconds.into()));
         }
         Ok(match (self.no_password, self.password) {
             (true, _) => config,

@@ -28,6 +28,10 @@ pub struct Args {
     #[arg(long)]
     no_sync: bool,
 
+    /// Store WAL without checking its records' CRCs
+    #[arg(long)]
+    no_check: bool,
+
     /// Seconds between status messages to the server, or 0 for only when needed
     #[arg(short, long, value_name = "SECS", default_value_t = 10)]
     #[arg(value_parser = value_parser!(u32).range(..=i64::from(i32::MAX / 1000)))]
@@ -115,6 +119,9 @@ fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
         .reconnect(!args.no_loop)
         .cancel_token(cancel)
         .observer(move |event| console.show(event));
+    if args.no_check {
+        receive = receive.unchecked();
+    }
     if let Some(slot) = args.slot {
         receive = receive.slot(slot);
     }

@@ -80,9 +80,17 @@ impl Connection {
         self.query(format!("DROP_REPLICATION_SLOT {}", quote_slot(name)?)).map(drop)
     }
 
+    /// Asks twice, since no checksum covers a history file and recovery depends on it.
     pub(crate) fn timeline_history(&mut self, timeline: u32) -> Result<Vec<u8>> {
-        let row = self.query_one(format!("TIMELINE_HISTORY {timeline}"))?;
-        Ok(row.bytes(1).ok_or_else(|| ClientError::protocol("no timeline history"))?.to_vec())
+        let command = format!("TIMELINE_HISTORY {timeline}");
+        let (row, again) = (self.query_one(&command)?, self.query_one(&command)?);
+        let history = row.bytes(1).ok_or_else(|| ClientError::protocol("no timeline history"))?;
+        if again.bytes(1) != Some(history) {
+            return Err(ClientError::protocol(format_args!(
+                "the history of timeline {timeline} arrived damaged"
+            )));
+        }
+        Ok(history.to_vec())
     }
 }
 

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use astreamer::Error;
-use pgbase_format::WalFault;
 use pgbase_format::manifest::Checksum;
+use pgbase_format::{Lsn, WalFault};
 
 use crate::Archive;
 
@@ -41,6 +41,15 @@ pub enum CheckError {
     /// WAL that recovery needs is missing or damaged.
     #[error("the WAL that the backup needs is not sound: {0}")]
     Wal(WalFault),
+    /// The manifest does not start or end where the source said that the backup does.
+    #[error("the source gave the position {lsn} on timeline {timeline}, but its manifest does not")]
+    Position { timeline: u32, lsn: Lsn },
+    /// Recovery would replay `CREATE TABLESPACE`, whatever the mappings say.
+    #[error(
+        "a tablespace was created during the backup, at {lsn}, so a restored server would use the \
+         source's own directory for it; take a new backup (of a standby, after its next restartpoint)"
+    )]
+    TablespaceCreated { lsn: Lsn },
     /// The source announced an archive and did not finish it.
     #[error("the source did not finish the archive \"{0}\"")]
     UnfinishedArchive(Archive),

@@ -80,8 +80,14 @@ impl Server {
             _ => format!("pg_stop_backup(false, {wait_for_archive})"),
         };
         let row = self.connection.query_one(format!(
-            "SELECT lsn, encode(convert_to(labelfile, getdatabaseencoding()), 'hex') FROM {call}"
+            "SELECT lsn, label, lsn, label
+             FROM {call}, encode(convert_to(labelfile, getdatabaseencoding()), 'hex') label"
         ))?;
+        // Each comes twice, since no checksum covers them and recovery depends on both.
+        if (row.bytes(0), row.bytes(1)) != (row.bytes(2), row.bytes(3)) {
+            let problem = "the backup's end or label arrived damaged".into();
+            return Err(pgbase_client::ClientError::Protocol(problem).into());
+        }
         Ok((row.get(0)?, BackupLabel::parse(&unhex(row.bytes(1))?).map_err(Error::other)?))
     }
 }

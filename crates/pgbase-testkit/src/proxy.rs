@@ -13,7 +13,7 @@ use crate::wait_until;
 enum Action {
     Cut,
     Stall,
-    FlipBit,
+    Flip(u8),
 }
 
 /// One thing that a [`Proxy`] does to the bytes that go from the server to the client.
@@ -41,7 +41,12 @@ impl Fault {
 
     /// Flips the lowest bit of the chosen byte.
     pub fn flip_bit() -> Self {
-        Self::new(Action::FlipBit)
+        Self::flip(1)
+    }
+
+    /// Flips the bits of the chosen byte that are set in `mask`.
+    pub fn flip(mask: u8) -> Self {
+        Self::new(Action::Flip(mask))
     }
 
     fn new(action: Action) -> Self {
@@ -192,7 +197,7 @@ fn relay(
         state.strikes.fetch_add(1, SeqCst);
         match fault.action {
             Action::Cut => return Ok(()),
-            Action::FlipBit => rest[0] ^= 1,
+            Action::Flip(mask) => rest[0] ^= mask,
             Action::Stall => {
                 while !state.resumed.load(SeqCst) {
                     std::thread::sleep(Duration::from_millis(10));

@@ -151,6 +151,8 @@ impl Source for ServerSource {
             Upstream::new(connection.standby_conninfo()).with_slot(slot.map(String::from))
         });
 
+        // For the checkpoint, the summarizer and the adding up of files.
+        connection.wire.expect_silence(true);
         connection.send_command(&options.command(
             request,
             incremental,
@@ -176,6 +178,7 @@ impl Source for ServerSource {
         let Running { mut connection, wal, info, .. } =
             self.running.ok_or_else(|| ClientError::refused("the backup was not started"))?;
         let sent_here = self.options.server_target.is_none();
+        connection.wire.expect_silence(self.options.may_pause_in_the_data());
         let mut receive = || receive::read_body(&mut connection, &info, sent_here, intake);
         match wal {
             Some(wal) => wal.stream_beside(&info, intake, receive),

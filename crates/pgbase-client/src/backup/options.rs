@@ -133,6 +133,14 @@ impl Options {
         Ok(())
     }
 
+    /// Whether the server may wait for a compressor, a target of its own or the archiver. A rate
+    /// limit pauses it for seconds at most.
+    pub fn may_pause_in_the_data(&self) -> bool {
+        self.compression.is_some()
+            || self.server_target.is_some()
+            || matches!(self.wal, WalMethod::None)
+    }
+
     /// The `BASE_BACKUP` command, in the syntax of the server's generation.
     pub fn command(&self, request: &Request, incremental: bool, major_version: u32) -> Vec<u8> {
         let modern = major_version >= 15;

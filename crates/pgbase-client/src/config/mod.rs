@@ -15,6 +15,7 @@ mod values;
 use std::ffi::OsString;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use pgbase_core::{CancelToken, Result};
@@ -54,6 +55,7 @@ pub struct Config {
     environment: Environment,
     prompter: Option<Arc<Prompter>>,
     connector: Option<Connector>,
+    stall_timeout: Option<Duration>,
 }
 
 impl Config {
@@ -98,6 +100,17 @@ impl Config {
         ask: impl Fn(&CancelToken) -> Result<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
         self.prompter = Some(Arc::new(Prompter::new(when, Box::new(ask))));
+        self
+    }
+
+    /// Sets how long a connection may be silent without a reason before it counts as lost. The
+    /// default is a minute, and zero waits for ever. It also stands in for an unset `connect_timeout`.
+    ///
+    /// Twice in that time, another connection asks the server what the silent session is doing. A
+    /// checkpoint or a wait for the archiver is a reason, however long it takes.
+    #[must_use]
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.stall_timeout = Some(timeout);
         self
     }
 

@@ -12,6 +12,9 @@ use super::{Config, Connector, Endpoint, Environment, Method, Prompter, Values};
 use super::{hosts, invalid, passfile, require_auth, service};
 use crate::{ClientError, Mode};
 
+/// As long as a server's own `wal_receiver_timeout` and `authentication_timeout`.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SslMode {
     Disable,
@@ -83,6 +86,7 @@ pub(crate) struct Settings {
     /// Only a `dbname` in the `Config` itself displaces `replication`.
     replication_database: Vec<u8>,
     pub connect_timeout: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
     pub tcp: TcpOptions,
     pub session_attrs: SessionAttrs,
     pub shuffle_hosts: bool,
@@ -108,6 +112,7 @@ impl Settings {
         let seconds = |count: u32| Duration::from_secs(count.into());
         let user = values.bytes("user").map(Vec::from);
         let user = user.or_else(|| Some(whoami::username_os().ok()?.into_vec()));
+        let stall_timeout = config.stall_timeout.or(Some(STALL_TIMEOUT)).filter(|it| !it.is_zero());
         let settings = Self {
             environment: config.environment.clone(),
             prompter: config.prompter.clone(),
@@ -116,7 +121,11 @@ impl Settings {
             user: user
                 .ok_or_else(|| invalid("no user was given, and this process's has no name"))?,
             replication_database: config.values.bytes("dbname").unwrap_or(b"replication").into(),
-            connect_timeout: positive("connect_timeout")?.map(seconds),
+            connect_timeout: match values.integer("connect_timeout")? {
+                None => stall_timeout,
+                Some(_) => positive("connect_timeout")?.map(seconds),
+            },
+            stall_timeout,
             tcp: TcpOptions {
                 keepalives: values.integer("keepalives")? != Some(0),
                 idle: positive("keepalives_idle")?.map(seconds),

@@ -10,6 +10,7 @@ use pgbase_core::{Context, Error, Result};
 use super::dial::{self, Address};
 use super::encryption::{self, Encryption};
 use super::transport::Patience;
+use super::watch::Watch;
 use super::wire::Wire;
 use super::{Connection, Mode, Reply, auth};
 use crate::ClientError;
@@ -38,10 +39,17 @@ struct Progress {
 impl Login<'_> {
     /// Logs in, with and without TLS as `sslmode` says. The connection keeps its deadline.
     pub fn run(&self) -> Result<Connection> {
-        let deadline = self.settings.connect_timeout.map(|timeout| Instant::now() + timeout);
+        let deadline = self.settings.connect_timeout.and_then(|it| Instant::now().checked_add(it));
+        let mut connection = self.run_until(self.settings.database(self.mode), deadline)?;
+        connection.wire.set_watch(Watch::new(self, connection.backend_pid));
+        Ok(connection)
+    }
+
+    /// Does as [`run`](Self::run), for a session that has only `deadline` to end its waits.
+    pub fn run_until(&self, database: &[u8], deadline: Option<Instant>) -> Result<Connection> {
         let (first, second) = encryption::attempts(self.address, self.settings);
         let mut progress = Progress::default();
-        let error = match self.attempt(first, deadline, &mut progress) {
+        let error = match self.attempt(database, first, deadline, &mut progress) {
             Ok(connection) => return Ok(connection),
             Err(error) => self.name_address(error),
         };
@@ -63,12 +71,12 @@ impl Login<'_> {
         let Some(second) = second.filter(|_| worth_another) else {
             return Err(error);
         };
-        self.attempt(second, deadline, &mut Progress::default()).map_err(|last| {
-            match last.downcast_ref() {
+        self.attempt(database, second, deadline, &mut Progress::default()).map_err(
+            |last| match last.downcast_ref() {
                 None | Some(ClientError::PasswordRequired { .. }) => last,
                 Some(_) => ClientError::of_attempts(vec![error], self.name_address(last)),
-            }
-        })
+            },
+        )
     }
 
     /// A server that hangs up or says nothing during the login counts as one not reached.
@@ -88,6 +96,7 @@ impl Login<'_> {
 
     fn attempt(
         &self,
+        database: &[u8],
         ask_for_tls: bool,
         deadline: Option<Instant>,
         progress: &mut Progress,
@@ -113,6 +122,7 @@ impl Login<'_> {
             busy: true,
         };
         connection.wire.set_deadline(deadline);
+        connection.wire.send(&self.startup_packet(database)?)?;
         self.authenticate(&mut connection, encryption.as_ref())?;
         progress.authenticated = true;
         finish(&mut connection)?;
@@ -125,7 +135,6 @@ impl Login<'_> {
         encryption: Option<&Encryption>,
     ) -> Result<()> {
         let (settings, Connection { wire, password_file, .. }) = (self.settings, connection);
-        wire.send(&self.startup_packet()?)?;
         let mut reply = wire.reply()?;
         if let Reply::Other { tag: b'v', body } = &reply {
             let minor =
@@ -158,7 +167,7 @@ impl Login<'_> {
         outcome
     }
 
-    fn startup_packet(&self) -> Result<Vec<u8>> {
+    fn startup_packet(&self, database: &[u8]) -> Result<Vec<u8>> {
         let Settings { values, environment, protocols, user, .. } = &**self.settings;
         let fallback_name = values.text("fallback_application_name")?.as_bytes();
         let mut packet = [[0; 2], [0; 2], 3_u16.to_be_bytes(), protocols.1.to_be_bytes()].concat();
@@ -168,7 +177,7 @@ impl Login<'_> {
             }
         };
         add("user", Some(user));
-        add("database", Some(self.settings.database(self.mode)));
+        add("database", Some(database));
         add("replication", (self.mode == Mode::Replication).then_some(b"true"));
         add("application_name", values.bytes("application_name").or(Some(fallback_name)));
         add("options", values.bytes("options"));

@@ -10,11 +10,13 @@ mod search;
 mod stream;
 mod sys;
 mod transport;
+mod watch;
 mod wire;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pgbase_core::{Context, Error, Result};
 
@@ -25,6 +27,7 @@ pub use row::Row;
 pub use stream::Stream;
 #[cfg(feature = "tls")]
 pub(crate) use transport::{Patience, Transport};
+pub(crate) use watch::is_timeout;
 pub(crate) use wire::Reply;
 
 use crate::config::Settings;
@@ -120,6 +123,10 @@ impl Connection {
     /// The process that serves this session.
     pub fn backend_pid(&self) -> u32 {
         self.backend_pid
+    }
+
+    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
+        self.settings.stall_timeout
     }
 }
 

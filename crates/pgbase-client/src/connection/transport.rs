@@ -84,6 +84,7 @@ impl Patience<'_> {
     }
 
     /// The outer error is a cancellation or a missed deadline, and the inner one is the call's.
+    #[cfg(feature = "tls")]
     pub fn retry<T>(self, mut call: impl FnMut() -> io::Result<T>) -> Result<io::Result<T>> {
         loop {
             match call() {

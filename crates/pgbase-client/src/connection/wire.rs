@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pgbase_core::{Context, Error, Result};
 use pgwire_copy::{Event, Reader};
 
-use super::transport::{Patience, Transport};
+use super::transport::{Patience, Transport, is_tick};
+use super::watch::{Silence, Watch};
 use crate::error::from_wire;
 use crate::{ClientError, ServerError};
 
@@ -57,12 +58,22 @@ pub(crate) struct Wire {
     context: Context,
     parameters: HashMap<&'static str, String>,
     deadline: Option<Instant>,
+    watch: Option<Watch>,
+    /// Begins with a read that brings nothing, so the time that a sink takes is never part of it.
+    silence: Option<Silence>,
 }
 
 impl Wire {
     pub fn new(transport: Box<dyn Transport>, context: &Context) -> Self {
         let reader = Reader::with_capacity(RECEIVE_BUFFER, transport);
-        Self { reader, context: context.clone(), parameters: HashMap::new(), deadline: None }
+        Self {
+            reader,
+            context: context.clone(),
+            parameters: HashMap::new(),
+            deadline: None,
+            watch: None,
+            silence: None,
+        }
     }
 
     pub fn context(&self) -> &Context {
@@ -78,6 +89,23 @@ impl Wire {
         self.deadline = deadline;
     }
 
+    /// Makes a wait that has no deadline fail when the connection stalls.
+    pub(super) fn set_watch(&mut self, watch: Option<Watch>) {
+        self.watch = watch;
+    }
+
+    /// Says whether the present command may keep a sound connection silent for long.
+    pub fn expect_silence(&mut self, is_usual: bool) {
+        if let Some(watch) = &mut self.watch {
+            watch.silence_is_usual = is_usual;
+        }
+    }
+
+    /// How long reads have brought nothing.
+    pub fn silent_for(&self) -> Duration {
+        self.silence.as_ref().map_or(Duration::ZERO, Silence::length)
+    }
+
     /// Trades latency for throughput. The end of a bulk transfer is noticed one tick late.
     pub fn set_bulk(&mut self, bulk: bool) {
         // Only a hint: where the system refuses it, reads are just smaller.
@@ -86,6 +114,15 @@ impl Wire {
 
     fn may_go_on(&self) -> Result<()> {
         Patience { cancel: self.context.cancel_token(), deadline: self.deadline }.check()
+    }
+
+    /// Notes a tick in which nothing moved, and fails if the connection has stalled.
+    #[cold]
+    fn endure(&mut self, silence: &mut Silence) -> Result<()> {
+        match (&mut self.watch, self.deadline) {
+            (Some(watch), None) => watch.check(silence, &self.context),
+            _ => Ok(()),
+        }
     }
 
     pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -103,8 +140,14 @@ impl Wire {
         &mut self,
         mut call: impl FnMut(&mut dyn Transport) -> io::Result<T>,
     ) -> Result<T> {
-        let patience = Patience { cancel: self.context.cancel_token(), deadline: self.deadline };
-        let outcome = patience.retry(|| call(&mut **self.reader.get_mut()))?;
+        let mut silence = None;
+        let outcome = loop {
+            match call(&mut **self.reader.get_mut()) {
+                Err(error) if is_tick(&error) => self.may_go_on()?,
+                outcome => break outcome,
+            }
+            self.endure(silence.get_or_insert_with(Silence::begin))?;
+        };
         outcome
             .map_err(|error| self.last_words().unwrap_or(ClientError::ConnectionLost(error).into()))
     }
@@ -154,8 +197,14 @@ impl Wire {
             }
             self.may_go_on()?;
             match self.reader.fill() {
-                Err(error) if !error.is_timeout() => return Err(from_wire(error)),
-                _ => {}
+                Ok(_) => self.silence = None,
+                Err(error) if error.is_timeout() => {
+                    let mut silence = self.silence.take().unwrap_or_else(Silence::begin);
+                    let endured = self.endure(&mut silence);
+                    self.silence = Some(silence);
+                    endured?;
+                }
+                Err(error) => return Err(from_wire(error)),
             }
         }
         Ok(None)

@@ -1,7 +1,6 @@
 //! Streams the WAL of one backup while its data is sent.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::thread;
@@ -10,16 +9,19 @@ use std::time::{Duration, Instant};
 use pgbase_core::{Archive, BackupEnd, BackupInfo, CancelToken, Context, Error, Intake, Result};
 use pgbase_format::Lsn;
 
+use super::finish_line::FinishLine;
 use super::follow::{Consumer, Follower, Item, Position};
 use super::new_slot::NewSlot;
 use super::segments::Segments;
 use super::{Slot, WalStreaming};
+use crate::connection::is_timeout;
 use crate::{ClientError, Connection, Mode};
 
 /// Each item is at most one receive buffer, so the queue holds 4 MiB or less.
 const QUEUE_LENGTH: usize = 8;
-/// How long a broken connection is tried again. It outlasts the default `wal_sender_timeout`, for
-/// which a server may keep a slot for a connection that is gone.
+/// How long a broken connection is tried again: one and a half stall timeouts, or without one this
+/// long. It outlasts the default `wal_sender_timeout`, for which a server may keep a slot for a
+/// connection that is gone.
 const RECONNECT_FOR: Duration = Duration::from_secs(90);
 /// A connection that lasts this long has ended an outage, even if no WAL came over it.
 const RECOVERED_AFTER: Duration = Duration::from_secs(5);
@@ -82,7 +84,8 @@ impl BackupWal {
         let cancel = intake.context().cancel_token();
         let new_slot = self.new_slot.take();
         let start = Position::segment_start(info.timeline(), info.start(), info.wal_segment_size());
-        let (end, stored) = (OnceLock::new(), AtomicU64::new(start.lsn.0));
+        let end = FinishLine::new(self.connection.stall_timeout());
+        let stored = AtomicU64::new(start.lsn.0);
         let (sender, receiver) = mpsc::sync_channel(QUEUE_LENGTH);
         let queue = Queue { sender, end: &end, stored: self.slot.is_some().then_some(&stored) };
         let follower =
@@ -98,10 +101,12 @@ impl BackupWal {
             };
             let storing =
                 spawn("pgbase-wal-sink", Box::new(|| store(receiver, segments, &stored, cancel)))?;
-            let receiving =
-                spawn("pgbase-wal", Box::new(|| self.receive(follower, info, intake.context())))?;
+            let receiving = spawn(
+                "pgbase-wal",
+                Box::new(|| self.receive(follower, &end, info, intake.context())),
+            )?;
             let sent = or_cancel(cancel, send_data).inspect(|sent| {
-                end.get_or_init(|| Position { timeline: sent.timeline(), lsn: sent.end() });
+                end.set(Position { timeline: sent.timeline(), lsn: sent.end() });
             });
             let outcomes = [receiving, storing]
                 .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
@@ -116,17 +121,23 @@ impl BackupWal {
     fn receive(
         mut self,
         mut follower: Follower<Queue<'_>>,
+        end: &FinishLine,
         info: &BackupInfo,
         context: &Context,
     ) -> Result<()> {
+        let stall_timeout = self.connection.stall_timeout();
+        let patience = stall_timeout.map_or(RECONNECT_FOR, |it| it.saturating_add(it / 2));
         let mut outage: Option<(Position, Instant)> = None;
         let mut connected = Ok(());
         let mut connected_at = Instant::now();
-        while let Err(error) = connected.and_then(|()| self.follow(&mut follower, info)) {
+        while let Err(error) = connected.and_then(|()| self.follow(&mut follower, end, info)) {
             let transient = error.downcast_ref().is_some_and(ClientError::is_transient);
-            let recovered = connected_at.elapsed() >= RECOVERED_AFTER;
+            // The time that a stall took to show is no sign of health.
+            let stalled =
+                if is_timeout(&error) { self.connection.wire.silent_for() } else { Duration::ZERO };
+            let recovered = connected_at.elapsed().saturating_sub(stalled) >= RECOVERED_AFTER;
             outage.take_if(|(position, _)| recovered || *position != follower.position());
-            if !transient || outage.is_some_and(|(_, since)| since.elapsed() > RECONNECT_FOR) {
+            if !transient || outage.is_some_and(|(_, since)| since.elapsed() > patience) {
                 return Err(error);
             }
             // If the whole server is gone, the data connection ends the backup within this pause.
@@ -148,14 +159,30 @@ impl BackupWal {
         Ok(())
     }
 
-    fn follow(&mut self, follower: &mut Follower<Queue<'_>>, info: &BackupInfo) -> Result<()> {
-        let found = self.connection.system_identifier()?;
-        if info.system_identifier().is_some_and(|expected| expected != found) {
-            return Err(ClientError::refused(
-                "the WAL connection reached another cluster than the backup's",
-            ));
+    fn follow(
+        &mut self,
+        follower: &mut Follower<Queue<'_>>,
+        end: &FinishLine,
+        info: &BackupInfo,
+    ) -> Result<()> {
+        loop {
+            let doubted = end.in_doubt();
+            let server = self.connection.query_one("IDENTIFY_SYSTEM")?;
+            let found: u64 = server.get(0)?;
+            if info.system_identifier().is_some_and(|expected| expected != found) {
+                return Err(ClientError::refused(
+                    "the WAL connection reached another cluster than the backup's",
+                ));
+            }
+            if let Some(doubted) = doubted {
+                end.confirm(doubted, Position { timeline: server.get(1)?, lsn: server.get(2)? })?;
+            }
+            follower.follow(&mut self.connection, self.slot.as_deref())?;
+            if end.is_reached_at(follower.position()) {
+                return Ok(());
+            }
+            follower.stop(&mut self.connection)?;
         }
-        follower.follow(&mut self.connection, self.slot.as_deref())
     }
 
     fn reconnect(&mut self) -> Result<()> {
@@ -189,7 +216,7 @@ fn store(
 
 struct Queue<'a> {
     sender: SyncSender<Item>,
-    end: &'a OnceLock<Position>,
+    end: &'a FinishLine,
     /// How far the target has whole segments, if there is a slot to advance.
     stored: Option<&'a AtomicU64>,
 }
@@ -211,6 +238,6 @@ impl Consumer for Queue<'_> {
     }
 
     fn has_enough(&self, next: Position) -> bool {
-        self.end.get().is_some_and(|end| next >= *end)
+        self.end.is_reached_at(next) || self.end.in_doubt().is_some()
     }
 }

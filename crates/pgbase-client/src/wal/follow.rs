@@ -8,6 +8,7 @@ use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 use pgwire_copy::wal::{Decoder, Message, Status};
 use pgwire_copy::{Event, encode};
 
+use super::screen::Screen;
 use crate::connection::{Reply, only_row};
 use crate::error::from_wire;
 use crate::replication::quote_slot;
@@ -17,6 +18,8 @@ use crate::{ClientError, Connection};
 /// often, which is within any practical `wal_sender_timeout`.
 const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
 const STALLED_RETRY: Duration = Duration::from_millis(2);
+/// An idle server is asked for a sign of life this often in one stall timeout.
+const PINGS: u32 = 4;
 
 /// A point in a server's history. Later timelines compare as greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,6 +69,7 @@ pub(crate) struct Follower<C> {
     history_through: u32,
     last_status: Instant,
     reported_flush: Lsn,
+    screen: Option<Screen>,
 }
 
 /// Why a copy ended.
@@ -89,7 +93,18 @@ impl<C: Consumer> Follower<C> {
             history_through: 1,
             last_status: Instant::now(),
             reported_flush: Lsn(0),
+            screen: None,
         }
+    }
+
+    /// Gives the consumer only records that passed their CRCs, and fails at one that does not.
+    pub fn check_wal_of(&mut self, system_identifier: u64) {
+        self.screen = Some(Screen::new(self.segment_size, system_identifier));
+    }
+
+    /// How far the consumer has got.
+    fn taken(&self) -> Position {
+        self.screen.as_ref().and_then(Screen::held_from).unwrap_or(self.next)
     }
 
     pub fn position(&self) -> Position {
@@ -97,8 +112,20 @@ impl<C: Consumer> Follower<C> {
     }
 
     /// Goes on with a later timeline, whose first segment repeats its parent's up to the switch.
-    pub fn switch_timeline(&mut self, timeline: u32, switch_point: Lsn) {
+    pub fn switch_timeline(
+        &mut self,
+        connection: &Connection,
+        timeline: u32,
+        switch_point: Lsn,
+    ) -> Result<()> {
+        // A timeline may end in a torn record, and recovery may need the segment that it fills.
+        let mut torn = self.screen.as_mut().and_then(Screen::release);
+        while let Some(item) = torn {
+            torn = self.offer(connection, item)?;
+        }
+        self.screen.iter_mut().for_each(Screen::restart);
         self.next = Position::segment_start(timeline, switch_point, self.segment_size);
+        Ok(())
     }
 
     /// Streams until the consumer has enough. The connection is then still in its copy.
@@ -140,7 +167,7 @@ impl<C: Consumer> Follower<C> {
                     self.next.lsn
                 )));
             }
-            self.switch_timeline(next_timeline, switch_point);
+            self.switch_timeline(connection, next_timeline, switch_point)?;
         }
     }
 
@@ -156,7 +183,9 @@ impl<C: Consumer> Follower<C> {
         let (mut in_message, mut server_has) = (false, None);
         self.consumer.began(self.next);
         self.send_status(connection)?;
-        while in_message || !self.consumer.has_enough(self.next) {
+        let ping_after = connection.stall_timeout().map_or(Duration::MAX, |it| it / PINGS);
+        let mut last_ping = Instant::now();
+        while in_message || !self.consumer.has_enough(self.taken()) {
             let mut batch = Vec::new();
             let mut status_wanted = false;
             let ended = connection.wire.poll(|event| {
@@ -194,15 +223,28 @@ impl<C: Consumer> Follower<C> {
                 return delivered.map(|()| Ending::EndOfTimeline);
             }
             delivered?;
+            // A standby that shuts down waits until all is acknowledged, half a record too.
+            if status_wanted {
+                let held = self.screen.as_mut().and_then(Screen::release);
+                self.hand_over(connection, [held, None])?;
+            }
             if server_has.is_some_and(|end| end <= self.next.lsn) {
-                self.consumer.caught_up(self.next);
+                self.consumer.caught_up(self.taken());
+            }
+            // Inside a message whose length was damaged, the answers would pass for WAL.
+            if !in_message
+                && connection.wire.silent_for() >= ping_after
+                && last_ping.elapsed() >= ping_after
+            {
+                last_ping = Instant::now();
+                self.report(connection, true)?;
             }
             let is_due = status_wanted
                 || self.status_interval.is_some_and(|every| self.last_status.elapsed() >= every);
             if is_due {
                 self.consumer.want_sync();
             }
-            if is_due || self.consumer.progress(self.next).1 != self.reported_flush {
+            if is_due || self.consumer.progress(self.taken()).1 != self.reported_flush {
                 self.send_status(connection)?;
             }
         }
@@ -210,16 +252,28 @@ impl<C: Consumer> Follower<C> {
     }
 
     fn deliver(&mut self, connection: &mut Connection, bytes: Vec<u8>) -> Result<()> {
-        let length = bytes.len() as u64;
-        let mut waiting = (length > 0).then_some(Item::Wal { start: self.next, bytes });
-        while let Some(item) = waiting {
-            waiting = self.offer(connection, item)?;
-            if waiting.is_some() && self.last_status.elapsed() >= STALLED_STATUS_INTERVAL {
-                self.send_status(connection)?;
+        let (start, length) = (self.next, bytes.len() as u64);
+        let items = match &mut self.screen {
+            _ if bytes.is_empty() => return Ok(()),
+            Some(screen) => screen.pass(start, bytes)?,
+            None => [Some(Item::Wal { start, bytes }), None],
+        };
+        self.next.lsn.0 += length;
+        self.hand_over(connection, items)
+    }
+
+    /// Waits until the consumer has taken `items`, even if the connection is lost meanwhile.
+    fn hand_over(&mut self, connection: &mut Connection, items: [Option<Item>; 2]) -> Result<()> {
+        let mut connected = Ok(());
+        for mut waiting in items {
+            while let Some(item) = waiting {
+                waiting = self.offer(connection, item)?;
+                if waiting.is_some() && self.last_status.elapsed() >= STALLED_STATUS_INTERVAL {
+                    connected = connected.and_then(|()| self.send_status(connection));
+                }
             }
         }
-        self.next.lsn.0 += length;
-        Ok(())
+        connected
     }
 
     /// Offers `item` once, and pauses if it comes back.
@@ -232,9 +286,13 @@ impl<C: Consumer> Follower<C> {
     }
 
     fn send_status(&mut self, connection: &mut Connection) -> Result<()> {
+        self.report(connection, false)
+    }
+
+    fn report(&mut self, connection: &mut Connection, wants_reply: bool) -> Result<()> {
         let mut message = Vec::new();
-        let (written, flushed) = self.consumer.progress(self.next);
-        Status::new(written.0, flushed.0, 0).encode(&mut message);
+        let (written, flushed) = self.consumer.progress(self.taken());
+        Status::new(written.0, flushed.0, 0).request_reply(wants_reply).encode(&mut message);
         (self.last_status, self.reported_flush) = (Instant::now(), flushed);
         connection.wire.send(&message)
     }

@@ -1,9 +1,11 @@
 //! Streaming WAL from a server.
 
 mod backup;
+mod finish_line;
 mod follow;
 mod new_slot;
 mod receive;
+mod screen;
 mod segments;
 mod slot;
 

@@ -125,6 +125,7 @@ impl ManifestKeeper {
         comparison?;
         if let Some(ledger) = &received {
             ledger.require_all_ticked_off()?;
+            require_same_ends(summary.wal_ranges(), info, end)?;
         }
         Ok(CheckedManifest {
             original: Some(original),
@@ -184,6 +185,19 @@ impl ManifestKeeper {
         }
         written.and_then(|()| writer.finish(&checked.wal_ranges)).map_err(spool::failed)?.finish()
     }
+}
+
+/// No checksum covers the positions that a source gives apart from its manifest.
+fn require_same_ends(
+    ranges: &[WalRange],
+    info: &BackupInfo,
+    end: &BackupEnd,
+) -> Result<(), CheckError> {
+    let (first, last) = ((info.timeline(), info.start()), (end.timeline(), end.end()));
+    let differs = |(timeline, lsn)| CheckError::Position { timeline, lsn };
+    ranges.iter().find(|range| (range.timeline, range.start) == first).ok_or(differs(first))?;
+    ranges.iter().find(|range| (range.timeline, range.end) == last).ok_or(differs(last))?;
+    Ok(())
 }
 
 struct Receiver {

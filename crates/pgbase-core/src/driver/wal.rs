@@ -49,7 +49,9 @@ impl WalAudit {
 
     pub fn require(&self, ranges: &[WalRange]) -> Result<(), CheckError> {
         let check = lock(&self.check);
-        ranges.iter().try_for_each(|range| check.verdict(range)).map_err(CheckError::Wal)
+        ranges.iter().try_for_each(|range| check.verdict(range)).map_err(CheckError::Wal)?;
+        let created = ranges.iter().find_map(|range| check.new_tablespace_in(range));
+        created.map_or(Ok(()), |lsn| Err(CheckError::TablespaceCreated { lsn }))
     }
 }
 

@@ -30,6 +30,7 @@ pub struct DirectoryTarget {
     context: Context,
     destinations: Option<Arc<Destinations>>,
     tablespaces: BTreeMap<u32, PathBuf>,
+    announced: Vec<Tablespace>,
     file_mode: u32,
     /// Set if the backup is to be cloned.
     copier: Option<Copier>,
@@ -46,6 +47,7 @@ impl DirectoryTarget {
             context: Context::new(),
             destinations: None,
             tablespaces: BTreeMap::new(),
+            announced: Vec::new(),
             file_mode: 0o600,
             copier: None,
         }
@@ -129,6 +131,7 @@ impl DirectoryTarget {
             data,
             wal: self.unpacker(&self.directory_of(&Archive::Wal)?)?,
             route: Route::Nowhere,
+            announced: self.announced.clone(),
             context: self.context.clone(),
         }))
     }
@@ -165,6 +168,7 @@ impl Target for DirectoryTarget {
         }
         let mode = info.directory_mode();
         self.file_mode = info.file_mode();
+        self.announced = info.tablespaces().into();
         self.copier = info.clones().then(|| Copier::only(Method::Clone));
         self.place(names::WAL_DIRECTORY, self.wal_directory.as_deref(), mode)?;
         self.place(names::TABLESPACE_DIRECTORY, None, mode)?;
@@ -264,10 +268,27 @@ struct BaseRouter {
     data: Unpacker,
     wal: Unpacker,
     route: Route,
+    announced: Vec<Tablespace>,
     context: Context,
 }
 
 impl BaseRouter {
+    /// A link's header has a checksum, and the announcement that the target went by has none.
+    fn check_link(&self, link: &Member) -> Result<()> {
+        let location = Path::new(OsStr::from_bytes(link.link_target()));
+        let disagrees = |space: &&Tablespace| {
+            let own_link = Archive::Tablespace(space.oid()).path_prefix();
+            let is_its_link = link.as_path() == Path::new(&own_link);
+            is_its_link != (space.location() == location)
+        };
+        self.announced.iter().find(disagrees).map_or(Ok(()), |space| {
+            let (oid, announced, link) = (space.oid(), space.location(), link.as_path());
+            Err(Error::other(format!(
+                "tablespace {oid} was announced at {announced:?}, but {link:?} leads to {location:?}"
+            )))
+        })
+    }
+
     fn forward(&mut self, call: impl FnOnce(&mut Unpacker) -> Result<()>) -> Result<()> {
         match self.route {
             Route::Data => call(&mut self.data),
@@ -287,6 +308,7 @@ impl MemberSink for BaseRouter {
         if member.kind() == Kind::Symlink
             && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
         {
+            self.check_link(member)?;
             if !self.data.directory.join(member.as_path()).is_symlink() {
                 self.context.warn(format_args!(
                     "tablespace {:?} was created during the backup; recovery will create it at {:?}",

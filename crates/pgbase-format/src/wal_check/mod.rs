@@ -151,6 +151,21 @@ impl WalCheck {
         if head_end < range.end.0 { cover_by_heir(head_end) } else { Ok(()) }
     }
 
+    /// For a live stream, in which all must be sound: where the record starts that the bytes so far leave unfinished,
+    /// and so unchecked. Fails with the first fault on the timeline that is being fed.
+    pub fn unfinished_record(&self) -> Result<Option<Lsn>, WalFault> {
+        self.current.map_or(Ok(None), |index| self.scanners[index].unfinished_record())
+    }
+
+    /// Where a record in `range` creates a tablespace outside the data directory, if one does. Replaying it uses the
+    /// directory that the original server used. The last 256 of each timeline are remembered.
+    pub fn new_tablespace_in(&self, range: &WalRange) -> Option<Lsn> {
+        let scanners = self.scanners.iter().filter(|scanner| scanner.timeline() >= range.timeline);
+        let mut starts =
+            scanners.flat_map(|scanner| &scanner.new_tablespaces).map(|start| Lsn(*start));
+        starts.find(|start| (range.start..range.end).contains(start))
+    }
+
     fn cover_by_own(&self, range: &WalRange, end: u64) -> Result<(), WalFault> {
         match self.scanners.iter().find(|scanner| scanner.timeline() == range.timeline) {
             Some(scanner) => scanner.cover(range.start.0, end, None),

@@ -5,7 +5,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use super::WalFaultKind;
 use crate::native::{u32_at, u64_at};
 
-const HEADER: usize = 24;
+pub(super) const HEADER: usize = 24;
 const LENGTH_SIZE: usize = 4;
 /// The CRC ends the header. It covers the body first, and then the header up to here.
 const CRC_OFFSET: usize = 20;
@@ -16,6 +16,10 @@ const FRONT: usize = HEADER + 18;
 const SHUTDOWN_CHECKPOINT: u8 = 0x00;
 const SWITCH: u8 = 0x40;
 const END_OF_RECOVERY: u8 = 0x90;
+/// The resource manager of tablespaces, and its kind of record that creates one.
+const CREATE_TABLESPACE: (u8, u8) = (5, 0x00);
+/// The length of such a record whose location is empty, as that of an in-place tablespace is.
+const IN_PLACE_LENGTH: u32 = HEADER as u32 + 2 + 4 + 1;
 /// Marks a body that is only main data, with a one-byte length.
 const SHORT_DATA: u8 = 0xFF;
 
@@ -33,6 +37,8 @@ pub(super) enum Effect {
     None,
     /// The rest of the segment is padding.
     EndsSegment,
+    /// Replaying it links to, and writes in, a directory outside the cluster.
+    CreatesTablespace,
     /// This is the first record of timeline `to`.
     Forks {
         from: u32,
@@ -158,6 +164,7 @@ fn check(start: u64, front: &[u8], crc: &mut Digest) -> Result<Checked, WalFault
     let (kind, resource_manager) = (front[16] & 0xF0, front[17]);
     let effect = match (resource_manager, kind) {
         (0, SWITCH) => Effect::EndsSegment,
+        CREATE_TABLESPACE if u32_at(front, 0) > IN_PLACE_LENGTH => Effect::CreatesTablespace,
         (0, SHUTDOWN_CHECKPOINT | END_OF_RECOVERY)
             if front.len() >= FRONT && front[HEADER] == SHORT_DATA =>
         {

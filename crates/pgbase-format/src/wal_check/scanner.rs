@@ -1,7 +1,7 @@
 //! Follows the chain of records through the files of one timeline.
 
 use super::page::{Identity, LONG_HEADER, Opening, Page, SHORT_HEADER};
-use super::record::{Checked, Digested, Effect, Record};
+use super::record::{Checked, Digested, Effect, HEADER, Record};
 use super::seam::{Head, Tail};
 use super::spans::{Span, Spans};
 use super::{WalFault, WalFaultKind};
@@ -9,6 +9,7 @@ use crate::{Lsn, WalSegment};
 
 /// Records start at multiples of this.
 const ALIGNMENT: u64 = 8;
+const MAX_NEW_TABLESPACES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -43,6 +44,9 @@ pub(super) struct Scanner {
     on_first_chain: bool,
     /// Once segments come out of order, nothing says which copy a restore would get.
     disorder: Option<WalFault>,
+    first_fault: Option<WalFault>,
+    /// Where the latest records that create a tablespace start.
+    pub(super) new_tablespaces: Vec<u64>,
 }
 
 impl Scanner {
@@ -63,6 +67,8 @@ impl Scanner {
             head: None,
             on_first_chain: true,
             disorder: None,
+            first_fault: None,
+            new_tablespaces: Vec::new(),
         }
     }
 
@@ -277,6 +283,12 @@ impl Scanner {
             self.spans.push(self.span);
             self.span = Span { forked_from: Some(from), ..Span::empty(self.span.end, to) };
         }
+        if let Effect::CreatesTablespace = record.effect {
+            if self.new_tablespaces.len() == MAX_NEW_TABLESPACES {
+                self.new_tablespaces.remove(0);
+            }
+            self.new_tablespaces.push(record.start);
+        }
         self.last_record = Some(record.start);
         self.span.end = self.aligned_after(ahead);
         self.state = State::BetweenRecords;
@@ -290,9 +302,22 @@ impl Scanner {
 
     #[cold]
     fn lose(&mut self, at: u64, kind: WalFaultKind) {
+        // A record that ends a segment can spill into the first one, unseen, and zeros then follow.
+        let follows_a_switch = kind == WalFaultKind::NoRecord
+            && self.head.as_ref().is_some_and(|head| {
+                head.end == Some(at) && (1..HEADER).contains(&head.rest.size())
+            });
+        if !follows_a_switch {
+            self.first_fault.get_or_insert(WalFault::new(self.segment, at, kind));
+        }
         self.spans.push(self.ended_span(at, kind));
         self.state = State::Lost;
         self.on_first_chain = false;
+    }
+
+    pub(super) fn unfinished_record(&self) -> Result<Option<Lsn>, WalFault> {
+        let unfinished = (self.state == State::InRecord).then_some(Lsn(self.record.start));
+        self.first_fault.or(self.disorder).map_or(Ok(unfinished), Err)
     }
 
     fn ended_span(&self, at: u64, kind: WalFaultKind) -> Span {

@@ -142,6 +142,7 @@ pub struct ReceiveWal {
     status_interval: Option<Duration>,
     stop_after: Option<Lsn>,
     reconnect: bool,
+    check: bool,
 }
 
 impl ReceiveWal {
@@ -158,6 +159,7 @@ impl ReceiveWal {
             status_interval: Some(Duration::from_secs(10)),
             stop_after: None,
             reconnect: true,
+            check: true,
         }
     }
 
@@ -194,6 +196,12 @@ impl ReceiveWal {
         Self { reconnect, ..self }
     }
 
+    /// Stores WAL without checking it. By default a record that fails its CRC ends the run, and is
+    /// neither stored nor acknowledged.
+    pub fn unchecked(self) -> Self {
+        Self { check: false, ..self }
+    }
+
     /// Sets the function that receives notices and warnings. It is called from the run's threads,
     /// which wait for it.
     pub fn observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
@@ -214,9 +222,9 @@ impl ReceiveWal {
     /// Receives WAL, blocking until the run is cancelled or has enough, and all is synced. Needs
     /// no runtime.
     ///
-    /// Fails with a [`WalDirectoryError`], with [`Error::Io`] if a write or sync does, or with a
-    /// [`ClientError`]: if the first connection cannot be made or cannot stream, if the server has
-    /// removed WAL that is needed, or if the connection is lost and is not to be made again.
+    /// Fails with a [`WalDirectoryError`], with [`Error::Io`] if a write or sync does, at damaged
+    /// WAL, or with a [`ClientError`]: if the first connection cannot be made or cannot stream, if the
+    /// server has removed WAL that is needed, or if the connection is lost and is not to be made again.
     pub fn run(self) -> Result<WalReport> {
         self.slot.as_deref().map(quote_slot).transpose()?;
         if let Some(compression) = &self.compression {

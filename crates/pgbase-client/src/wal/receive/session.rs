@@ -122,6 +122,9 @@ fn receive<'scope, 'env>(
     })?;
     let feed = Feed { options, handover };
     let mut follower = Follower::new(feed, start, segment_size, options.status_interval);
+    if options.check {
+        follower.check_wal_of(cluster.system_identifier);
+    }
     let followed = keep_following(&mut follower, server, &cluster, feed, wire_context);
     handover.close();
     let report = storing.join().unwrap_or_else(|panic| resume_unwind(panic))?;
@@ -196,7 +199,7 @@ fn follow(
              keeping that, and going on with timeline {timeline}",
             ours.timeline, ours.lsn
         ));
-        follower.switch_timeline(timeline, lsn);
+        follower.switch_timeline(&server.connection, timeline, lsn)?;
     }
     follower.follow(&mut server.connection, options.slot.as_deref())?;
     Ok(server.connection)

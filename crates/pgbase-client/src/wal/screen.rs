@@ -1,0 +1,74 @@
+//! Holds streamed WAL back until its record has passed its CRC.
+
+use pgbase_core::{Error, Result};
+use pgbase_format::{Lsn, WalCheck, WalSegment, WalSegmentSize};
+
+use super::follow::{Item, Position};
+
+/// A longer record goes on unchecked in parts of this size, and is checked at its end.
+const HOLD_LIMIT: usize = 16 << 20;
+
+pub(super) struct Screen {
+    segment_size: WalSegmentSize,
+    system_identifier: u64,
+    check: WalCheck,
+    /// Bytes of the record that has not ended yet, and where they start.
+    held: Option<(Position, Vec<u8>)>,
+}
+
+impl Screen {
+    pub fn new(segment_size: WalSegmentSize, system_identifier: u64) -> Self {
+        let check = WalCheck::new(segment_size, Some(system_identifier));
+        Self { segment_size, system_identifier, check, held: None }
+    }
+
+    /// Forgets the timeline so far.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.segment_size, self.system_identifier);
+    }
+
+    pub fn held_from(&self) -> Option<Position> {
+        self.held.as_ref().map(|(start, _)| *start)
+    }
+
+    /// Gives up what is held, unchecked.
+    pub fn release(&mut self) -> Option<Item> {
+        self.held.take().map(|(start, bytes)| Item::Wal { start, bytes })
+    }
+
+    /// Takes the next bytes, and gives what may now be stored. Fails if they show damage.
+    pub fn pass(&mut self, start: Position, mut bytes: Vec<u8>) -> Result<[Option<Item>; 2]> {
+        self.feed(start, &bytes);
+        let unfinished = self.check.unfinished_record().map_err(|fault| {
+            Error::other(format!(
+                "damaged WAL arrived: {fault}; a new run asks for it again, and if that fails too, \
+                 the server's own copy is damaged"
+            ))
+        })?;
+        let sound =
+            unfinished.map_or(bytes.len(), |record| record.0.saturating_sub(start.lsn.0) as usize);
+        let is_all_one_record = unfinished.is_some_and(|record| record < start.lsn);
+        if let Some((_, held)) = self.held.as_mut().filter(|_| is_all_one_record) {
+            held.append(&mut bytes);
+            let is_full = held.len() >= HOLD_LIMIT;
+            return Ok([is_full.then(|| self.release()).flatten(), None]);
+        }
+        let (earlier, rest) = (self.release(), bytes.split_off(sound));
+        let rest_start = Position { lsn: Lsn(start.lsn.0 + sound as u64), ..start };
+        self.held = (!rest.is_empty()).then_some((rest_start, rest));
+        Ok([earlier, (!bytes.is_empty()).then_some(Item::Wal { start, bytes })])
+    }
+
+    fn feed(&mut self, Position { timeline, mut lsn }: Position, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let segment = WalSegment::containing(timeline, lsn, self.segment_size);
+            if lsn == segment.start() {
+                self.check.begin_segment(segment);
+            }
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min((segment.end().0 - lsn.0) as usize));
+            self.check.feed(part);
+            lsn.0 += part.len() as u64;
+        }
+    }
+}
