@@ -116,8 +116,10 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Tells "not this way" from a real failure, such as a full or broken disk.
     pub(crate) fn from_errno(errno: Errno, action: &'static str) -> Result<Self> {
-        // ZFS says EAGAIN of blocks that it has not written yet.
-        let for_this_file = [Errno::INVAL, Errno::PERM, Errno::AGAIN, Errno::MLINK];
+        // ZFS says EAGAIN of blocks that it has not written yet. From a clone, EBADF can mean that
+        // the file system has none; a descriptor that is really unfit fails the next method too.
+        let for_this_file =
+            [Errno::INVAL, Errno::PERM, Errno::AGAIN, Errno::MLINK, Errno::BADF, Errno::TXTBSY];
         let refusal = Self::Kernel(errno);
         if refusal.is_lasting() || for_this_file.contains(&errno) {
             Ok(refusal)

@@ -109,6 +109,16 @@ fn copy_file_range_that_gives_up_midway_is_continued_from_there() {
 }
 
 #[test]
+fn every_documented_refusal_of_a_clone_leads_to_a_copy() {
+    use Errno as E;
+    for errno in [E::BADF, E::INVAL, E::OPNOTSUPP, E::PERM, E::TXTBSY, E::XDEV] {
+        let kernel = Faulty { clone: Err(errno), ..Faulty::default() };
+        let tally = kernel.run(&Copier::automatic(), None).unwrap();
+        assert_eq!(tally, Tally::of(Method::ReadWrite, SIZE), "{errno}");
+    }
+}
+
+#[test]
 fn a_failing_disk_is_no_reason_to_fall_back() {
     for errno in [Errno::IO, Errno::NOSPC] {
         let cloning = Faulty { clone: Err(errno), ..Faulty::default() };
