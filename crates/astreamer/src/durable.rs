@@ -41,7 +41,7 @@ pub enum SyncMethod {
 /// kernel may have dropped the data, and would then report success.
 pub fn sync_tree(root: impl AsRef<Path>, method: SyncMethod, cancel: &CancelToken) -> Result<()> {
     match method {
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(pgbase_portable)))]
         SyncMethod::Syncfs => sync_file_systems(root.as_ref(), cancel),
         _ => sync_each(root.as_ref(), Visit::Everything, cancel, sync),
     }
@@ -112,7 +112,7 @@ fn next_job(jobs: &Mutex<Receiver<(File, PathBuf)>>) -> Option<(File, PathBuf)> 
     jobs.lock().ok()?.recv().ok()
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 fn sync_file_systems(root: &Path, cancel: &CancelToken) -> Result<()> {
     let mut devices = std::collections::HashSet::new();
     walk(root, Visit::Directories, cancel, |directory, path| {

@@ -72,7 +72,7 @@ impl Job {
 }
 
 /// For io_uring, which does the usual write itself and leaves the rare cases to the code above.
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 impl Job {
     /// The descriptor for a direct write, open until the job completes; `None` to `run` instead.
     pub fn prepare_for_kernel(&self) -> Result<Option<std::os::fd::RawFd>> {

@@ -36,7 +36,7 @@ impl Copier<'_> {
         let size = self.buffer_size.next_multiple_of(self.control.block_size() as usize);
         let mut reader = Reader::new(size, self.rate.as_ref(), self.context.cancel_token());
         job(&mut reader)?;
-        if reader.left_traces && cfg!(target_os = "linux") {
+        if reader.left_traces && cfg!(all(target_os = "linux", not(pgbase_portable))) {
             self.cache_warning.call_once(|| {
                 self.context.warn(
                     "the files that were read stay in the page cache; \

@@ -6,6 +6,8 @@ use std::process::Command;
 
 use crate::{Run, Scratch, find_program, is_root, skip};
 
+const LINUX: bool = cfg!(all(target_os = "linux", not(pgbase_portable)));
+
 /// A kind of file system for a [`Mount`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileSystem {
@@ -84,6 +86,9 @@ impl Mount {
         options: &[&str],
         backing: Option<Box<Self>>,
     ) -> Result<Self, String> {
+        if !LINUX {
+            return Err("it needs Linux".into());
+        }
         if !is_root() {
             return Err("only root can".into());
         }
@@ -170,7 +175,9 @@ impl Mount {
 #[track_caller]
 fn or_skip(kind: FileSystem, mounted: Result<Mount, String>) -> Option<Mount> {
     if let Err(why) = &mounted {
-        skip(format_args!("cannot mount {kind:?}: {why}"));
+        let reason = format!("cannot mount {kind:?}: {why}");
+        // Elsewhere there is nothing that CI could install to mend this.
+        if LINUX { skip(reason) } else { crate::skip::announce(format_args!("SKIPPED: {reason}")) }
     }
     mounted.ok()
 }

@@ -26,7 +26,7 @@ impl Mapping {
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
         // A fork would make the pages copy-on-write, and older kernels would then go on writing
         // files from the child's copy. See open(2) on `O_DIRECT`.
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(pgbase_portable)))]
         // SAFETY: the range is the new mapping. A forked child has none of the ring's threads, so
         // it can have no use for it.
         let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontFork) };
@@ -35,7 +35,7 @@ impl Mapping {
 
     /// Huge pages make a write one segment to pin and send instead of hundreds. Only a hint.
     fn prefer_huge_pages(&self) {
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(pgbase_portable)))]
         // SAFETY: the range is this mapping, and the advice does not change its contents.
         let _ = unsafe { mm::madvise(self.start, self.len, mm::Advice::LinuxHugepage) };
     }
@@ -85,7 +85,7 @@ impl Buffer {
     }
 
     /// Keeps the memory mapped for good, for when the kernel may never let go of it.
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(pgbase_portable)))]
     pub fn leak_mapping(&self) {
         std::mem::forget(Arc::clone(&self.mapping));
     }
@@ -111,7 +111,7 @@ impl DerefMut for Buffer {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, target_os = "linux", not(pgbase_portable)))]
 mod tests {
     use super::*;
 

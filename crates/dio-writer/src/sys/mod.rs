@@ -8,19 +8,19 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 mod copy;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod linux;
 mod memory;
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), pgbase_portable))]
 mod portable;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod uring;
 
 pub(crate) use copy::copy_to_cold;
 pub(crate) use memory::Buffer;
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), pgbase_portable))]
 pub(crate) use portable::*;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 pub(crate) use {linux::*, uring::Uring};
 
 /// What a file system is good for.

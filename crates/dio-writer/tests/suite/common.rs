@@ -14,7 +14,7 @@ pub fn scratch() -> TempDir {
 
 /// The engines to be had here.
 pub fn engines() -> Vec<Engine> {
-    if !cfg!(target_os = "linux") {
+    if cfg!(any(not(target_os = "linux"), pgbase_portable)) {
         return vec![Engine::Buffered];
     }
     let dir = scratch();

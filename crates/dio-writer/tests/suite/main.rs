@@ -1,13 +1,13 @@
 //! One suite, over every engine.
 
 mod common;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod file_systems;
 mod model;
 mod positional;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod process;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 #[allow(unsafe_code)]
 mod seccomp;
 mod sequential;

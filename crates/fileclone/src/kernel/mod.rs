@@ -4,7 +4,10 @@ use std::fs::File;
 
 use rustix::io::{Errno, Result};
 
-#[cfg(all(target_os = "linux", not(any(target_arch = "sparc", target_arch = "sparc64"))))]
+#[cfg(all(
+    target_os = "linux",
+    not(any(target_arch = "sparc", target_arch = "sparc64", pgbase_portable))
+))]
 mod linux;
 
 /// The running kernel.
@@ -45,7 +48,10 @@ pub(crate) trait Kernel {
     }
 }
 
-#[cfg(not(all(target_os = "linux", not(any(target_arch = "sparc", target_arch = "sparc64")))))]
+#[cfg(not(all(
+    target_os = "linux",
+    not(any(target_arch = "sparc", target_arch = "sparc64", pgbase_portable))
+)))]
 impl Kernel for Host {}
 
 /// Bytes of the source, and where they go in the destination.

@@ -8,7 +8,7 @@ use std::process::Command;
 use fileclone::{Copier, ErrorKind, Method, Tally};
 use pgbase_testkit::{FileSystem, Mount, Run, noise};
 
-use crate::{Place, copiers};
+use crate::{LINUX, Place, copiers};
 
 const SIZE: u64 = (2 << 20) + 77;
 
@@ -21,7 +21,7 @@ fn the_cheapest_method_is_used_between_any_two_file_systems() {
         for to in &places {
             let name = format!("from-{:?}", from.kind);
             let tally = copier.copy_path(from.join("source"), to.join(&name)).unwrap();
-            let method = match (from.kind == to.kind, to.clones()) {
+            let method = match (LINUX && from.kind == to.kind, to.clones()) {
                 (true, true) => Method::Clone,
                 (true, false) => Method::CopyFileRange,
                 (false, _) => Method::ReadWrite,
@@ -41,7 +41,9 @@ fn a_strict_copier_fails_with_the_reason_and_leaves_nothing() {
             let result = Copier::only(method).copy_path(from.join("source"), to.join("copy"));
             let reason = if from.kind != to.kind {
                 "different file systems"
-            } else if method == Method::Clone && !to.clones() {
+            } else if method == Method::Clone && !to.clones()
+                || method == Method::CopyFileRange && !LINUX
+            {
                 "does not support"
             } else {
                 assert_eq!(result.unwrap(), Tally::of(method, 10_000));
@@ -89,9 +91,11 @@ fn holes_stay_holes_and_old_contents_go() {
             copy.sync_all().unwrap();
             let context = format!("{:?} {copier:?} {tally:?}", place.kind);
             assert!(place.read("copy") == place.read("source"), "{context}");
-            assert!(copy.metadata().unwrap().blocks() * 512 < 1 << 20, "{context}");
             assert_eq!(tally.total(), (5 << 20) + 1);
-            assert!(tally.bytes(Method::Clone) > 0 || tally.holes() > 4 << 20, "{context}");
+            if LINUX {
+                assert!(copy.metadata().unwrap().blocks() * 512 < 1 << 20, "{context}");
+                assert!(tally.bytes(Method::Clone) > 0 || tally.holes() > 4 << 20, "{context}");
+            }
             assert_eq!(source.stream_position().unwrap(), 17);
         }
     }

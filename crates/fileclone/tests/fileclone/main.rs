@@ -12,6 +12,9 @@ use fileclone::{Copier, Method};
 use pgbase_testkit::{FileSystem, Mount};
 use tempfile::TempDir;
 
+/// Elsewhere there is only linking, and reading and writing.
+const LINUX: bool = cfg!(all(target_os = "linux", not(pgbase_portable)));
+
 /// An empty directory on one kind of file system.
 struct Place {
     kind: FileSystem,
@@ -19,8 +22,11 @@ struct Place {
 }
 
 impl Place {
-    /// One on each file system that can be mounted.
+    /// One on each file system that can be mounted, or else one that cannot clone.
     fn all() -> Vec<Self> {
+        if !LINUX {
+            return vec![Self { kind: FileSystem::Tmpfs, directory: tempfile::tempdir().unwrap() }];
+        }
         static MOUNTS: LazyLock<Vec<(FileSystem, Mount)>> = LazyLock::new(|| {
             let mount = |kind| Some((kind, Mount::new(kind, 400)?));
             FileSystem::ALL.into_iter().filter_map(mount).collect()
@@ -55,11 +61,12 @@ impl Place {
 }
 
 /// Every way to copy any range within one file system.
-fn copiers() -> [Copier; 4] {
-    [
+fn copiers() -> Vec<Copier> {
+    let mut copiers = vec![
         Copier::automatic(),
         Copier::among([Method::ReadWrite, Method::Clone]),
-        Copier::only(Method::CopyFileRange),
         Copier::only(Method::ReadWrite),
-    ]
+    ];
+    copiers.extend(LINUX.then(|| Copier::only(Method::CopyFileRange)));
+    copiers
 }

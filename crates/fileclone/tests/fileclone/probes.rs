@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use fileclone::{Method, probe, probe_file};
 
-use crate::Place;
+use crate::{LINUX, Place};
 
 #[test]
 fn both_probes_tell_what_works_and_leave_no_trace() {
@@ -27,7 +27,7 @@ fn both_probes_tell_what_works_and_leave_no_trace() {
             let case = (from.kind, to.kind, &support);
             assert_eq!(support.clone_unit(), (same && to.clones()).then_some(4096), "{case:?}");
             assert_eq!(support.reason(Method::Clone).is_none(), same && to.clones(), "{case:?}");
-            assert_eq!(support.supports(Method::CopyFileRange), same, "{case:?}");
+            assert_eq!(support.supports(Method::CopyFileRange), same && LINUX, "{case:?}");
             assert_eq!(support.supports(Method::HardLink), same, "{case:?}");
             assert!(support.supports(Method::ReadWrite));
         }

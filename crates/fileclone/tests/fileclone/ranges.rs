@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use fileclone::{Copier, Method, Tally};
 use pgbase_testkit::noise;
 
-use crate::{Place, copiers};
+use crate::{LINUX, Place, copiers};
 
 const BLOCK: u64 = 4096;
 
@@ -25,7 +25,7 @@ fn random_ranges_of_a_sparse_file_match_a_model() {
         }
         source.set_len(36 * BLOCK + 100).unwrap();
         let contents = from.read("source");
-        for copier in &copiers()[..if from.kind == to.kind { 4 } else { 1 }] {
+        for copier in copiers().iter().take(if from.kind == to.kind { usize::MAX } else { 1 }) {
             for _ in 0..60 {
                 let mut model = noise(2, offset(48) as usize);
                 let copy = to.file("copy", &model);
@@ -92,7 +92,11 @@ fn a_hole_replaces_old_data_and_frees_it() {
             copier.copy_range(&source, 0..4 << 20, &copy, 0).unwrap();
             copy.sync_all().unwrap();
             assert!(place.read("copy") == vec![0; 4 << 20]);
-            assert!(copy.metadata().unwrap().blocks() < 128, "{:?} {copier:?}", place.kind);
+            assert!(
+                !LINUX || copy.metadata().unwrap().blocks() < 128,
+                "{:?} {copier:?}",
+                place.kind
+            );
         }
     }
 }

@@ -46,7 +46,7 @@ impl Disk {
             chain.assert_combines(self.path(), |step| combine(step, ""));
             chain.assert_combines(self.path(), |step| combine(step, "--clone"));
         }
-        if cfg!(target_os = "linux") {
+        if cfg!(all(target_os = "linux", not(pgbase_portable))) {
             chain.assert_combines(self.path(), |step| combine(step, "--copy-file-range"));
         }
         for flags in ["--copy", "--link"] {

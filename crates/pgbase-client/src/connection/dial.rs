@@ -124,7 +124,7 @@ fn open_tcp(address: SocketAddr, options: TcpOptions) -> io::Result<Box<dyn Tran
         })?;
     }
     if let Some(_timeout) = options.user_timeout {
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(pgbase_portable)))]
         socket.set_tcp_user_timeout(Some(_timeout))?;
     }
     socket.connect(&target)?;

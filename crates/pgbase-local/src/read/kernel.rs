@@ -16,7 +16,7 @@ pub(super) enum Hint {
 
 pub(super) use imp::{advise, read_uncached, uncached_ranges};
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 #[allow(unsafe_code)]
 mod imp {
     use std::num::NonZeroU64;
@@ -94,7 +94,7 @@ mod imp {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), pgbase_portable))]
 mod imp {
     use super::*;
 

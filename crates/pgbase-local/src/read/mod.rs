@@ -29,9 +29,9 @@ pub(crate) fn open(path: &Path) -> Result<Option<(File, Metadata)>> {
     // What was listed as a file may be a link or a FIFO by now.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
     let open = |flags| rustix::fs::open(path, flags, Mode::empty());
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(pgbase_portable)))]
     let opened = open(flags | OFlags::NOATIME).or_else(|_| open(flags));
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(any(not(target_os = "linux"), pgbase_portable))]
     let opened = open(flags);
     let examined = opened.map_err(io::Error::from).map(File::from).and_then(|file| {
         let status = file.metadata()?;

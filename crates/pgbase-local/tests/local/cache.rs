@@ -1,6 +1,6 @@
 //! The page cache is left as it was.
 
-#![cfg(target_os = "linux")]
+#![cfg(all(target_os = "linux", not(pgbase_portable)))]
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

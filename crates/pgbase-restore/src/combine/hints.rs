@@ -56,12 +56,12 @@ impl<'a, I: Iterator<Item = Range<u64>>> Scattered<'a, I> {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 fn will_need(file: &File, range: Range<u64>) {
     if let Some(len) = std::num::NonZeroU64::new(range.end - range.start) {
         let _ = rustix::fs::fadvise(file, range.start, Some(len), rustix::fs::Advice::WillNeed);
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), pgbase_portable))]
 fn will_need(_: &File, _: Range<u64>) {}

@@ -1,7 +1,6 @@
 //! What is cloned, linked, copied and read, on real file systems.
 
 use std::fs::{self, Permissions};
-use std::num::NonZeroUsize;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -30,11 +29,13 @@ fn a_dry_run_makes_nothing_and_foretells_the_real_one() {
 }
 
 /// What the calling thread has read so far.
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 fn bytes_read() -> u64 {
     let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
     counters.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
 }
 
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
 #[test]
 fn cloning_reads_and_stores_only_what_changed() {
     const SIZE: usize = 4096 * BLOCK;
@@ -49,7 +50,8 @@ fn cloning_reads_and_stores_only_what_changed() {
             status.f_bfree * status.f_frsize
         };
         let (free_before, read_before) = (free(), bytes_read());
-        let bytes = combine(&backups, &out).jobs(NonZeroUsize::MIN).run().unwrap().bytes();
+        let one_job = std::num::NonZeroUsize::MIN;
+        let bytes = combine(&backups, &out).jobs(one_job).run().unwrap().bytes();
         let (read, stored) = (bytes_read() - read_before, free_before.saturating_sub(free()));
         assert!((14 * BLOCK as u64..1 << 20).contains(&read), "{kind:?}: read {read}");
         assert!(bytes.cloned() >= 4090 * BLOCK as u64, "{kind:?}: {bytes:?}");

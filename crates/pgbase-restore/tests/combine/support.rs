@@ -256,7 +256,7 @@ pub fn cause(error: &Error) -> &CombineError {
 /// Calls `test` with a directory and the methods that work in it: an ordinary one, and one on XFS.
 pub fn in_each_place(test: impl Fn(&Path, &[CopyMethod])) {
     use CopyMethod::*;
-    let in_kernel = cfg!(target_os = "linux").then_some(CopyFileRange);
+    let in_kernel = cfg!(all(target_os = "linux", not(pgbase_portable))).then_some(CopyFileRange);
     let methods: Vec<_> = [Automatic, Copy, Link].into_iter().chain(in_kernel).collect();
     test(Scratch::new().path(), &methods);
     if let Some(xfs) = Mount::new(FileSystem::Xfs, 300) {
