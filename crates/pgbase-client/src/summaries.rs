@@ -12,6 +12,8 @@ use crate::{ClientError, Connection};
 /// A summarizer that is idle wakes at least every 30 seconds.
 const SUMMARIZER_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// One is written for each checkpoint: this is one a second for 48 days.
+const MAX_SUMMARIES: usize = 4 << 20;
 
 pub(crate) const ADVICE: &str = "Take a new full backup. summarize_wal must stay on from one backup \
      to the next, and wal_summary_keep_time must cover the time between them.";
@@ -33,6 +35,10 @@ impl Connection {
         let mut available = Vec::new();
         let listing = "SELECT tli, start_lsn, end_lsn FROM pg_catalog.pg_available_wal_summaries()";
         self.query_each(listing, |row| {
+            if available.len() == MAX_SUMMARIES {
+                let problem = format_args!("the server has over {MAX_SUMMARIES} WAL summaries");
+                return Err(ClientError::refused(problem));
+            }
             available.push(WalRange::new(row.get(0)?, row.get(1)?, row.get(2)?));
             Ok(())
         })?;

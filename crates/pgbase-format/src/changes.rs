@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::{Error, Fork, Lsn, Relation, Result, WalRange};
 
 /// Forks and groups of 64 blocks, at some 30 bytes each: a change in every group of 16 TB.
-const MAX_ENTRIES: usize = 32 << 20;
+const MAX_ENTRIES: usize = if cfg!(test) { 1000 } else { 32 << 20 };
 
 /// The summaries to merge for one range of WAL, oldest first; or else the first stretch of it that
 /// none of `available` covers. A summary that only touches the range is not among them.
@@ -156,5 +156,20 @@ impl ChangedBlocks {
             return Err(Error::invalid("WAL summaries", problem));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_past_the_limit_are_refused() {
+        let relation = crate::RelationFile::parse(b"base/1/2").unwrap().relation;
+        let mut changes = ChangedBlocks::new();
+        let mut add = |group: usize| changes.add_block(relation, Fork::Main, 64 * group as u32);
+        (0..MAX_ENTRIES / 2).try_for_each(&mut add).unwrap();
+        let error = (0..MAX_ENTRIES).try_for_each(add).unwrap_err();
+        assert!(error.to_string().contains("more changes than fit"), "{error}");
     }
 }

@@ -4,12 +4,14 @@ use crate::{Error, Result};
 
 const WHAT: &str = "incremental file";
 const MAGIC: u32 = 0xD3AE_1F0D;
+/// Holds whatever a control file says of segments: 128 times the usual, and a list of 64 MiB.
+const MAX_BLOCKS: u32 = 1 << 24;
 
 /// The front of an `INCREMENTAL.*` file (PostgreSQL 17 and later): which blocks follow it, and how long the file that
 /// it stands for is.
 ///
 /// The file records neither the block size nor the blocks per segment. Take both from the backup's
-/// [`ControlFile`](crate::ControlFile).
+/// [`ControlFile`](crate::ControlFile). Whatever those say, no more than 2^24 blocks are accepted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IncrementalHeader {
     blocks: Vec<u32>,
@@ -47,7 +49,9 @@ impl IncrementalHeader {
                 format!("block {last} is outside a segment of {blocks_per_segment} blocks"),
             ));
         }
-        Ok(Self { blocks, truncation_length, block_size })
+        let header = Self { blocks, truncation_length, block_size };
+        check_fits("length", header.restored_blocks(), blocks_per_segment)?;
+        Ok(header)
     }
 
     /// The size of the whole header with its padding, from the file's first [`PREFIX_SIZE`](Self::PREFIX_SIZE) bytes.
@@ -143,6 +147,10 @@ fn check_fits(name: &str, blocks: u32, blocks_per_segment: u32) -> Result<u32> {
             WHAT,
             format!("its {name} of {blocks} exceeds a segment of {blocks_per_segment} blocks"),
         ));
+    }
+    if blocks > MAX_BLOCKS {
+        let problem = format!("its {name} of {blocks} is over the limit of {MAX_BLOCKS} blocks");
+        return Err(Error::invalid(WHAT, problem));
     }
     Ok(blocks)
 }

@@ -10,6 +10,7 @@ use crate::native::digits;
 use crate::{Error, Result};
 
 const WHAT: &str = "tablespace map";
+const MAX_ENTRIES: usize = 65_536;
 
 /// One tablespace and its directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +43,7 @@ impl Entry {
     }
 }
 
-/// Reads the file's contents. Fails on a malformed or unfinished line, and on a repeated OID.
+/// Reads the file's contents. Fails on a malformed or unfinished line, a repeated OID, or over 65,536 lines.
 pub fn parse(text: &[u8], server_major: u32) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     let mut line = Vec::new();
@@ -54,6 +55,10 @@ pub fn parse(text: &[u8], server_major: u32) -> Result<Vec<Entry>> {
             ),
             _ if !is_line_end(byte) => line.push(byte),
             _ if line.is_empty() => {}
+            _ if entries.len() == MAX_ENTRIES => {
+                let problem = format!("it is over the limit of {MAX_ENTRIES} tablespaces");
+                return Err(Error::invalid(WHAT, problem));
+            }
             _ => entries.push(parse_line(&std::mem::take(&mut line))?),
         }
     }

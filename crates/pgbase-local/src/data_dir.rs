@@ -39,7 +39,9 @@ pub(crate) fn inode(status: &Metadata) -> (u64, u64) {
 fn read_small(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     let status = file.metadata()?;
-    file.take(SMALL_FILE_LIMIT).read_to_end(&mut bytes)?;
+    if file.take(SMALL_FILE_LIMIT + 1).read_to_end(&mut bytes)? as u64 > SMALL_FILE_LIMIT {
+        return Err(io::Error::other(format!("it is over the limit of {SMALL_FILE_LIMIT} bytes")));
+    }
     Ok((bytes, status))
 }
 
@@ -140,5 +142,16 @@ impl DataDir {
             return Err(self.wrong("the backup's checkpoint is not in its control file"));
         }
         Ok(self.history(now.timeline(), before.timeline())?.timeline_at(start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_past_the_limit_is_refused_and_not_cut_short() {
+        let error = read_small("/dev/zero".as_ref()).map(drop).unwrap_err();
+        assert!(error.to_string().contains("over the limit"), "{error}");
     }
 }

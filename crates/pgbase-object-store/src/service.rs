@@ -1,5 +1,7 @@
 //! From a URL and variables to a client of the right service. Nothing here opens a connection.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -141,12 +143,21 @@ impl Variables {
             .with_allow_http(endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")));
         if let Some(path) = self.get("AWS_CA_BUNDLE") {
             let unusable = |cause: String| format!("AWS_CA_BUNDLE names {path:?}: {cause}");
-            let pem = std::fs::read(path).map_err(|cause| unusable(cause.to_string()))?;
+            let pem = read_bundle(path).map_err(|cause| unusable(cause.to_string()))?;
             let roots = Certificate::from_pem_bundle(&pem).map_err(|it| unusable(describe(&it)))?;
             options = roots.into_iter().fold(options, ClientOptions::with_root_certificate);
         }
         Ok(options)
     }
+}
+
+fn read_bundle(path: &str) -> io::Result<Vec<u8>> {
+    const LIMIT: usize = 16 << 20;
+    let mut pem = Vec::new();
+    if File::open(path)?.take(LIMIT as u64 + 1).read_to_end(&mut pem)? > LIMIT {
+        return Err(io::Error::other(format!("it is over the limit of {LIMIT} bytes")));
+    }
+    Ok(pem)
 }
 
 fn build(service: Service, bucket: &str, set: &Variables) -> Result<Arc<dyn Backend>, String> {

@@ -10,7 +10,7 @@ use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileList, ListedFile, Summary};
 
 /// Enough for some thirty million files.
-const MAX_MEMORY: usize = 2 << 30;
+pub(crate) const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 
 /// A stored backup's manifest cannot be used. Get it with [`Error::downcast_ref`].
 #[derive(Debug, thiserror::Error)]
@@ -99,5 +99,18 @@ impl ManifestIndex {
     /// The WAL that a restore must replay.
     pub fn wal_ranges(&self) -> &[WalRange] {
         self.summary.wal_ranges()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manifest_of_endless_files_is_refused() {
+        let start = r#"{"PostgreSQL-Backup-Manifest-Version": 1, "Files": ["#;
+        let text = start.to_owned() + &r#"{"Path": "a", "Size": 0},"#.repeat(MAX_MEMORY / 32);
+        let error = ManifestIndex::read(text.as_bytes(), "it".as_ref(), &CancelToken::new());
+        assert!(matches!(error.unwrap_err().downcast_ref(), Some(ManifestError::TooLarge { .. })));
     }
 }

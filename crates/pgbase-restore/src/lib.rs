@@ -3,6 +3,7 @@
 
 mod combine;
 mod index;
+mod member_limit;
 mod parallel;
 mod stored;
 mod verify;

@@ -10,6 +10,7 @@ use astreamer::{MemberSink, TarParser};
 use pgbase_core::{Archive, CancelToken, DirectoryStore, Error, Result, Store, names};
 
 use crate::index::{ManifestError, ManifestIndex};
+use crate::member_limit;
 
 /// How a stored backup is laid out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,7 +133,7 @@ impl StoredBackup {
         sink: Box<dyn MemberSink>,
         cancel: &CancelToken,
     ) -> Result<()> {
-        let parser = Box::new(TarParser::new(sink));
+        let parser = Box::new(TarParser::new(member_limit::limited(sink)));
         let mut chain = match Archive::from_file_name(name) {
             Some((_, Some(codec))) => astreamer::decompress(codec, parser)?,
             _ => parser,

@@ -3,7 +3,7 @@
 use tar::Header;
 
 use super::pax::Overrides;
-use super::{BLOCK, MAX_EXTENSION, number};
+use super::{BLOCK, MAX_EXTENSION, MAX_NAME, has_overlong_name, number};
 use crate::member_path::{as_path, normalize};
 use crate::{Error, Member, Result};
 
@@ -127,13 +127,16 @@ impl Decoder {
         let user = pax.user.unwrap_or_else(|| header.username_bytes().unwrap_or_default().into());
         let group =
             pax.group.unwrap_or_else(|| header.groupname_bytes().unwrap_or_default().into());
+        let member = member.with_owner_names(user, group);
+        if has_overlong_name(&member) {
+            return Err(self.invalid(format!("a name is over the limit of {MAX_NAME} bytes")));
+        }
         Ok(member
             .with_mode(self.field(None, &fields.mode, "mode")?)
             .with_owner(
                 self.field(pax.uid, &fields.uid, "uid")?,
                 self.field(pax.gid, &fields.gid, "gid")?,
             )
-            .with_owner_names(user, group)
             .with_mtime(self.field(pax.mtime, &fields.mtime, "mtime")?))
     }
 

@@ -2,7 +2,7 @@
 
 use tar::{EntryType, Header};
 
-use super::{BLOCK, MAX_EXTENSION, number, padding, pax};
+use super::{BLOCK, MAX_NAME, has_overlong_name, number, padding, pax};
 use crate::{Error, Kind, Member, Result};
 
 /// Appends the header of `member` to `blocks`, after a PAX record if ustar cannot hold it.
@@ -19,6 +19,9 @@ pub(super) fn encode(member: &Member, blocks: &mut Vec<u8>) -> Result<()> {
     if [path, link, member.user(), member.group()].iter().any(|text| text.contains(&0)) {
         return refuse("a tar archive cannot hold a name with a NUL byte");
     }
+    if has_overlong_name(member) {
+        return refuse(&format!("a name is over the limit of {MAX_NAME} bytes"));
+    }
     let with_slash;
     let name = match (member.kind(), path.ends_with(b"/")) {
         (Kind::File, true) => return refuse("a file's name cannot end in a slash"),
@@ -32,9 +35,6 @@ pub(super) fn encode(member: &Member, blocks: &mut Vec<u8>) -> Result<()> {
     let mut overflow = Overflow::default();
     let header = fill(member, name, &mut overflow);
     let records = overflow.into_records();
-    if records.len() > MAX_EXTENSION {
-        return refuse("its names take more than 1 MiB");
-    }
     if !records.is_empty() {
         let carrier = Member::file("PaxHeader", records.len() as u64);
         let mut carrier = fill(&carrier, carrier.path(), &mut Overflow::default());

@@ -11,7 +11,7 @@ use crate::{ByteSink, Error, Flush, Member, MemberSink, Result};
 /// Contents are lent to the next stage without a copy. Paths lose `.` components and repeated or
 /// trailing slashes; the root itself is `.`. Absolute paths and `..` pass through, for the stage
 /// that would act on them to refuse. Memory is bounded by a limit of 1 MiB on each PAX or long-name
-/// record.
+/// record, and of 4,096 bytes on each name.
 ///
 /// # Errors
 ///

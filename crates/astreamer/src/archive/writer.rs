@@ -25,7 +25,7 @@ static ZEROS: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
 ///
 /// - [`WrongSize`](crate::Error::WrongSize) if a member gets more or less data than its size.
 /// - [`UnsupportedMember`](crate::Error::UnsupportedMember) for a name that is empty, holds a NUL
-///   byte or is over 1 MiB.
+///   byte or is over 4,096 bytes long.
 pub struct TarWriter {
     next: Box<dyn ByteSink>,
     tally: Tally,

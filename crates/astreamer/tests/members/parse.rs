@@ -154,6 +154,19 @@ fn malformed_records_are_refused() {
 }
 
 #[test]
+fn names_are_limited_to_4096_bytes() {
+    for key in ["path", "linkpath", "uname", "gname"] {
+        let with_name_of = |length: usize| {
+            let record = format!("{} {key}={}\n", length + key.len() + 7, "n".repeat(length));
+            let link = edited(b'2', "a", b"", |header| header.set_link_name("b").unwrap());
+            parse_parts(&[raw(b'x', "pax", record.as_bytes()), link])
+        };
+        with_name_of(4096).unwrap();
+        assert_fails(with_name_of(4097), &["over the limit of 4096 bytes"]);
+    }
+}
+
+#[test]
 fn special_members_are_refused_by_name() {
     for (flag, what) in [(b'3', "character"), (b'4', "block"), (b'6', "pipe"), (b'Q', "'Q'")] {
         assert_fails(parse_parts(&[raw(flag, "dev/odd", b"")]), &["dev/odd", what]);

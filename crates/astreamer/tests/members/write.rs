@@ -68,7 +68,7 @@ fn wrong_amounts_and_wrong_order_are_errors() {
 
 #[test]
 fn names_that_would_read_back_differently_are_refused() {
-    for name in ["", "a\0b", "a/", &"a".repeat(1 << 20)] {
+    for name in ["", "a\0b", "a/", &"a".repeat(4097)] {
         assert_fails(writer().begin(&Member::file(name, 0)), &["cannot handle member"]);
     }
 }

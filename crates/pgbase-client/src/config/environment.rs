@@ -37,9 +37,11 @@ impl Environment {
 }
 
 pub(crate) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
-    let mut contents = Vec::new();
-    File::open(path)?.take(FILE_LIMIT + 1).read_to_end(&mut contents)?;
-    if contents.len() as u64 > FILE_LIMIT {
+    let (file, mut contents) = (File::open(path)?, Vec::new());
+    // A pipe or a device shows its size only as it is read.
+    if file.metadata()?.len() > FILE_LIMIT
+        || file.take(FILE_LIMIT + 1).read_to_end(&mut contents)? as u64 > FILE_LIMIT
+    {
         return Err(io::Error::other(format!("it is larger than {} MiB", FILE_LIMIT >> 20)));
     }
     Ok(contents)

@@ -8,6 +8,7 @@ use super::{Values, invalid};
 use crate::ClientError;
 
 const DEFAULT_PORT: u16 = 5432;
+const MAX_HOSTS: usize = 1024;
 
 /// Where Debian and Red Hat put the socket, and where a build from source does.
 const SOCKET_DIRECTORIES: [&str; 3] = ["/var/run/postgresql", "/run/postgresql", "/tmp"];
@@ -79,6 +80,9 @@ impl fmt::Display for Endpoint {
 pub(super) fn endpoints(values: &Values) -> Result<Vec<Endpoint>, ClientError> {
     let list = |keyword| {
         let text = values.text(keyword)?;
+        if text.split(',').nth(MAX_HOSTS).is_some() {
+            return Err(invalid(format_args!("{keyword} is over the limit of {MAX_HOSTS} values")));
+        }
         Ok::<Vec<_>, ClientError>(text.split(',').filter(|_| !text.is_empty()).collect())
     };
     let (names, addresses, ports) = (list("host")?, list("hostaddr")?, list("port")?);

@@ -9,7 +9,7 @@ use super::{Connection, Reply, Row};
 use crate::ClientError;
 use crate::error::from_wire;
 
-/// The most that a collected result may take on the wire. `query_each` has no such limit.
+/// The most that a collected result may take in memory. `query_each` has no such limit.
 const RESULT_LIMIT: usize = 16 << 20;
 
 /// Why a server has stopped sending rows.
@@ -71,13 +71,14 @@ impl Connection {
     pub(crate) fn rows_until(&mut self, last: u8) -> Result<Vec<Row>> {
         let (mut rows, mut size) = (Vec::new(), 0);
         self.each_row_until(last, |body| {
-            size += body.len();
+            let row = Row::parse(body)?;
+            size += row.memory();
             if size > RESULT_LIMIT {
                 return Err(ClientError::protocol(format_args!(
                     "a result is over {RESULT_LIMIT} bytes"
                 )));
             }
-            rows.push(Row::parse(body)?);
+            rows.push(row);
             Ok(())
         })?;
         Ok(rows)

@@ -29,6 +29,12 @@ impl Row {
         rest.is_empty().then_some(Self(values))
     }
 
+    /// The bytes that it takes, which for short values are many more than came from the server.
+    pub(super) fn memory(&self) -> usize {
+        let values: usize = self.0.iter().flatten().map(Vec::len).sum();
+        size_of::<Self>() + size_of_val(&self.0[..]) + values
+    }
+
     /// The value in `column`, counted from zero; `None` if it is NULL or there is no such column.
     pub fn bytes(&self, column: usize) -> Option<&[u8]> {
         self.0.get(column)?.as_deref()

@@ -121,7 +121,7 @@ impl ClonedFile<'_> {
             }
         };
         if let Some(ledger) = self.ledger {
-            lock(ledger).add(&self.archive.path_prefix(), &self.member, &checksum);
+            lock(ledger).add(&self.archive.path_prefix(), &self.member, &checksum)?;
         }
         Ok(())
     }

@@ -21,6 +21,9 @@ pub(super) struct Ledger {
     in_manifest: Vec<bool>,
 }
 
+/// Enough for some thirty million files.
+const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
+
 fn path_buf(path: &[u8]) -> PathBuf {
     OsStr::from_bytes(path).into()
 }
@@ -34,13 +37,17 @@ impl Ledger {
         self.algorithm
     }
 
-    pub fn add(&mut self, prefix: &str, member: &Member, checksum: &Checksum) {
+    pub fn add(&mut self, prefix: &str, member: &Member, checksum: &Checksum) -> Result<()> {
+        if self.files.memory() > MAX_MEMORY {
+            return Err(CheckError::ManifestTooLarge { limit: MAX_MEMORY }.into());
+        }
         let path = match prefix {
             "" => Cow::Borrowed(member.path()),
             _ => Cow::Owned([prefix.as_bytes(), member.path()].concat()),
         };
         self.files.push(&path, member.size(), member.mtime(), checksum);
         self.in_manifest.push(false);
+        Ok(())
     }
 
     /// Orders the files by path, which all the methods below rely on.
@@ -156,12 +163,26 @@ impl MemberSink for Recorder {
                 Some(hasher) => digest::to_checksum(&hasher.finish())?,
                 None => Checksum::NONE,
             };
-            lock(&self.ledger).add(&self.prefix, &member, &checksum);
+            lock(&self.ledger).add(&self.prefix, &member, &checksum)?;
         }
         Ok(())
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_files_are_refused() {
+        let (mut ledger, file) = (Ledger::new(ChecksumAlgorithm::None), Member::file("a", 0));
+        let error = (0..MAX_MEMORY).try_for_each(|_| ledger.add("", &file, &Checksum::NONE));
+        let error = error.unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(CheckError::ManifestTooLarge { .. })));
+        assert!(ledger.files.len() > MAX_MEMORY / 64);
     }
 }

@@ -8,7 +8,7 @@ use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 use crate::CheckError;
 
 /// Enough for some forty million files.
-const LIMIT: usize = 1 << 30;
+const LIMIT: usize = if cfg!(test) { 1 << 20 } else { 1 << 30 };
 
 pub(super) struct SpoolWriter {
     encoder: FrameEncoder<Vec<u8>>,
@@ -61,5 +61,18 @@ pub(super) fn failed(cause: io::Error) -> Error {
     match cause.downcast::<CheckError>() {
         Ok(error) => error.into(),
         Err(cause) => Error::io("hold the manifest", cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_manifest_is_refused() {
+        let mut spool = SpoolWriter::new();
+        let mut add = |number: u64| spool.write_all(&number.wrapping_pow(9).to_le_bytes());
+        let error = failed((0..LIMIT as u64).try_for_each(&mut add).unwrap_err());
+        assert!(matches!(error.downcast_ref(), Some(CheckError::ManifestTooLarge { .. })));
     }
 }

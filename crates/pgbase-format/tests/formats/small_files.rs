@@ -113,3 +113,31 @@ fn incremental_headers_are_padded_and_validated() {
     }
     assert!(IncrementalHeader::new(vec![1], 0, 0, 100).is_err());
 }
+
+#[test]
+fn block_counts_are_limited_whatever_the_segment_size() {
+    const MOST: u32 = 1 << 24;
+    let prefix = |count: u32| [0xD3AE_1F0D, count, 0].map(u32::to_ne_bytes).concat();
+    let sizes = |count| {
+        let new = |blocks, length| IncrementalHeader::new(blocks, length, 8192, u32::MAX);
+        [
+            IncrementalHeader::size_from_prefix(&prefix(count), 8192, u32::MAX),
+            new(vec![], count).map(|header| header.size()),
+            new(vec![count - 1], 0).map(|header| header.size()),
+        ]
+    };
+    assert!(sizes(MOST).iter().all(Result::is_ok));
+    for outcome in sizes(MOST + 1) {
+        assert!(outcome.unwrap_err().to_string().contains("over the limit of 16777216 blocks"));
+    }
+}
+
+#[test]
+fn the_number_of_tablespaces_is_limited() {
+    let parse = |count: u32| {
+        let text: String = (1..=count).map(|oid| format!("{oid} /\n")).collect();
+        tablespace_map::parse(text.as_bytes(), 18)
+    };
+    assert_eq!(parse(65_536).unwrap().len(), 65_536);
+    assert!(parse(65_537).unwrap_err().to_string().contains("over the limit"));
+}

@@ -53,6 +53,7 @@ fn malformed_variables_are_refused_before_any_request() {
         ("AWS_REGION", "us east"),
         ("AWS_ACCESS_KEY_ID", "key\n"),
         ("AWS_CA_BUNDLE", "/nonexistent/roots.pem"),
+        ("AWS_CA_BUNDLE", "/dev/zero"),
     ] {
         assert_names(&s3_with("s3://b/a", server.port(), name, value).unwrap_err(), &[name]);
     }
