@@ -12,7 +12,8 @@ const LENGTHS: &[usize] = &[0, 1, 511, 4095, 4096, 4097, 8192, 65_536, 100_001, 
 
 #[test]
 fn any_sequence_of_calls() {
-    each_engine(|builder, dir| (0..12).for_each(|seed| run(builder.clone(), dir, seed)));
+    let seeds = 12 * pgbase_testkit::effort() as u64;
+    each_engine(|builder, dir| (0..seeds).for_each(|seed| run(builder.clone(), dir, seed)));
 }
 
 pub fn run(builder: Builder, dir: &Path, seed: u64) {
@@ -32,7 +33,10 @@ pub fn run(builder: Builder, dir: &Path, seed: u64) {
 }
 
 fn piece<'a>(random: &mut Random, source: &'a [u8]) -> &'a [u8] {
-    &source[random.below(512 * KIB)..][..random.pick(LENGTHS)]
+    // A length at an edge, or any length at all, short ones as often as long ones.
+    let most = 2 << random.below(19);
+    let lengths = [random.pick(LENGTHS), random.below(most)];
+    &source[random.below(512 * KIB)..][..random.pick(&lengths)]
 }
 
 fn in_order(ring: &Ring, dir: &Path, random: &mut Random, source: &[u8]) {
@@ -81,7 +85,8 @@ fn by_position(ring: &Ring, path: &Path, random: &mut Random, source: &[u8]) {
     let mut writer = ring.positional(write_only(path), path, None).unwrap();
     for _ in 0..60 {
         let bytes = piece(random, source);
-        let offset = random.below(40) * 8 * KIB * random.pick(&[1, 4]) + random.pick(&[0, 0, 0, 9]);
+        let nudges = [0, 0, 0, random.below(8 * KIB)];
+        let offset = random.below(40) * 8 * KIB * random.pick(&[1, 4]) + random.pick(&nudges);
         writer.write_at(offset as u64, bytes).unwrap();
         if !bytes.is_empty() {
             model.resize(model.len().max(offset + bytes.len()), 0);

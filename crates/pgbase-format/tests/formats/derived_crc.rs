@@ -2,11 +2,11 @@
 
 use crc_fast::{CrcAlgorithm, checksum_combine, crc32_iscsi};
 use pgbase_format::DerivedCrc;
-use pgbase_testkit::noise;
+use pgbase_testkit::{effort, noise};
 
 #[test]
 fn random_edits_give_the_crc_of_the_edited_file() {
-    for seed in 0..300 {
+    for seed in 0..300 * effort() as u64 {
         let rolls = noise(seed, 400);
         let mut rolls = rolls.as_chunks().0.iter().map(|roll| u32::from_le_bytes(*roll) as usize);
         let mut below = |limit: usize| rolls.next().unwrap() % limit;
