@@ -4,6 +4,9 @@ mod backup;
 mod config;
 mod connection;
 mod error;
+#[cfg(any(fuzzing, clippy))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod replication;
 mod summaries;
 #[cfg(feature = "tls")]

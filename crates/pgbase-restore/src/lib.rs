@@ -8,6 +8,9 @@ mod parallel;
 mod stored;
 mod verify;
 
+#[cfg(any(fuzzing, clippy))]
+#[doc(hidden)]
+pub use combine::fuzzing;
 pub use combine::{Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod};
 pub use index::ManifestError;
 pub use stored::{BackupFormat, StoredBackup};

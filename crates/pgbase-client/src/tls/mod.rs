@@ -2,6 +2,8 @@
 
 mod chain;
 mod files;
+#[cfg(any(fuzzing, clippy))]
+pub(crate) mod fuzzing;
 mod identity;
 mod name;
 mod revocation;

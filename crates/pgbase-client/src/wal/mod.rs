@@ -3,6 +3,8 @@
 mod backup;
 mod finish_line;
 mod follow;
+#[cfg(any(fuzzing, clippy))]
+pub(crate) mod fuzzing;
 mod new_slot;
 mod receive;
 mod screen;

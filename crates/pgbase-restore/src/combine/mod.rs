@@ -27,6 +27,8 @@ use pgbase_core::{CancelToken, Context, DiskOptions, Event, Result, TablespaceMa
 use pgbase_format::manifest::ChecksumAlgorithm;
 
 pub use error::CombineError;
+#[cfg(any(fuzzing, clippy))]
+pub use in_place::fuzzing;
 pub(crate) use in_place::is_under_way;
 pub use report::{CombineReport, CombinedBytes, CombinedFile};
 

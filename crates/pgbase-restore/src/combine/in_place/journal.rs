@@ -137,6 +137,15 @@ impl Journal {
     }
 }
 
+/// What the fuzz targets need. Clippy sees it too, so that it cannot rot.
+#[cfg(any(fuzzing, clippy))]
+pub mod fuzzing {
+    /// Reads a journal, whatever its magic and version say, and writes it again.
+    pub fn rewrite_journal(bytes: &[u8]) -> Option<Vec<u8>> {
+        super::Journal::decode(bytes)?.encode("".as_ref()).ok()
+    }
+}
+
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {

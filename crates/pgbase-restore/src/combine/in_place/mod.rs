@@ -12,6 +12,8 @@ use std::fs;
 
 use pgbase_core::{Event, Phase, Receipt, Result, names};
 
+#[cfg(any(fuzzing, clippy))]
+pub use self::journal::fuzzing;
 pub(crate) use self::journal::is_under_way;
 use self::journal::{Identity, Journal};
 use self::patch::Patcher;
