@@ -59,12 +59,12 @@ fn many_files(count: usize) {
     let only_entry = |path: PathBuf| path.join(&names_in(&path)[0]);
     let directory = only_entry(only_entry(site.path("source/pg_tblspc"))).join("99999");
     fs::create_dir(&directory).unwrap();
-    let resize_all = |length| {
+    let resize = |count, length| {
         for number in 1_000_000..1_000_000 + count {
             File::create(directory.join(number.to_string())).unwrap().set_len(length).unwrap();
         }
     };
-    resize_all(0);
+    resize(count, 0);
     give_to_server(&directory);
     let assert_has_all = |backup: &str| {
         let copy = site.path(backup).join(directory.strip_prefix(site.path("source")).unwrap());
@@ -80,9 +80,11 @@ fn many_files(count: usize) {
     site.run("verify tar1");
 
     // An empty file is sent whole. One with a block that never changed becomes an incremental file.
-    resize_all(8192);
-    site.backup("--source-dir source -Ft -Z zstd:1 -i tar1/backup_manifest -D tar2");
+    // Unpacked, each of those takes three pages of the file system, so the plain backup has fewer.
+    resize(count / 4, 8192);
     site.backup("-i full/backup_manifest -D plain1");
+    resize(count, 8192);
+    site.backup("--source-dir source -Ft -Z zstd:1 -i tar1/backup_manifest -D tar2");
     for (inputs, output) in [("full tar1 tar2", "from_tar"), ("full plain1", "from_plain")] {
         site.run(&format!("combine {inputs} -o {output}"));
         assert_has_all(output);
@@ -105,7 +107,7 @@ fn a_hundred_thousand_files() {
 }
 
 #[test]
-#[ignore = "takes minutes, and 16 GiB of memory for a file system"]
+#[ignore = "takes minutes, and 9 GiB of memory for a file system"]
 fn a_million_files() {
     many_files(1_000_000);
 }

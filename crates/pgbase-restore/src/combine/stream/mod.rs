@@ -46,6 +46,10 @@ struct Unsettled {
     sources: usize,
 }
 
+/// Unlike a hash table, it gives back its memory as it is emptied. Its nodes are half empty as a
+/// rule, hence the boxes.
+type Wanted = BTreeMap<Vec<u8>, Box<Unsettled>>;
+
 /// What the threads of one run share.
 struct Restore {
     combine: Combine,
@@ -57,9 +61,8 @@ struct Restore {
     /// Until then, for each block size that was inferred, the most blocks of a file and that file.
     inferred: Mutex<BTreeMap<Option<u32>, (u32, PathBuf)>>,
     /// The files that the backup being read must have, and those that the one before it must.
-    /// Unlike hash tables, the first gives back its memory as the second grows.
-    wanted: Mutex<BTreeMap<Vec<u8>, Unsettled>>,
-    wanted_next: Mutex<BTreeMap<Vec<u8>, Unsettled>>,
+    wanted: Mutex<Wanted>,
+    wanted_next: Mutex<Wanted>,
     listing: Listing,
     /// The files that were not written in order, and need a checksum that can only be taken so.
     unsummed: Mutex<FileList>,

@@ -81,7 +81,7 @@ impl Version {
             // The manifest decides, so a stray file is never built on.
             let counts = backup.manifest.is_none()
                 || (backup.has(stored) && !(is_incremental && backup.has(&path)));
-            file = counts.then(|| lock(&restore.wanted).remove(&path)).flatten();
+            file = counts.then(|| lock(&restore.wanted).remove(&path)).flatten().map(|it| *it);
             if file.is_none() {
                 return Ok(Self::unused(restore, index, stored, size, shown));
             }
@@ -275,7 +275,7 @@ impl Blocks {
     fn end(mut self, restore: &Restore, shown: PathBuf) -> Result<()> {
         self.scatter.map_or(Ok(()), Scatter::close)?;
         if !self.file.planner.is_settled() {
-            return match lock(&restore.wanted_next).insert(self.path, self.file) {
+            return match lock(&restore.wanted_next).insert(self.path, Box::new(self.file)) {
                 Some(_) => Err(CombineError::invalid(shown, "it occurs twice in its backup")),
                 None => Ok(()),
             };
