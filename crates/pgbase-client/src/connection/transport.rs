@@ -47,7 +47,11 @@ impl Transport for Ticking {
     /// On the BSDs and macOS a read that times out below the mark returns none of what has
     /// arrived, so the end of a transfer would never be read.
     fn gather(&mut self, bytes: usize) -> io::Result<()> {
-        if cfg!(target_os = "linux") { set_receive_low_water(&self.0, bytes) } else { Ok(()) }
+        if cfg!(all(target_os = "linux", not(pgbase_portable))) {
+            set_receive_low_water(&self.0, bytes)
+        } else {
+            Ok(())
+        }
     }
 }
 
