@@ -66,10 +66,11 @@ pub(crate) fn tablespaces(data_dir: &Path) -> Result<Vec<Tablespace>> {
         let entry = entry.map_err(unreadable)?;
         let Some(oid) = oid_named(entry.file_name().as_bytes()) else { continue };
         let location = match fs::read_link(entry.path()) {
-            Err(cause) if cause.kind() == ErrorKind::InvalidInput => entry
-                .path()
-                .is_dir()
-                .then(|| format!("{}/{oid}", names::TABLESPACE_DIRECTORY).into()),
+            Err(cause) if cause.kind() == ErrorKind::InvalidInput => {
+                let status = unless_gone(entry.metadata(), "examine", &entry.path())?;
+                let is_directory = status.is_some_and(|status| status.is_dir());
+                is_directory.then(|| format!("{}/{oid}", names::TABLESPACE_DIRECTORY).into())
+            }
             target => unless_gone(target, "read the link", &entry.path())?,
         };
         found.extend(location.map(|location| Tablespace::new(oid, location)));

@@ -144,7 +144,7 @@ impl Tree {
             CombineError::invalid(newest.root.join(VERSION_FILE), "it holds no major version")
         })?;
         let path = newest.root.join(names::TABLESPACE_MAP);
-        if !path.exists() {
+        if !exists(&path)? {
             return Ok(());
         }
         // Not checked, since editing the map is how a tar backup is moved.
@@ -191,6 +191,11 @@ impl Tree {
     pub fn file_paths(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(|file| as_path(file.path()))
     }
+}
+
+/// Fails where [`Path::exists`] would take an error for absence.
+pub(super) fn exists(path: &Path) -> Result<bool> {
+    path.try_exists().map_err(|cause| Error::file("inspect", path, cause))
 }
 
 pub(super) fn is_not_copied(path: &[u8]) -> bool {

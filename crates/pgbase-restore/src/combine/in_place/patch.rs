@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use astreamer::{OpenWriter, StdWriter};
 use fileclone::Copier;
 use pgbase_core::{Error, Result};
 
@@ -59,7 +60,7 @@ impl Patcher<'_> {
             {
                 return Ok(CombinedBytes::with_kept(recipe.size, recipe.size));
             }
-            self.write(recipe, &self.site.create_file(&new, recipe.mode)?, &new, buffer)?;
+            self.write(recipe, self.site.create_file(&new, recipe.mode)?, &new, buffer)?;
             return rename(&new, &path).map(|()| bytes);
         };
         if recipe.original().is_some() {
@@ -73,6 +74,7 @@ impl Patcher<'_> {
             let copy = self.site.create_file(&new, recipe.mode)?;
             let copied = self.copier.copy_file(&base.input.file, &copy);
             copied.map_err(|cause| transfer_failed("copy", &path, &new, cause))?;
+            StdWriter.close(copy, &new)?;
             self.site.sync_path(&new)?;
             rename(&new, &path)?;
         }
@@ -83,11 +85,11 @@ impl Patcher<'_> {
             // What follows is replaced, or must read as zeros.
             set_length(&file, &path, end)?;
         }
-        self.write(recipe, &file, &path, buffer).map(|()| bytes)
+        self.write(recipe, file, &path, buffer).map(|()| bytes)
     }
 
-    fn write(&self, recipe: &Recipe, file: &File, path: &Path, buffer: &mut [u8]) -> Result<()> {
-        set_length(file, path, recipe.size)?;
+    fn write(&self, recipe: &Recipe, file: File, path: &Path, buffer: &mut [u8]) -> Result<()> {
+        set_length(&file, path, recipe.size)?;
         for Layer { input, runs } in incoming(recipe, self.site) {
             for run in runs {
                 for piece in pieces(run.source(), buffer.len()) {
@@ -98,7 +100,7 @@ impl Patcher<'_> {
                 }
             }
         }
-        Ok(())
+        StdWriter.close(file, path)
     }
 }
 

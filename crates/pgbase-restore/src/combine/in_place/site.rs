@@ -6,12 +6,12 @@ use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use astreamer::SyncMethod;
+use astreamer::{OpenWriter, StdWriter, SyncMethod};
 use pgbase_core::{CancelToken, Context, Error, Result, names};
 
 use crate::combine::CombineError;
 use crate::combine::layout::{Modes, check_empty};
-use crate::combine::tree::{Tree, is_tablespace_link};
+use crate::combine::tree::{Tree, exists, is_tablespace_link};
 
 /// The full backup, which no other in-place combine can have while this lives.
 pub(super) struct Site {
@@ -67,7 +67,7 @@ impl Site {
     /// The links to tablespaces, with the root in front.
     pub fn links(&self) -> Result<Vec<PathBuf>> {
         let directory = Path::new(names::TABLESPACE_DIRECTORY);
-        if !self.root.join(directory).exists() {
+        if !exists(&self.root.join(directory))? {
             return Ok(Vec::new());
         }
         let links =
@@ -135,7 +135,13 @@ impl Site {
 
     /// Makes sure that a new tablespace's directory exists and can be written.
     pub fn create_location(&self, location: &Path) -> Result<()> {
-        let missing: Vec<_> = location.ancestors().take_while(|it| !it.exists()).collect();
+        let mut missing = Vec::new();
+        for directory in location.ancestors() {
+            if exists(directory)? {
+                break;
+            }
+            missing.push(directory);
+        }
         DirBuilder::new()
             .recursive(true)
             .mode(self.modes.directory())
@@ -157,6 +163,7 @@ impl Site {
             ancestors.try_for_each(|path| self.sync_path(path))?;
             symlink(location, link).map_err(|cause| Error::file("create", link, cause))?;
         }
+        self.adopt(link)?;
         // No file may outlast the link, or the next attempt would find the location taken.
         link.ancestors().skip(1).take(2).try_for_each(|path| self.sync_path(path))
     }
@@ -176,7 +183,8 @@ impl Site {
     pub fn write_file(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
         let mut file = self.create_file(path, self.modes.file())?;
         let written = parts.iter().try_for_each(|part| file.write_all(part));
-        written.map_err(|cause| Error::file("write", path, cause))
+        written.map_err(|cause| Error::file("write", path, cause))?;
+        StdWriter.close(file, path)
     }
 
     /// Where the next control file or journal is written.

@@ -4,14 +4,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::{CancelToken, Result, names};
+use pgbase_core::{CancelToken, Error, Result, names};
 
 use super::site::Site;
 use crate::combine::CombineError;
 use crate::combine::chain::{Files, is_exempt};
 use crate::combine::layout::{check_apart, check_empty, new_location};
 use crate::combine::run::Run;
-use crate::combine::tree::is_tablespace_link;
+use crate::combine::tree::{exists, is_tablespace_link};
 use crate::{Unsound, Verify};
 
 /// No backup has these. A server leaves the second behind even when it stops cleanly.
@@ -19,23 +19,26 @@ const SERVER_FILES: [&str; 2] = ["postmaster.pid", "postmaster.opts"];
 const SEGMENT_NAME_LENGTH: usize = 24;
 
 /// A server's changes would stay in the blocks that no incremental backup replaces.
-pub(super) fn check_no_server_ran(root: &Path) -> Result<(), CombineError> {
-    match SERVER_FILES.into_iter().find(|name| root.join(name).exists()) {
-        Some(name) => Err(CombineError::ServerRan { backup: root.into(), name }),
-        None => Ok(()),
+pub(super) fn check_no_server_ran(root: &Path) -> Result<()> {
+    for name in SERVER_FILES {
+        if exists(&root.join(name))? {
+            return Err(CombineError::ServerRan { backup: root.into(), name }.into());
+        }
     }
+    Ok(())
 }
 
 /// `cp -al` gives a tablespace's link a second name, but not the files behind it.
 pub(super) fn check_tablespaces_unshared(site: &Site) -> Result<()> {
-    let is_shared = |link: &PathBuf| link.symlink_metadata().is_ok_and(|it| it.nlink() > 1);
-    match site.links()?.into_iter().find(is_shared) {
-        Some(link) => Err(CombineError::invalid(
-            link,
-            "another backup shares this tablespace; copy it, and link to the copy",
-        )),
-        None => Ok(()),
+    for link in site.links()? {
+        let entry =
+            link.symlink_metadata().map_err(|cause| Error::file("inspect", &link, cause))?;
+        if entry.nlink() > 1 {
+            let problem = "another backup shares this tablespace; copy it, and link to the copy";
+            return Err(CombineError::invalid(link, problem));
+        }
     }
+    Ok(())
 }
 
 /// Only what the full backup's manifest lists is ours to replace or remove.
