@@ -113,9 +113,20 @@ impl WalDirectory {
         synced.map_err(|cause| Error::file("sync", path, cause))
     }
 
-    /// Syncs a file that an earlier run wrote, and may not have synced.
+    /// Syncs a file that an earlier run wrote, and may not have synced. From then on it reads as
+    /// the disk has it.
     pub fn adopt(&self, path: &Path) -> Result<()> {
-        if self.syncs { astreamer::sync_path(path) } else { Ok(()) }
+        if self.syncs {
+            astreamer::sync_path(path)?;
+            // Linux reports a failed write once, and then keeps its pages as if they were stored.
+            #[cfg(target_os = "linux")]
+            File::open(path)
+                .and_then(|file| {
+                    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
+                })
+                .map_err(|cause| Error::file("drop the cached pages of", path, cause))?;
+        }
+        Ok(())
     }
 
     pub fn sync_names(&mut self) -> Result<()> {

@@ -26,7 +26,7 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
-    /// Reads and syncs the partial files of `segment`. Of several, the longest counts.
+    /// Syncs and reads the partial files of `segment`. Of several, the longest counts.
     pub fn find(directory: &WalDirectory, segment: WalSegment) -> Result<Self> {
         let mut earlier = Self { paths: Vec::new(), bytes: Vec::new(), repeated: 0 };
         for codec in CODECS {
@@ -34,9 +34,9 @@ impl Earlier {
             if !path.try_exists().map_err(|cause| Error::file("examine", &path, cause))? {
                 continue;
             }
+            directory.adopt(&path)?;
             let mut bytes = resume::read(&path, codec, segment)?.bytes;
             bytes.truncate(bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
-            directory.adopt(&path)?;
             earlier.paths.push(path);
             if bytes.len() > earlier.bytes.len() {
                 earlier.bytes = bytes;
