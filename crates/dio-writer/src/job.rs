@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use rustix::process::Resource;
 
 use crate::Result;
 use crate::error::Action;
@@ -55,6 +56,10 @@ impl Job {
             let refused = self.file.with(Action::Write, |file| {
                 let write = |from| file.write_at(&self.bytes()[from..], self.offset + from as u64);
                 match write_fully(done..self.len, unit, write) {
+                    // The kernel cuts the write at the limit, and then calls it misaligned.
+                    Err(_) if self.range().end > sys::limit(Resource::Fsize) => {
+                        Err(Errno::FBIG.into())
+                    }
                     Err(error) if direct && self.falls_back_on(&error) => Ok(true),
                     result => result.map(|()| false),
                 }
