@@ -17,9 +17,9 @@ enum Job {
     /// A plain backup through the library
     Backup(BackupJob),
     /// COPY TO, through pgwire-copy
-    CopyPgwire(socket::Copy),
+    CopyPgwire(socket::CopyTo),
     /// COPY TO, through tokio-postgres
-    CopyTokioPostgres(socket::Copy),
+    CopyTokioPostgres(socket::CopyTo),
     /// Read from a loopback port until it closes
     ReadSocket { port: u16, expected_bytes: u64 },
     /// Write a file through dio-writer

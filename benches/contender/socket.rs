@@ -14,7 +14,7 @@ use crate::Result;
 const STARTUP: &[u8] = b"\0\x03\0\0user\0postgres\0\0";
 
 #[derive(clap::Args)]
-pub struct Copy {
+pub struct CopyTo {
     /// Of a server that trusts the user postgres
     port: u16,
     statement: String,
@@ -22,7 +22,7 @@ pub struct Copy {
     output: PathBuf,
 }
 
-impl Copy {
+impl CopyTo {
     pub fn with_pgwire_copy(self) -> Result {
         let mut reader = Reader::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?);
         let mut request = [&(4 + STARTUP.len() as u32).to_be_bytes(), STARTUP].concat();

@@ -114,7 +114,7 @@ pub const ALL: &[Goal] = &[
     goal(DISCARDED, STOCK_DISCARDING, Speed(Peer), 1.25),
     goal(DISCARDED, STOCK_DISCARDING, Cpu(Peer), 0.2),
     goal(("replay", "Backup, replayed from memory"), "a bare read loop", Speed(Peer), 0.85),
-    goal(("small-files", "Files of 8 KiB"), STOCK, Speed(Peer), 1.5),
+    goal(("small-files", "Many files of 8 KiB"), STOCK, Speed(Peer), 1.5),
     goal(GZIP, STOCK, Speed(Peer), 4.0),
     goal(GZIP, STOCK, Size, 1.05),
     goal(LZ4, STOCK, Speed(Peer), 1.5),

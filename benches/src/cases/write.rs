@@ -17,6 +17,7 @@ pub const CASE: Case = Case { name: "dio-writer", about: "One file from memory, 
 /// The file repeats a block. Its size divides no buffer's, so a misplaced buffer shows.
 const BLOCK: usize = 260 << 10;
 
+/// Half the size of the source, which is enough for a steady rate.
 fn plan(bench: &Bench) -> Result<Plan<'_>> {
     let count = u64::from(bench.scale()) * BYTES_PER_SCALE / 2 / BLOCK as u64;
     let scratch = Rc::new(Scratch::new());

@@ -8,10 +8,10 @@ const TEXT: &str = "#768390";
 const MET: &str = "#2f81f7";
 const SHORT: &str = "#d9730d";
 
-const WIDTH: f64 = 900.0;
+const WIDTH: f64 = 980.0;
 const ROW: f64 = 22.0;
-const AGAINST_LEFT: f64 = 205.0;
-const BARS_LEFT: f64 = 440.0;
+const AGAINST_LEFT: f64 = 215.0;
+const BARS_LEFT: f64 = 445.0;
 const BARS_WIDTH: f64 = 340.0;
 
 struct Panel {

@@ -122,3 +122,29 @@ fn read_sized(input: &mut impl Read, message: &mut Vec<u8>) -> io::Result<()> {
     message.resize(start + (u32::from_be_bytes(length) as usize).saturating_sub(4), 0);
     input.read_exact(&mut message[start..])
 }
+
+#[cfg(test)]
+mod tests {
+    use pgbase_testkit::noise;
+    use pgwire_copy::encode;
+
+    use super::{MESSAGE_SIZE, copy_reply};
+
+    #[test]
+    fn contents_are_repacked_and_other_messages_keep_their_place() {
+        let archive = noise(1, 2 * MESSAGE_SIZE + 100);
+        let reply = |size| {
+            let mut wire = Vec::new();
+            encode::data(&mut wire, b"nbase.tar\0\0");
+            archive.chunks(size).for_each(|part| encode::data(&mut wire, &[b"d", part].concat()));
+            encode::data(&mut wire, b"m");
+            encode::data(&mut wire, b"d{}");
+            encode::done(&mut wire);
+            encode::message(&mut wire, b'Z', b"I").unwrap();
+            wire
+        };
+        let mut repacked = Vec::new();
+        copy_reply(&mut &reply(30_000)[..], &mut repacked).unwrap();
+        assert!(repacked == reply(MESSAGE_SIZE));
+    }
+}
