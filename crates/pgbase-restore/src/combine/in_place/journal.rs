@@ -142,7 +142,9 @@ impl Journal {
 pub mod fuzzing {
     /// Reads a journal, whatever its magic and version say, and writes it again.
     pub fn rewrite_journal(bytes: &[u8]) -> Option<Vec<u8>> {
-        super::Journal::decode(bytes)?.encode("".as_ref()).ok()
+        let journal = super::Journal::decode(bytes.into())?;
+        let (front, crc) = journal.frame("".as_ref()).ok()?;
+        Some([front, journal.manifest, crc.into()].concat())
     }
 }
 
