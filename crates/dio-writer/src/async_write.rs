@@ -65,6 +65,7 @@ impl AsyncWrite for Writer {
         if self.phase == Phase::Open {
             let scheduler = &self.file.scheduler;
             ready!(scheduler.poll(cx, |state| scheduler.has_room_to_close(state).then_some(())))?;
+            self.file.leave_batch();
             self.queue_close();
         }
         self.poll_idle(cx).map_err(Into::into)

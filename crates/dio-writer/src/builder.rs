@@ -17,6 +17,7 @@ pub struct Builder {
     pub(crate) buffer_size: usize,
     pub(crate) preallocation_step: u64,
     pub(crate) sync_on_close: bool,
+    pub(crate) batch_after: Option<u64>,
     pub(crate) forced: Option<Forced>,
     pub(crate) cancel: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
@@ -35,6 +36,7 @@ impl Default for Builder {
             buffer_size: 1 << 20,
             preallocation_step: 128 << 20,
             sync_on_close: false,
+            batch_after: None,
             forced: None,
             cancel: None,
         }
@@ -75,6 +77,21 @@ impl Builder {
     /// default.
     pub fn sync_on_close(mut self, sync: bool) -> Self {
         self.sync_on_close = sync;
+        self
+    }
+
+    /// Finishes only the first `singles` small files of a file system one by one, which more than
+    /// doubles the speed for very many. Off by default.
+    ///
+    /// Later files that are said to be under 1 MiB, and that nobody waits for, are only closed, and
+    /// stay in the page cache. Under [`sync_on_close`](Self::sync_on_close) their whole file system
+    /// is synced every few thousand files and by [`Ring::drain`], which also writes out, and waits
+    /// for, what other programs have written to it.
+    ///
+    /// It has effect only where such a sync reports every failure: on ext4, XFS and btrfs, from
+    /// Linux 5.17.
+    pub fn batch_small_files_after(mut self, singles: u64) -> Self {
+        self.batch_after = Some(singles);
         self
     }
 
@@ -132,6 +149,7 @@ impl fmt::Debug for Builder {
             .field("buffer_size", &self.buffer_size)
             .field("preallocation_step", &self.preallocation_step)
             .field("sync_on_close", &self.sync_on_close)
+            .field("batch_after", &self.batch_after)
             .field("engine", &self.forced.map(|forced| forced.engine))
             .finish_non_exhaustive()
     }

@@ -37,6 +37,7 @@ pub(crate) enum Action {
     Write,
     Resize,
     Sync,
+    SyncFileSystem,
     Close,
 }
 
@@ -49,6 +50,7 @@ impl fmt::Display for Action {
             Self::Write => "write",
             Self::Resize => "set the length of",
             Self::Sync => "sync",
+            Self::SyncFileSystem => "sync the file system of",
             Self::Close => "close",
         })
     }

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use rustix::io::Errno;
 use rustix::process::Resource;
 
+use crate::batch::Witness;
 use crate::error::Action;
 use crate::scheduler::{Progress, Scheduler};
 use crate::volume::Volume;
@@ -44,12 +45,16 @@ pub(crate) struct OpenFile {
     pub scheduler: Arc<Scheduler>,
     pub volume: Arc<Volume>,
     pub name: PathBuf,
+    /// Which of the scheduler's threads makes its buffered writes.
+    pub lane: usize,
     /// Changed only under the scheduler's lock.
     pub progress: Mutex<Progress>,
     /// `None` once closed.
     descriptor: RwLock<Option<File>>,
     layout: Mutex<Layout>,
     behind: Mutex<WriteBehind>,
+    /// Set while the file is to be synced with its file system, and not alone.
+    batch: Mutex<Option<Arc<Witness>>>,
     /// Aborted or failed, so that what is still queued is skipped.
     abandoned: AtomicBool,
 }
@@ -79,6 +84,7 @@ impl OpenFile {
     ) -> Arc<Self> {
         let reserve = if volume.preallocate { reserve } else { Reserve::Never };
         Arc::new(Self {
+            lane: scheduler.next_lane(),
             scheduler,
             volume,
             name,
@@ -86,6 +92,7 @@ impl OpenFile {
             descriptor: RwLock::new(Some(file)),
             layout: Mutex::new(Layout { direct: false, reserve, extent: 0, flushed: 0 }),
             behind: Mutex::default(),
+            batch: Mutex::default(),
             abandoned: AtomicBool::new(false),
         })
     }
@@ -99,6 +106,21 @@ impl OpenFile {
 
     pub fn error(&self, action: Action, cause: impl Into<io::Error>) -> Error {
         Error::file(action, &self.name, cause)
+    }
+
+    pub fn join_batch(&self) {
+        let witness =
+            self.with(Action::Prepare, |file| Ok(self.volume.batch_for(file, &self.name)));
+        *lock(&self.batch) = witness.ok().flatten();
+    }
+
+    pub fn leave_batch(&self) -> Option<Arc<Witness>> {
+        lock(&self.batch).take()
+    }
+
+    /// Whether closing is all that is left to do, so that no other thread need be woken for it.
+    pub fn is_batched(&self) -> bool {
+        lock(&self.batch).is_some() && !self.is_abandoned()
     }
 
     pub fn abandon(&self) {
@@ -245,7 +267,9 @@ impl OpenFile {
         if let Some(length) = length {
             self.cut_to(length)?;
         }
-        if self.scheduler.settings.sync_on_close {
+        if self.is_batched() {
+            Ok(())
+        } else if self.scheduler.settings.sync_on_close {
             self.with(Action::Sync, |file| {
                 file.sync_all().map(|()| sys::drop_clean_pages(file, WHOLE_FILE))
             })

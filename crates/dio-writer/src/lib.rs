@@ -5,6 +5,7 @@ compile_error!("dio-writer needs a Unix system");
 
 #[cfg(feature = "tokio")]
 mod async_write;
+mod batch;
 mod builder;
 mod crew;
 mod engine;

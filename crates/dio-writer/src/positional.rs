@@ -114,6 +114,7 @@ impl PositionalWriter {
     /// Closes and blocks for this file, as [`Writer::finish`](crate::Writer::finish) does.
     pub fn finish(mut self) -> Result<()> {
         self.file.scheduler.check()?;
+        self.file.leave_batch();
         self.queue_close();
         self.flush()
     }

@@ -82,6 +82,9 @@ impl Ring {
         if length > 0 {
             return Err(file.error(Action::Prepare, unfit("the file is not empty")));
         }
+        if size.is_some_and(|size| size < SMALL_FILE) {
+            file.join_batch();
+        }
         Ok(Writer::new(self.clone(), file, size))
     }
 
@@ -99,6 +102,10 @@ impl Ring {
         let (file, length) = self.adopt(file, name.into(), Reserve::Never)?;
         let size = size.unwrap_or(0).max(length);
         let large = size >= SMALL_FILE;
+        // What others wrote before the batch's witness was opened needs a sync of its own.
+        if !large && length == 0 {
+            file.join_batch();
+        }
         if size > length {
             file.with(Action::Resize, |descriptor| {
                 let grown =
@@ -139,8 +146,8 @@ impl Ring {
         let volume = match volumes.iter().find(|volume| volume.device == device) {
             Some(volume) => Arc::clone(volume),
             None => {
-                let (forced, no_uring) = (scheduler.settings.forced, scheduler.no_uring());
-                let volume = Arc::new(Volume::choose(&file, &name, device, forced, no_uring)?);
+                let (settings, no_uring) = (&scheduler.settings, scheduler.no_uring());
+                let volume = Arc::new(Volume::choose(&file, &name, device, settings, no_uring)?);
                 volumes.push(Arc::clone(&volume));
                 volume
             }

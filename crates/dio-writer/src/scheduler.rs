@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 #[cfg(feature = "tokio")]
 use std::task::{Context, Poll};
@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use rustix::process::Resource;
 
+use crate::batch::{Batches, Witness};
 use crate::crew::Crew;
 use crate::error::Action;
 use crate::file::{OpenFile, Step};
@@ -21,6 +22,7 @@ use crate::wait::{Guard, Watched};
 use crate::{Builder, Engine, Error, Result, lock};
 
 const DIRECT_THREADS: usize = 8;
+const BUFFERED_LANES: usize = 8;
 /// Syncs that wait at the same time share a journal commit and a cache flush.
 const FINISHING_THREADS: usize = 16;
 const MAX_CLOSING: u64 = 128;
@@ -34,17 +36,20 @@ pub(crate) struct Scheduler {
     max_closing: usize,
     uring: io::Result<Uring>,
     direct: Arc<Crew<Job>>,
-    /// One thread: buffered writes to a file take its lock, so more would only spin.
-    buffered: Arc<Crew<Job>>,
+    /// One thread each. Buffered writes to a file take its lock, so a file keeps to one lane.
+    buffered: [Arc<Crew<Job>>; BUFFERED_LANES],
+    files_opened: AtomicUsize,
     /// Runs ahead of `finishing`, so that one journal commit covers every small file queued there.
     write_back: Arc<Crew<(Arc<OpenFile>, Step)>>,
     finishing: Arc<Crew<(Arc<OpenFile>, Step)>>,
+    batch_sync: Arc<Crew<(Arc<Self>, Arc<Witness>)>>,
 }
 
 pub(crate) struct State {
     pub pool: Pool,
     /// Files closed or aborted whose descriptors are still open.
     closing: usize,
+    batches: Batches,
 }
 
 /// A file's unfinished work. Steps are taken in order, each after all writes.
@@ -83,20 +88,23 @@ impl Scheduler {
         };
         Ok(Self {
             settings,
-            state: Watched::new(State { pool, closing: 0 }),
+            state: Watched::new(State { pool, closing: 0, batches: Batches::default() }),
             error: OnceLock::new(),
             cancelled: AtomicBool::new(false),
             max_closing: (sys::limit(Resource::Nofile) / 4).clamp(1, MAX_CLOSING) as usize,
             uring,
             direct: Crew::new("dio-direct", DIRECT_THREADS, Job::run),
-            buffered: Crew::new("dio-buffered", 1, Job::run),
+            buffered: std::array::from_fn(|_| Crew::new("dio-buffered", 1, Job::run)),
+            files_opened: AtomicUsize::new(0),
             write_back: Crew::new("dio-write-back", 1, |(file, step)| {
                 file.start_write_back();
                 file.scheduler.finishing.push((Arc::clone(&file), step));
             }),
             finishing: Crew::new("dio-finish", FINISHING_THREADS, |(file, step)| {
-                file.take(step);
-                file.scheduler.step_done(&file, step);
+                file.scheduler.take_step(&file, step);
+            }),
+            batch_sync: Crew::new("dio-batch-sync", 1, |(scheduler, witness)| {
+                scheduler.sync_batch(witness);
             }),
         })
     }
@@ -114,9 +122,14 @@ impl Scheduler {
             uring.stop();
         }
         self.direct.stop();
-        self.buffered.stop();
+        self.buffered.iter().for_each(|lane| lane.stop());
         self.write_back.stop();
         self.finishing.stop();
+        self.batch_sync.stop();
+    }
+
+    pub fn next_lane(&self) -> usize {
+        self.files_opened.fetch_add(1, Ordering::Relaxed) % BUFFERED_LANES
     }
 
     pub fn no_uring(&self) -> Option<&io::Error> {
@@ -219,7 +232,7 @@ impl Scheduler {
 
     fn dispatch(&self, job: Job) {
         match &self.uring {
-            _ if !job.direct => self.buffered.push(job),
+            _ if !job.direct => self.buffered[job.file.lane].push(job),
             Ok(uring) => uring.push(job),
             Err(_) => self.direct.push(job),
         }
@@ -247,11 +260,32 @@ impl Scheduler {
         self.advance(state, file, false);
     }
 
-    fn step_done(&self, file: &Arc<OpenFile>, step: Step) {
+    fn take_step(&self, file: &Arc<OpenFile>, step: Step) {
+        file.take(step);
+        let closed = matches!(step, Step::Close { .. });
+        let batch = if closed { file.leave_batch() } else { None };
+        let batch = batch.filter(|_| self.settings.sync_on_close);
         let mut state = self.state.lock();
-        state.value.closing -= usize::from(matches!(step, Step::Close { .. }));
+        let due = batch.map(|witness| state.value.batches.add(witness)).unwrap_or_default();
+        state.value.closing -= usize::from(closed);
         lock(&file.progress).stepping = false;
         self.advance(state, file, true);
+        file.scheduler.start_syncs(due);
+    }
+
+    fn start_syncs(self: &Arc<Self>, due: Vec<Arc<Witness>>) {
+        due.into_iter().for_each(|witness| self.batch_sync.push((Arc::clone(self), witness)));
+    }
+
+    fn sync_batch(&self, witness: Arc<Witness>) {
+        // A failed ring is never synced again, since the kernel would then report success.
+        if let Err(error) = self.check().and_then(|()| witness.sync()) {
+            self.fail(error);
+        }
+        drop(witness);
+        let mut state = self.state.lock();
+        state.value.batches.synced();
+        self.state.notify(state);
     }
 
     /// Unlocks, and starts the file's next step if its turn has come.
@@ -271,6 +305,7 @@ impl Scheduler {
         let task = (Arc::clone(file), step);
         match step {
             Step::Flush { .. } => self.finishing.push_urgent(task),
+            Step::Close { .. } if file.is_batched() => self.take_step(file, step),
             Step::Close { straight: true, .. } => self.write_back.push(task),
             Step::Close { straight: false, .. } => self.finishing.push(task),
         }
@@ -290,8 +325,9 @@ impl Scheduler {
         self.check()
     }
 
-    pub fn drain(&self) -> Result<()> {
-        self.wait(|state| (state.closing == 0).then_some(()))?;
+    pub fn drain(self: &Arc<Self>) -> Result<()> {
+        self.start_syncs(self.wait(|state| (state.closing == 0).then(|| state.batches.take()))?);
+        self.wait(|state| (!state.batches.is_syncing()).then_some(()))?;
         self.check()
     }
 }

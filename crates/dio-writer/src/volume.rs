@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock};
 
+use crate::batch::{Admission, Witness};
 use crate::builder::Forced;
 use crate::error::Action;
-use crate::{Choice, Engine, Error, Result, sys};
+use crate::{Builder, Choice, Engine, Error, Result, lock, sys};
 
 pub(crate) struct Volume {
     pub device: u64,
@@ -16,6 +17,7 @@ pub(crate) struct Volume {
     first_choice: Choice,
     /// Why direct writes were given up after all.
     fallback: OnceLock<String>,
+    batching: Option<Mutex<Admission>>,
 }
 
 impl Volume {
@@ -24,10 +26,11 @@ impl Volume {
         file: &File,
         path: &Path,
         device: u64,
-        forced: Option<Forced>,
+        settings: &Builder,
         no_uring: Option<&io::Error>,
     ) -> Result<Self> {
-        let survey = sys::survey(file);
+        let (forced, survey) = (settings.forced, sys::survey(file));
+        let batch_after = settings.batch_after.filter(|_| sys::can_sync_file_system(file));
         let try_direct = || sys::set_direct(file, true).and_then(|()| sys::set_direct(file, false));
         let (engine, reason) = if let Some(Forced { engine, by }) = forced {
             if engine != Engine::Buffered {
@@ -49,7 +52,13 @@ impl Volume {
             forced: forced.is_some(),
             first_choice: Choice { engine, reason, path: path.to_owned() },
             fallback: OnceLock::new(),
+            batching: batch_after.map(|singles| Admission::after(singles).into()),
         })
+    }
+
+    /// For a small file that is about to be written: its batch's witness, if it joins one.
+    pub fn batch_for(&self, file: &File, name: &Path) -> Option<Arc<Witness>> {
+        lock(self.batching.as_ref()?).admit(file, name)
     }
 
     pub fn is_direct(&self) -> bool {

@@ -131,6 +131,7 @@ impl Writer {
     /// Closes, and blocks until this file is complete, or fails with the ring's first error. The
     /// file is durable only under [`Builder::sync_on_close`](crate::Builder::sync_on_close).
     pub fn finish(mut self) -> Result<()> {
+        self.file.leave_batch();
         self.close_in_place()?;
         self.file.scheduler.wait_until_idle(&self.file)
     }
@@ -183,6 +184,7 @@ impl Writer {
     pub(crate) fn adopt(&mut self, mut buffer: Buffer) {
         if self.route == Route::Straight {
             self.route = Route::Cached;
+            self.file.leave_batch();
         }
         self.filled = self.carry.len();
         buffer[..self.filled].copy_from_slice(&self.carry);

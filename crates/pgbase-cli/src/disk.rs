@@ -29,9 +29,9 @@ pub struct Args {
     #[arg(short = 'N', long)]
     no_sync: bool,
 
-    /// How the output is synced
-    #[arg(long, value_name = "METHOD", default_value = "fsync")]
-    sync_method: Sync,
+    /// How the output is synced [default: fsync, and syncfs for very many small files]
+    #[arg(long, value_name = "METHOD")]
+    sync_method: Option<Sync>,
 }
 
 impl Args {
@@ -44,8 +44,9 @@ impl Args {
         });
         match self.sync_method {
             _ if self.no_sync => options.no_sync(),
-            Sync::Fsync => options.sync_method(SyncMethod::Fsync),
-            Sync::Syncfs => options.sync_method(SyncMethod::Syncfs),
+            Some(Sync::Fsync) => options.sync_method(SyncMethod::Fsync),
+            Some(Sync::Syncfs) => options.sync_method(SyncMethod::Syncfs),
+            None => options,
         }
     }
 }

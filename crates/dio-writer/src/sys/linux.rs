@@ -14,11 +14,13 @@ use super::{Survey, block_size};
 // From statfs(2).
 const BTRFS: u32 = 0x9123_683e;
 const CIFS: u32 = 0xff53_4d42;
+const EXT4: u32 = 0xef53;
 const FUSE: u32 = 0x6573_5546;
 const NFS: u32 = 0x6969;
 const SMB: u32 = 0x517b;
 const SMB2: u32 = 0xfe53_4d42;
 const TMPFS: u32 = 0x0102_1994;
+const XFS: u32 = 0x5846_5342;
 
 pub(crate) fn survey(file: &File) -> Survey {
     match fs::fstatfs(file).ok().and_then(|stats| unsuited(stats.f_type as u32)) {
@@ -92,6 +94,24 @@ pub(crate) fn drop_clean_pages(file: &File, range: Range<u64>) {
     let _ = fs::fadvise(file, range.start, len, Advice::DontNeed);
 }
 
+/// Whether `syncfs` is as good as a sync of each file. Before Linux 5.8 it reported no failed
+/// write, and before 5.17 no failure of the file system's own part.
+pub(crate) fn can_sync_file_system(file: &File) -> bool {
+    version_of(&rustix::system::uname().release().to_string_lossy()) >= Some((5, 17))
+        && fs::fstatfs(file).is_ok_and(|stats| matches!(stats.f_type as u32, BTRFS | EXT4 | XFS))
+}
+
+fn version_of(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+pub(crate) fn sync_file_system(file: &File) -> io::Result<()> {
+    fs::syncfs(file)?;
+    // ext4 without a journal writes its last metadata after it has flushed the device.
+    file.sync_all()
+}
+
 fn sync_file_range(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::Result<()> {
     let (start, len) = (range.start as _, (range.end - range.start) as _);
     // SAFETY: the call takes no pointer, and `file` keeps the descriptor open.
@@ -109,6 +129,13 @@ fn sync_file_range(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::R
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn kernel_versions_compare_as_numbers() {
+        assert_eq!(version_of("5.4.0-216-generic"), Some((5, 4)));
+        assert_eq!(version_of("6.12-rc1"), Some((6, 12)));
+        assert_eq!(version_of("unknown"), None);
+    }
 
     #[test]
     fn remote_and_user_space_file_systems_are_buffered() {

@@ -39,6 +39,14 @@ pub(crate) fn evict(_: &File, _: Range<u64>) -> io::Result<()> {
 
 pub(crate) fn drop_clean_pages(_: &File, _: Range<u64>) {}
 
+pub(crate) fn can_sync_file_system(_: &File) -> bool {
+    false
+}
+
+pub(crate) fn sync_file_system(_: &File) -> io::Result<()> {
+    Err(linux_only())
+}
+
 pub(crate) enum Uring {}
 
 impl Uring {

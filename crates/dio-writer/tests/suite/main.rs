@@ -1,5 +1,7 @@
 //! One suite, over every engine.
 
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
+mod batches;
 mod common;
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod file_systems;

@@ -14,21 +14,32 @@ pub use extract::extract;
 
 use crate::Receipt;
 
+/// More than an ordinary cluster has, so that its backup syncs nothing but its own files.
+const SMALL_FILES_SYNCED_ALONE: u64 = 2048;
+
 /// How files are written to local disks.
 ///
-/// By default the engine is chosen for each file system, every file and directory is synced, a
-/// failed run removes what it wrote, and the buffers take at most 32 MiB.
+/// By default the engine is chosen for each file system, everything is synced, a failed run removes
+/// what it wrote, and the buffers take at most 32 MiB.
 #[derive(Debug, Clone)]
 pub struct DiskOptions {
     engine: Option<Engine>,
     buffers: Option<(usize, usize)>,
     sync: Option<SyncMethod>,
+    /// `None` once a sync of each file has been asked for.
+    batch_after: Option<u64>,
     keep_on_failure: bool,
 }
 
 impl Default for DiskOptions {
     fn default() -> Self {
-        Self { engine: None, buffers: None, sync: Some(SyncMethod::Fsync), keep_on_failure: false }
+        Self {
+            engine: None,
+            buffers: None,
+            sync: Some(SyncMethod::Fsync),
+            batch_after: Some(SMALL_FILES_SYNCED_ALONE),
+            keep_on_failure: false,
+        }
     }
 }
 
@@ -50,8 +61,13 @@ impl DiskOptions {
     }
 
     /// Sets how the output is made durable.
+    ///
+    /// Unset, each file is synced, up to 2,048 small ones. Further small files are synced together
+    /// with their whole file system, where that is as safe. [`SyncMethod::Fsync`] rules that out,
+    /// which spares other programs that write to the same file system.
     pub fn sync_method(self, method: SyncMethod) -> Self {
-        Self { sync: Some(method), ..self }
+        let batch_after = (method == SyncMethod::Syncfs).then_some(0);
+        Self { sync: Some(method), batch_after, ..self }
     }
 
     /// Syncs nothing, so that a power loss can destroy a backup that was reported as complete.
@@ -77,8 +93,11 @@ impl DiskOptions {
     fn ring(&self, cancel: &CancelToken) -> Result<Ring> {
         let cancel = cancel.clone();
         let mut builder = Ring::builder()
-            .sync_on_close(self.sync == Some(SyncMethod::Fsync))
+            .sync_on_close(self.sync.is_some())
             .cancel_when(move || cancel.is_cancelled());
+        if let Some(singles) = self.batch_after {
+            builder = builder.batch_small_files_after(singles);
+        }
         if let Some(engine) = self.engine {
             builder = builder.engine(engine);
         }
