@@ -67,7 +67,7 @@ pub struct Args {
     #[arg(short = 'n', long, help_heading = "General")]
     dry_run: bool,
 
-    /// Work on this many files at once [default: 8]
+    /// Work on this many files at once [default: one for each core, from 8 to 16]
     #[arg(short, long, value_name = "N", help_heading = "General")]
     jobs: Option<NonZeroUsize>,
 

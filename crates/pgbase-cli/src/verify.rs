@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(short, long, alias = "i", value_name = "RELATIVE_PATH")]
     ignore: Vec<PathBuf>,
 
-    /// Read with this many threads [default: one for each core, at most 8]
+    /// Read with this many threads [default: one for each core, at most 16]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 

@@ -10,9 +10,9 @@ use pgbase_core::{CancelToken, Error, Result};
 /// Beyond this, threads only cost memory and descriptors.
 const MAX_THREADS: usize = 256;
 
-/// How many threads to use when the user does not say: one for each core, and at most 8.
+/// How many threads to use when the user does not say: one for each core, and at most 16.
 pub(crate) fn default_jobs() -> NonZeroUsize {
-    const MOST: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+    const MOST: NonZeroUsize = NonZeroUsize::new(16).unwrap();
     thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST)
 }
 

@@ -147,9 +147,9 @@ impl Combine {
         Self { disk, ..self }
     }
 
-    /// Sets how many files are worked on at once: 8 by default, and fewer if the limit on open
-    /// files is too low for the chain's length. Of a tar backup, at most 2 archives are read at
-    /// once by default.
+    /// Sets how many files are worked on at once: by default one for each core, from 8 to 16, and
+    /// fewer if the limit on open files is too low for the chain's length. Of a tar backup, at most
+    /// 2 archives are read at once by default.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {
         Self { jobs: Some(jobs), ..self }
     }

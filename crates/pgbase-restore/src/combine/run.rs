@@ -18,8 +18,12 @@ use super::tree::Tree;
 use super::{Combine, CombineError, stream};
 use crate::parallel;
 
-/// Jobs wait for the disk far more than they compute, so the cores do not set their number.
-pub(super) const DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+/// Jobs wait for the disk far more than they compute, so even few cores get this many.
+const LEAST_DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+
+pub(super) fn default_jobs() -> NonZeroUsize {
+    parallel::default_jobs().max(LEAST_DEFAULT_JOBS)
+}
 
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
@@ -141,6 +145,6 @@ impl<'a> Run<'a> {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
         let room = descriptors / (self.chain.backups.len() as u64 + 1);
         let room = NonZeroUsize::new(room.try_into().unwrap_or(usize::MAX));
-        self.combine.jobs.unwrap_or(DEFAULT_JOBS).min(room.unwrap_or(NonZeroUsize::MIN))
+        self.combine.jobs.unwrap_or_else(default_jobs).min(room.unwrap_or(NonZeroUsize::MIN))
     }
 }

@@ -132,7 +132,7 @@ impl Verify {
         self
     }
 
-    /// Sets how many threads read. The default is one for each core, and at most 8.
+    /// Sets how many threads read. The default is one for each core, and at most 16.
     pub fn jobs(mut self, jobs: NonZeroUsize) -> Self {
         self.settings.jobs = jobs;
         self

@@ -29,7 +29,7 @@ use super::listing::Listing;
 use super::papers::Dossier;
 use super::plan::Planner;
 use super::report::{CombineReport, CombinedBytes, Meter};
-use super::run::{DEFAULT_JOBS, check_manifest_is_possible, conclude};
+use super::run::{check_manifest_is_possible, conclude, default_jobs};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::{Combine, CombineError, CopyMethod};
 use crate::parallel::{self, lock};
@@ -151,7 +151,7 @@ impl Restore {
     }
 
     fn jobs(&self) -> NonZeroUsize {
-        self.combine.jobs.unwrap_or(DEFAULT_JOBS)
+        self.combine.jobs.unwrap_or_else(default_jobs)
     }
 
     fn is_newest(&self, index: usize) -> bool {
