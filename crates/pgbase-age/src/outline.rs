@@ -13,6 +13,8 @@ use pgbase_format::manifest::{self, Checksum, FileEntry, Writer};
 
 /// Where relation files are.
 const DIRECTORIES: [&str; 3] = ["base", "global", names::TABLESPACE_DIRECTORY];
+/// Enough for some fifty million files.
+const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 
 /// Takes a manifest and passes on its outline, which is a valid manifest too.
 pub(crate) struct Outline {
@@ -48,7 +50,11 @@ fn parse(reader: impl Read) -> Result<Parsed> {
             paths.extend_from_slice(file.path());
             files.push((paths.len(), file.size()));
         }
-        Ok::<(), manifest::Error>(())
+        if paths.len() + size_of_val(&files[..]) > MAX_MEMORY {
+            let problem = format!("its files take more than the limit of {MAX_MEMORY} bytes");
+            return Err(manifest::Error::Invalid { what: "backup manifest", problem });
+        }
+        Ok(())
     });
     let summary = summary
         .map_err(|cause| Error::other(format!("could not outline the manifest: {cause}")))?;
@@ -91,5 +97,18 @@ impl ByteSink for Outline {
         }
         let written = parsed?.write(self.next);
         written.map_err(|cause| Error::from_io("write the manifest's outline", cause))?.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manifest_of_endless_files_is_refused() {
+        let start = r#"{"PostgreSQL-Backup-Manifest-Version": 1, "Files": ["#;
+        let text = start.to_owned() + &r#"{"Path": "base/1", "Size": 0},"#.repeat(MAX_MEMORY / 16);
+        let error = parse(text.as_bytes()).map(drop).unwrap_err();
+        assert!(error.to_string().contains("more than the limit"), "{error}");
     }
 }

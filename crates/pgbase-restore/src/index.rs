@@ -109,7 +109,8 @@ mod tests {
     #[test]
     fn a_manifest_of_endless_files_is_refused() {
         let start = r#"{"PostgreSQL-Backup-Manifest-Version": 1, "Files": ["#;
-        let text = start.to_owned() + &r#"{"Path": "a", "Size": 0},"#.repeat(MAX_MEMORY / 32);
+        let entry = format!(r#"{{"Path": "{}", "Size": 0}},"#, "a".repeat(100));
+        let text = start.to_owned() + &entry.repeat(MAX_MEMORY / 100);
         let error = ManifestIndex::read(text.as_bytes(), "it".as_ref(), &CancelToken::new());
         assert!(matches!(error.unwrap_err().downcast_ref(), Some(ManifestError::TooLarge { .. })));
     }

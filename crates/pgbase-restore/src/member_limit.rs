@@ -9,7 +9,7 @@ use pgbase_core::{Error, Result};
 
 use crate::index::MAX_MEMORY;
 
-/// What a file costs in a manifest's index besides its path, so that the two limits agree.
+/// What a member counts for besides its path, which allows some thirty million of them.
 const MEMBER_COST: usize = 32;
 
 pub(crate) fn limited(next: Box<dyn MemberSink>) -> Box<dyn MemberSink> {

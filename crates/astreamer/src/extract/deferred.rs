@@ -9,7 +9,7 @@ use crate::{Error, OpenWriter, Result};
 
 /// Each batch of file times costs one wait for the writer.
 const BATCH_BYTES: usize = 1 << 20;
-const MAX_DIRECTORY_BYTES: usize = 256 << 20;
+const MAX_DIRECTORY_BYTES: usize = if cfg!(test) { 1 << 20 } else { 256 << 20 };
 
 /// Roughly the memory that remembering `path` takes.
 fn cost(path: &Inside) -> usize {
@@ -89,5 +89,22 @@ fn timestamps(mtime: i64) -> Timestamps {
     Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
         last_modification: Timespec { tv_sec: mtime, tv_nsec: 0 },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_directories_are_refused() {
+        let mut deferred = Deferred::default();
+        let mut add = |name: usize| {
+            deferred.directory(Inside::new(name.to_string().as_bytes()).unwrap(), Mode::RUSR, None)
+        };
+        // One that comes again is counted once.
+        (0..MAX_DIRECTORY_BYTES / 64).try_for_each(|_| add(0)).unwrap();
+        let error = (0..MAX_DIRECTORY_BYTES / 64).try_for_each(add).unwrap_err();
+        assert!(error.to_string().contains("too many directories"), "{error}");
     }
 }
