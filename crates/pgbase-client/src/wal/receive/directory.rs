@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use astreamer::Codec;
-use pgbase_core::{Context, Error, Result};
+use astreamer::{ByteSink, Codec, FileWriter, Flush};
+use pgbase_core::{CancelToken, Context, Error, Result};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
 use super::{WalDirectoryError, WalSync};
@@ -113,20 +113,26 @@ impl WalDirectory {
         synced.map_err(|cause| Error::file("sync", path, cause))
     }
 
-    /// Syncs a file that an earlier run wrote, and may not have synced. From then on it reads as
-    /// the disk has it.
+    /// Syncs a file that an earlier run wrote, and may not have synced.
     pub fn adopt(&self, path: &Path) -> Result<()> {
-        if self.syncs {
-            astreamer::sync_path(path)?;
-            // Linux reports a failed write once, and then keeps its pages as if they were stored.
-            #[cfg(target_os = "linux")]
-            File::open(path)
-                .and_then(|file| {
-                    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
-                })
-                .map_err(|cause| Error::file("drop the cached pages of", path, cause))?;
+        if self.syncs { astreamer::sync_path(path) } else { Ok(()) }
+    }
+
+    /// Replaces a file, whose sync may have failed, with a synced copy. Another sync would not do:
+    /// Linux reports a failed write once, and then keeps its pages as if they were stored.
+    pub fn rewrite(&mut self, path: &Path) -> Result<()> {
+        if !self.syncs {
+            return Ok(());
         }
-        Ok(())
+        let old = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
+        let mut copy = Box::new(FileWriter::new(self.draft()?, path));
+        astreamer::pump(old, &mut *copy, &CancelToken::new()).map_err(|error| match error {
+            Error::Io { path: None, cause, .. } => Error::file("read", path, cause),
+            error => error,
+        })?;
+        copy.flush(Flush::Durable)?;
+        copy.finish()?;
+        self.publish_draft(path)
     }
 
     pub fn sync_names(&mut self) -> Result<()> {

@@ -26,21 +26,21 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
-    /// Syncs and reads the partial files of `segment`. Of several, the longest counts.
-    pub fn find(directory: &WalDirectory, segment: WalSegment) -> Result<Self> {
+    /// Reads the partial files of `segment`. Of several, the longest counts, and is made durable.
+    pub fn find(directory: &mut WalDirectory, segment: WalSegment) -> Result<Self> {
         let mut earlier = Self { paths: Vec::new(), bytes: Vec::new(), repeated: 0 };
         for codec in CODECS {
             let path = directory.join(SegmentFile { segment, codec, is_whole: false });
             if !path.try_exists().map_err(|cause| Error::file("examine", &path, cause))? {
                 continue;
             }
-            directory.adopt(&path)?;
             let mut bytes = resume::read(&path, codec, segment)?.bytes;
             bytes.truncate(bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
-            earlier.paths.push(path);
             if bytes.len() > earlier.bytes.len() {
+                directory.rewrite(&path)?;
                 earlier.bytes = bytes;
             }
+            earlier.paths.push(path);
         }
         Ok(earlier)
     }

@@ -123,7 +123,7 @@ impl<'a> Store<'a> {
             Open::Writing(partial) => return partial.write(bytes),
             open => match std::mem::replace(open, Open::Nothing) {
                 Open::Repeating(earlier) => earlier,
-                _ => Earlier::find(&self.directory, segment)?,
+                _ => Earlier::find(&mut self.directory, segment)?,
             },
         };
         self.open = if earlier.covers(bytes) {
