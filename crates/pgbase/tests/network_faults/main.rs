@@ -1,0 +1,10 @@
+//! Connections that are cut, stalled or damaged, and servers that go away: a run either fails and
+//! leaves no backup, or succeeds and restores.
+
+mod judge;
+mod positions;
+mod receiving;
+mod server_events;
+mod silence;
+mod site;
+mod sweeps;

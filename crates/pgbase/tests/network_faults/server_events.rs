@@ -1,0 +1,144 @@
+//! What happens on the server in the middle of a backup.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use pgbase::*;
+use pgbase_testkit::{Cluster, Postgres, effort};
+
+use crate::judge::Output;
+use crate::silence::{OUTLAST, TIMEOUT};
+use crate::site::*;
+
+const WAL_SENDER: &str = "SELECT pid FROM pg_stat_replication WHERE state = 'streaming'";
+
+/// Each source, in its own layout.
+fn both(cluster: &Cluster) -> [(Backup, Output); 2] {
+    let (config, [tar, plain]) =
+        (config(cluster.port()), [Layout::Tar, Layout::Plain].map(Output::new));
+    [
+        (tar.backup(server(config.clone()), None), tar),
+        (plain.backup(local(config, cluster), None), plain),
+    ]
+}
+
+/// Runs `meanwhile` while the backup is held before its first file. Also gives its warnings.
+fn held(backup: Backup, meanwhile: impl FnOnce()) -> (Task<Report>, Arc<Mutex<Vec<String>>>) {
+    let (gate, warnings) = (CancelToken::new(), Arc::new(Mutex::new(vec![])));
+    let (opened, heard, (arrived, has_arrived)) =
+        (gate.clone(), Arc::clone(&warnings), mpsc::channel());
+    let observer = move |event: Event<'_>| match event {
+        Event::Archive(Archive::Base) => {
+            arrived.send(()).unwrap();
+            let _until_opened = opened.sleep(Duration::from_secs(120));
+        }
+        Event::Warning(text) => heard.lock().unwrap().push(text.to_owned()),
+        _ => {}
+    };
+    let task = backup.observer(observer).spawn();
+    has_arrived.recv().unwrap();
+    meanwhile();
+    gate.cancel();
+    (task, warnings)
+}
+
+/// More than the sockets hold, so that the server cannot finish a backup that is held.
+fn too_big_for_sockets(postgres: &Postgres) -> Cluster {
+    let cluster = shrunken(small(postgres));
+    cluster.write_file("ballast", vec![0; 40 << 20]);
+    cluster
+}
+
+#[test]
+fn a_crash_at_any_moment() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let mut cluster = shrunken(small(&postgres));
+    let began = Instant::now();
+    both(&cluster)
+        .map(|(backup, output)| (backup.spawn(), output))
+        .into_iter()
+        .for_each(|(task, _output)| drop(task.join().unwrap()));
+    let (usual, rounds, mut failed) = (began.elapsed(), 6 * effort(), 0);
+    for round in 0..rounds {
+        let running = both(&cluster).map(|(backup, output)| (backup.spawn(), output));
+        sleep(usual.mul_f64(round as f64 / rounds as f64));
+        cluster.crash();
+        // A backup that has all its data waits for the server to come back with its WAL.
+        cluster.start();
+        for (task, output) in running {
+            if outcome(task).is_ok() {
+                output.assert_restores(&cluster, true);
+            } else {
+                output.assert_absent();
+                failed += 1;
+            }
+        }
+    }
+    println!("TALLY crash: {} backups, {failed} failed", rounds * 2);
+    assert!(failed > 0);
+}
+
+#[test]
+fn the_promotion_of_the_standby_that_is_backed_up() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let primary = too_big_for_sockets(&postgres);
+    for which in 0..2 {
+        let standby = primary.standby();
+        let (backup, output) = both(&standby).into_iter().nth(which).unwrap();
+        output.assert_fails(held(backup, || standby.promote()).0, "promoted");
+        assert_no_sessions(&standby);
+    }
+}
+
+#[test]
+fn a_second_outage_of_the_wal_connection_gets_its_own_time() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (cluster, output) = (too_big_for_sockets(&postgres), Output::new(Layout::Plain));
+    let end_the_stream = || {
+        cluster.wait_for(&format!("SELECT EXISTS ({WAL_SENDER})"));
+        cluster.sql(&format!("SELECT pg_terminate_backend(({WAL_SENDER}), 60000)"));
+        cluster.sql("UPDATE noise SET id = id + 1");
+    };
+    let source = server(config(cluster.port()).stall_timeout(TIMEOUT));
+    let (task, warnings) = held(output.backup(source, None), || {
+        end_the_stream();
+        // Past the time that the first outage was given.
+        sleep(OUTLAST);
+        end_the_stream();
+    });
+    outcome(task).unwrap();
+    assert_eq!(
+        warnings.lock().unwrap().iter().filter(|text| text.contains("reconnecting")).count(),
+        2
+    );
+    output.assert_restores(&cluster, true);
+    assert_no_sessions(&cluster);
+}
+
+#[test]
+fn a_new_tablespace_fails_the_backup_since_recovery_would_use_the_sources_directory() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let cluster = too_big_for_sockets(&postgres);
+    for (backup, output) in both(&cluster) {
+        let (task, _) = held(backup, || {
+            let location = cluster.create_tablespace("late");
+            cluster.sql("DROP TABLESPACE late");
+            std::fs::remove_dir(location).unwrap();
+        });
+        output.assert_fails(task, "a tablespace was created during the backup");
+    }
+    // One that is made in place does no harm, and nor do those from before the start.
+    let backup = Backup::new(server(config(cluster.port())), BlackholeTarget);
+    let (task, _) = held(backup, || {
+        let mut psql = cluster.command("psql");
+        psql.args([
+            "-Xc",
+            "SET allow_in_place_tablespaces = on",
+            "-c",
+            "CREATE TABLESPACE inside LOCATION ''",
+        ]);
+        pgbase_testkit::Run::run(&mut psql);
+    });
+    outcome(task).unwrap();
+}
