@@ -3,7 +3,7 @@
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use fileclone::{Copier, Method, Tally};
-use pgbase_testkit::noise;
+use pgbase_testkit::{effort, noise};
 
 use crate::{LINUX, Place, copiers};
 
@@ -12,7 +12,7 @@ const BLOCK: u64 = 4096;
 #[test]
 fn random_ranges_of_a_sparse_file_match_a_model() {
     let places = Place::all();
-    let mut dice = noise(1, 1 << 20).into_iter().map(u64::from);
+    let mut dice = noise(1, effort() << 20).into_iter().map(u64::from);
     // Mostly on a block boundary, and otherwise next to one.
     let mut offset = |blocks: u64| {
         let nudge = [0, 0, 0, 0, 1, 100, BLOCK - 1][dice.next().unwrap() as usize % 7];
@@ -26,7 +26,7 @@ fn random_ranges_of_a_sparse_file_match_a_model() {
         source.set_len(36 * BLOCK + 100).unwrap();
         let contents = from.read("source");
         for copier in copiers().iter().take(if from.kind == to.kind { usize::MAX } else { 1 }) {
-            for _ in 0..60 {
+            for _ in 0..60 * effort() {
                 let mut model = noise(2, offset(48) as usize);
                 let copy = to.file("copy", &model);
                 let (start, at) = (offset(36), offset(40));
