@@ -140,7 +140,7 @@ fn a_dry_run_prints_what_the_real_one_reports() {
 
     let flags = "--copy -d -P --no-manifest --sync-method syncfs";
     let said = chain.combine(flags, &scratch).succeeds();
-    assert_names(&said, &[&format!("{size} copied"), "PG_VERSION: from 1", "100%"]);
+    assert_names(&said, &[&format!("{size} copied"), "\"PG_VERSION\": from 1", "100%"]);
     assert!(!scratch.join("out/backup_manifest").exists());
 }
 
