@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pgbase::*;
-use pgbase_testkit::{Cluster, Fault, Postgres, Proxy, effort};
+use pgbase_testkit::{Cluster, Fault, NEWEST, Postgres, Proxy, effort};
 
 use crate::judge::Output;
 use crate::site::*;
@@ -132,28 +132,43 @@ impl Sweep {
         assert!(failed > 0 && failed + restored > rounds / 3, "too few faults struck");
         assert_no_sessions(&self.cluster);
     }
+}
 
-    fn run_all(&self) {
-        self.run(Kind::Cut, 6);
-        self.run(Kind::Stall, 1);
-        self.run(Kind::Flip, 6);
-    }
+fn sweep(major: u32, is_local: bool, plan: &[(Kind, usize)]) {
+    let Some(postgres) = Postgres::version(major) else { return };
+    let sweep = Sweep::new(&postgres, is_local);
+    plan.iter().for_each(|&(kind, rounds_per_region)| sweep.run(kind, rounds_per_region));
+}
+
+const LOSSES: &[(Kind, usize)] = &[(Kind::Cut, 6), (Kind::Stall, 1)];
+const FLIPS: &[(Kind, usize)] = &[(Kind::Flip, 6)];
+
+#[test]
+fn losses_from_a_server() {
+    sweep(NEWEST, false, LOSSES);
 }
 
 #[test]
-fn from_a_server() {
-    let Some(postgres) = Postgres::newest() else { return };
-    Sweep::new(&postgres, false).run_all();
+fn losses_from_a_server_before_15() {
+    sweep(14, false, LOSSES);
 }
 
 #[test]
-fn from_a_server_before_15() {
-    let Some(postgres) = Postgres::version(14) else { return };
-    Sweep::new(&postgres, false).run_all();
+fn losses_from_a_local_directory() {
+    sweep(NEWEST, true, LOSSES);
 }
 
 #[test]
-fn from_a_local_directory() {
-    let Some(postgres) = Postgres::newest() else { return };
-    Sweep::new(&postgres, true).run_all();
+fn flips_from_a_server() {
+    sweep(NEWEST, false, FLIPS);
+}
+
+#[test]
+fn flips_from_a_server_before_15() {
+    sweep(14, false, FLIPS);
+}
+
+#[test]
+fn flips_from_a_local_directory() {
+    sweep(NEWEST, true, FLIPS);
 }
