@@ -94,6 +94,12 @@ pub(crate) fn drop_clean_pages(file: &File, range: Range<u64>) {
     let _ = fs::fadvise(file, range.start, len, Advice::DontNeed);
 }
 
+/// Not rustix's, which also reads the vDSO, and so crashes under valgrind, which unmaps that.
+pub(crate) fn page_size() -> usize {
+    // SAFETY: `sysconf` takes no pointer. It cannot fail for this name.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// Whether `syncfs` is as good as a sync of each file. Before Linux 5.8 it reported no failed
 /// write, and before 5.17 no failure of the file system's own part.
 pub(crate) fn can_sync_file_system(file: &File) -> bool {

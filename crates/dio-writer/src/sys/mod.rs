@@ -32,7 +32,7 @@ pub(crate) struct Survey {
 
 /// The unit of direct writes. Whole pages, so that no page is both cached and written around.
 pub(crate) fn block_size() -> usize {
-    rustix::param::page_size().max(4096)
+    page_size().max(4096)
 }
 
 pub(crate) fn limit(resource: Resource) -> u64 {

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use rustix::fs::OFlags;
+pub(crate) use rustix::param::page_size;
 
 use super::Survey;
 use crate::job::Job;

@@ -17,6 +17,10 @@ pub fn engines() -> Vec<Engine> {
     if cfg!(any(not(target_os = "linux"), pgbase_portable)) {
         return vec![Engine::Buffered];
     }
+    // Valgrind lets no other thread run while one waits for io_uring.
+    if std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload")) {
+        return vec![Engine::Threads, Engine::Buffered];
+    }
     let dir = scratch();
     let usable = |engine: &Engine| {
         let ring = Ring::builder().engine(*engine).build();
