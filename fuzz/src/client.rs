@@ -173,7 +173,7 @@ fn backup_seed(choices: u8, version: &str) -> Vec<u8> {
 fn wal_seed() -> Vec<u8> {
     let mut script = Script::logged_in("18.1", b"\0\0\0\x03");
     let time = wal::Timestamp(0);
-    for history in ["1\t0/4\tpromoted\n", "2\t0/4\tagain\n"] {
+    for next in ["2", "3"] {
         encode::copy_both(&mut script.0, Format::Text, 0);
         for message in [
             wal::Message::Data { start: 0, server_end: 6, bytes: b"wal" },
@@ -182,8 +182,8 @@ fn wal_seed() -> Vec<u8> {
         ] {
             message.encode_at(&mut script.0, time);
         }
-        let next = if history.starts_with('1') { "2" } else { "3" };
-        script.send(b'c', &[]).answer(&[next, "0/4"]).answer(&["name", history]);
+        let history = ["name", "1\t0/4\tpromoted\n"];
+        script.send(b'c', &[]).answer(&[next, "0/4"]).answer(&history).answer(&history);
     }
     input::seed(FOLLOW_WAL, script.0)
 }

@@ -58,7 +58,8 @@ fn rewrite_whole(event: Event<'_>, out: &mut Vec<u8>) -> pgwire_copy::Result<()>
         Event::CopyFail(reason) => encode::message(out, b'f', &[reason, b"\0"].concat()),
         Event::Notice(fields) => encode::notice(out, &fields.iter().collect::<Vec<_>>()),
         Event::Error(fields) => {
-            assert!(fields.to_string().contains(&*String::from_utf8_lossy(fields.message())));
+            let is_control = |it: char| it.is_control() && it != '\n';
+            assert!(!fields.to_string().contains(is_control), "a terminal would obey it");
             encode::error(out, &fields.iter().collect::<Vec<_>>())
         }
         Event::Parameter { name, value } => encode::parameter(out, name, value),

@@ -12,8 +12,10 @@ use tempfile::NamedTempFile;
 
 use crate::input::{self, SEPARATOR};
 
+type Parser = fn(&[u8]) -> Option<()>;
+
 /// The first byte of an input chooses one of these.
-const PARSERS: [fn(&[u8]) -> Option<()>; 3] = [connection_string, password_file, service_file];
+const PARSERS: [Parser; 3] = [connection_string, password_file, service_file];
 const NEWEST: u32 = 18;
 const SECRET: &str = "0pen 'sesame";
 

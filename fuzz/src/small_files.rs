@@ -4,8 +4,10 @@ use pgbase_format::{
     BackupLabel, ControlFile, IncrementalHeader, Lsn, TimelineHistory, tablespace_map,
 };
 
+type Parser = fn(u8, &[u8]) -> Option<()>;
+
 /// The first byte of an input chooses one of these, which gets the second byte and the rest.
-const PARSERS: [fn(u8, &[u8]) -> Option<()>; 5] = [label, control, incremental, map, history];
+const PARSERS: [Parser; 5] = [label, control, incremental, map, history];
 
 pub fn run(input: &[u8]) -> bool {
     let [parser, choices, data @ ..] = input else { return false };
