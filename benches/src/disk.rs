@@ -19,6 +19,20 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Frees the space of a tree's large files, and moves the rest into the directory `spent`.
+///
+/// For some seconds after a removal, ext4 without a journal steps over each freed inode whenever
+/// it creates a file. Removing a whole tree would charge the next run for that.
+pub fn retire(path: &Path, spent: &Path) -> Result<()> {
+    if !path.is_dir() {
+        return remove(path);
+    }
+    for_each_file(path, &mut |file| {
+        if file.metadata()?.len() > 1 << 20 { fs::remove_file(file) } else { Ok(()) }
+    })?;
+    Ok(fs::rename(path, spent.join(fs::read_dir(spent)?.count().to_string()))?)
+}
+
 /// Syncs, and waits until the device under `path` is quiet. A file system mounted with `discard`
 /// goes on trimming deleted files after the sync, which the next run would pay for.
 pub fn settle(path: &Path) -> Result<()> {

@@ -1,5 +1,9 @@
 //! Runs one case: its contenders in turns, so that drift in the machine hits them all.
 
+use std::path::Path;
+
+use pgbase_testkit::Scratch;
+
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan, Role};
 use crate::measure::measure;
@@ -13,13 +17,14 @@ pub fn run(case: &Case, plan: Plan, bench: &Bench, options: &Options) -> Result<
     contenders.push(plan.peer.role(Role::Peer));
     let mut series: Vec<_> = contenders.iter().map(empty_series).collect();
 
+    let spent = Scratch::inside(bench.work_dir());
     for round in 1..=options.pairs {
         eprintln!("{}, round {round} of {}", case.name, options.pairs);
         for (contender, series) in contenders.iter().zip(&mut series) {
             if contender.role != Role::Context {
-                series.samples.push(sample(contender, bench)?);
+                series.samples.push(sample(contender, bench, spent.path())?);
             } else if round == 1 && !options.no_limits {
-                match sample(contender, bench) {
+                match sample(contender, bench, spent.path()) {
                     Ok(sample) => series.samples.push(sample),
                     Err(error) => eprintln!("warning: no figure for {}: {error}", contender.label),
                 }
@@ -36,9 +41,12 @@ fn empty_series(contender: &Contender) -> Series {
     Series { label, role: contender.role, verified, samples: Vec::new() }
 }
 
-fn sample(contender: &Contender, bench: &Bench) -> Result<Sample> {
+fn sample(contender: &Contender, bench: &Bench, spent: &Path) -> Result<Sample> {
     let output = contender.output.clone().unwrap_or_else(|| bench.output());
-    disk::remove(&output)?;
+    match &contender.output {
+        Some(elsewhere) => disk::remove(elsewhere)?,
+        None => disk::retire(&output, spent)?,
+    }
     if let Some(before) = &contender.before {
         before()?;
     }
