@@ -93,10 +93,12 @@ impl<'a> Transfer<'a> {
             .iter()
             .zip(archives)
             .flat_map(|(listing, archive)| listing.files.iter().map(move |file| (file, archive)));
-        let mut files: Vec<_> = files.collect();
-        // The largest first, so that jobs end together. Small files keep their directory's order.
-        files.sort_by_key(|(file, _)| Reverse(file.size >> 20));
-        let queue = Mutex::new(files.into_iter());
+        // The largest first, so that jobs end together. Small files keep their directory's order, and
+        // may be too many to list a second time.
+        let mut large: Vec<_> = files.clone().filter(|(file, _)| file.size >> 20 > 0).collect();
+        large.sort_by_key(|(file, _)| Reverse(file.size >> 20));
+        let small = files.filter(|(file, _)| file.size >> 20 == 0);
+        let queue = Mutex::new(large.into_iter().chain(small));
         let next = || lock(&queue).next();
         jobs::run(self.jobs, self.intake.context().cancel_token(), || {
             self.copier.with_reader(|reader| {
