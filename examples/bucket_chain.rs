@@ -6,8 +6,8 @@
 use std::error::Error;
 
 use pgbase::{
-    Backup, BucketStore, CancelToken, Checkpoint, Codec, Combine, Compression, ServerSource, Store,
-    StoredBackup, TarTarget, Verify, names,
+    Backup, BucketStore, Checkpoint, Codec, Combine, Compression, PriorManifest, ServerSource,
+    StoredBackup, TarTarget, Verify,
 };
 
 const USAGE: &str = "usage: bucket_chain save CONNINFO URL... | restore DIRECTORY URL...";
@@ -15,12 +15,10 @@ const USAGE: &str = "usage: bucket_chain save CONNINFO URL... | restore DIRECTOR
 fn save(conninfo: &str, prior: Option<&String>, url: &str) -> Result<(), Box<dyn Error>> {
     let mut source = ServerSource::new(conninfo.parse()?).checkpoint(Checkpoint::Fast);
     if let Some(prior) = prior {
-        let manifest = BucketStore::from_env(prior)?.open(names::MANIFEST, &CancelToken::new())?;
-        source = source.incremental_from_reader(manifest).mend_incremental(true);
+        source = source.incremental(PriorManifest::in_store(BucketStore::from_env(prior)?));
     }
-    let target = TarTarget::new(BucketStore::from_env(url)?)
-        .compression(Compression::new(Codec::Zstd))
-        .compress_wal(true);
+    let target =
+        TarTarget::new(BucketStore::from_env(url)?).compression(Compression::new(Codec::Zstd));
     let report = Backup::new(source, target).run()?;
     println!("Saved {} bytes to {url}", report.bytes());
     Ok(())
@@ -29,7 +27,7 @@ fn save(conninfo: &str, prior: Option<&String>, url: &str) -> Result<(), Box<dyn
 fn restore(directory: &str, urls: &[String]) -> Result<(), Box<dyn Error>> {
     let mut chain = Vec::new();
     for url in urls {
-        chain.push(StoredBackup::in_store(BucketStore::from_env(url)?, url));
+        chain.push(StoredBackup::in_store(BucketStore::from_env(url)?));
     }
     Combine::new(chain, directory).run()?;
     println!("Restored and verified {} files", Verify::new(directory).run()?.files());

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::ops::Range;
 
-use pgbase::stream::{read_range, send_bytes};
+use pgbase::astreamer::{read_range, send_bytes};
 use pgbase::{Backup, Checkpoint, DirectoryTarget, Member, MemberSink, Result, ServerSource};
 
 struct StopArchiving {
@@ -46,7 +46,7 @@ impl MemberSink for StopArchiving {
             }
             edited.extend_from_slice(line);
         }
-        send_bytes(&mut *self.next, &member.with_size(edited.len() as u64), &edited)
+        send_bytes(&mut self.next, &member.with_size(edited.len() as u64), &edited)
     }
 
     fn finish(self: Box<Self>) -> Result<()> {

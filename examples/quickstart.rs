@@ -35,7 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let backup = if has_incrementals {
         cluster.sql(&format!("UPDATE {TABLE} SET abalance = 1 WHERE aid <= 1000"));
         let changes = scratch.join("incremental");
-        let source = source().incremental(full.join("backup_manifest"));
+        let source = source().incremental(&full);
         let report = Backup::new(source, DirectoryTarget::new(&changes)).run()?;
         println!("Changed 1,000 rows; the incremental backup has {} MiB", report.bytes() >> 20);
 

@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let check = Box::new(TarParser::new(Box::new(Blackhole)));
     let mut chain = decompress_any(Box::new(Tee::new(check, pack)));
 
-    let read = pump(input, &mut *chain, &cancel)?;
+    let read = pump(input, &mut chain, &cancel)?;
     chain.finish()?;
     // The file, then its name.
     output.ancestors().take(2).try_for_each(sync_path)?;

@@ -44,7 +44,7 @@ struct BackupJob {
 
 impl BackupJob {
     fn run(self) -> Result {
-        let mut disk = DiskOptions::new().engine(self.engine);
+        let mut disk = self.engine.into_iter().fold(DiskOptions::new(), DiskOptions::engine);
         if let [count, bytes_each] = self.buffers[..] {
             disk = disk.buffers(count, bytes_each);
         }

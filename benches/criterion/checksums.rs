@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use astreamer::{Algorithm, Hasher};
+use astreamer::{DigestAlgorithm, Hasher};
 use criterion::{Criterion, Throughput};
 use pgbase_format::{DerivedCrc, Page};
 use pgbase_testkit::noise;
@@ -14,7 +14,9 @@ const SEGMENT: u64 = 1 << 30;
 
 pub fn files(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("checksum");
-    for (name, algorithm) in [("crc32c", Algorithm::Crc32c), ("sha256", Algorithm::Sha256)] {
+    for (name, algorithm) in
+        [("crc32c", DigestAlgorithm::Crc32c), ("sha256", DigestAlgorithm::Sha256)]
+    {
         for size in [PAGE, READ_SIZE] {
             let bytes = noise(1, size);
             group.throughput(Throughput::Bytes(size as u64));

@@ -33,7 +33,7 @@ fn write(files: &[FileEntry]) -> Vec<u8> {
 fn read(json: &[u8]) -> u64 {
     let summary = manifest::read(json, |file| {
         black_box(file);
-        Ok::<_, manifest::Error>(())
+        Ok::<_, pgbase_format::Error>(())
     });
     summary.unwrap().file_count()
 }

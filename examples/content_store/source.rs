@@ -5,12 +5,12 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use pgbase::stream::{Kind, TarParser, pump, read_range, send_file};
+use pgbase::astreamer::{MemberKind, TarParser, pump, read_range, send_file};
+use pgbase::format::{self, manifest};
 use pgbase::{
     Archive, BackupEnd, BackupInfo, ByteSink, CancelToken, Context, DirectoryStore, Error, Intake,
-    Member, MemberSink, Request, Result, Source, Store, WalDelivery, WalSegmentSize, names,
+    Member, MemberSink, Result, Source, SourceRequest, Store, WalDelivery, WalSegmentSize, names,
 };
-use pgbase_format::manifest;
 
 pub struct StoreSource {
     objects: PathBuf,
@@ -29,7 +29,7 @@ impl StoreSource {
         let mut algorithm = None;
         let summary = manifest::read(open(names::MANIFEST)?, |file| {
             algorithm = Some(file.checksum().algorithm());
-            Ok::<_, manifest::Error>(())
+            Ok::<_, format::Error>(())
         })?;
         let ranges = summary.wal_ranges();
         let (newest, oldest) = ranges.first().zip(ranges.last()).ok_or("no WAL is listed")?;
@@ -42,13 +42,13 @@ impl StoreSource {
     }
 
     fn replay(&self, name: &str, mut sink: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<()> {
-        pump(self.index.open(name, cancel)?, &mut *sink, cancel)?;
+        pump(self.index.open(name, cancel)?, &mut sink, cancel)?;
         sink.finish()
     }
 }
 
 impl Source for StoreSource {
-    fn start(&mut self, _: &Request, _: &Context) -> Result<BackupInfo> {
+    fn start(&mut self, _: &SourceRequest, _: &Context) -> Result<BackupInfo> {
         Ok(self.info.clone())
     }
 
@@ -74,7 +74,7 @@ struct Withdraw {
 
 impl MemberSink for Withdraw {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        if member.kind() != Kind::File {
+        if member.kind() != MemberKind::File {
             return self.next.begin(member);
         }
         self.open = Some((member.clone(), String::new()));
@@ -97,7 +97,7 @@ impl MemberSink for Withdraw {
         let failed = |cause| Error::file("read", &path, cause);
         let object = File::open(&path).map_err(failed)?;
         let size = object.metadata().map_err(failed)?.len();
-        send_file(&mut *self.next, &member.with_size(size), &object).map(drop)
+        send_file(&mut self.next, &member.with_size(size), &object).map(drop)
     }
 
     fn finish(self: Box<Self>) -> Result<()> {

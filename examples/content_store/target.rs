@@ -6,10 +6,12 @@ use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
-use pgbase::stream::{Algorithm, Hasher, Kind, TarWriter, read_range, send_bytes, sync_path};
+use pgbase::astreamer::{
+    DigestAlgorithm, Hasher, MemberKind, TarWriter, read_range, send_bytes, sync_path,
+};
 use pgbase::{
-    Archive, BackupInfo, ByteSink, Context, DirectoryStore, Error, Layout, Member, MemberSink,
-    NewObject, Receipt, Result, Store, Target, names,
+    Archive, BackupFormat, BackupInfo, ByteSink, Context, DirectoryStore, Error, Member,
+    MemberSink, NewObject, Receipt, Result, Store, Target, names,
 };
 use tempfile::NamedTempFile;
 
@@ -20,8 +22,8 @@ pub struct StoreTarget {
 }
 
 impl Target for StoreTarget {
-    fn layout(&self) -> Layout {
-        Layout::Tar
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Tar
     }
 
     fn directories(&self) -> Vec<PathBuf> {
@@ -44,7 +46,7 @@ impl Target for StoreTarget {
         note.finish()
     }
 
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         let next = TarWriter::new(self.index.create(&NewObject::new(&archive.file_name(None)))?);
         Ok(Box::new(Deposit { objects: self.objects.clone(), open: None, next: Box::new(next) }))
     }
@@ -87,11 +89,11 @@ impl Deposit {
 
 impl MemberSink for Deposit {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        if member.kind() != Kind::File {
+        if member.kind() != MemberKind::File {
             return self.next.begin(member);
         }
         let draft = NamedTempFile::new_in(&self.objects).map_err(failed)?;
-        self.open = Some((member.clone(), Hasher::new(Algorithm::Sha256), draft));
+        self.open = Some((member.clone(), Hasher::new(DigestAlgorithm::Sha256), draft));
         Ok(())
     }
 
@@ -109,7 +111,7 @@ impl MemberSink for Deposit {
         let Some((member, hasher, draft)) = self.open.take() else { return self.next.end() };
         let name = hasher.finish().to_string();
         self.keep(draft, &name).map_err(failed)?;
-        send_bytes(&mut *self.next, &member.with_size(name.len() as u64), name.as_bytes())
+        send_bytes(&mut self.next, &member.with_size(name.len() as u64), name.as_bytes())
     }
 
     fn finish(self: Box<Self>) -> Result<()> {

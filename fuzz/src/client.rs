@@ -5,8 +5,10 @@
 
 use std::io::{self, Cursor, Read, Write};
 
-use astreamer::{Kind, Tee};
-use pgbase_client::{Config, Connection, Mode, ServerSource, Stream, WalMethod};
+use astreamer::{MemberKind, Tee};
+use pgbase_client::{
+    Config, Connection, ConnectorStream, Mode, PriorManifest, ServerSource, WalMethod,
+};
 use pgbase_core::{Backup, BlackholeTarget, Context};
 use pgbase_format::manifest::{Checksum, FileEntry};
 use pgbase_format::{Lsn, WalRange};
@@ -37,7 +39,7 @@ pub fn run(input: &[u8]) -> bool {
     let Some(members) = members else { return false };
     if choices & UNCHECKED == 0 {
         let files = members.iter().filter(|(member, _)| {
-            member.kind() == Kind::File && !member.path().starts_with(b"pg_wal/")
+            member.kind() == MemberKind::File && !member.path().starts_with(b"pg_wal/")
         });
         let files: Vec<_> =
             files.map(|(member, contents)| (member.path(), &contents[..])).collect();
@@ -68,14 +70,15 @@ fn config(split: Split, script: &[u8]) -> Config {
     let config: Config = "host=script user=me password=secret sslmode=disable".parse().unwrap();
     let script = script.to_vec();
     config.without_environment().connector(move |_| {
-        Ok(Stream::with_timeouts(Server(split.reader(Cursor::new(script.clone())))))
+        Ok(ConnectorStream::with_timeouts(Server(split.reader(Cursor::new(script.clone())))))
     })
 }
 
 fn back_up(choices: u8, split: Split, script: &[u8]) -> Option<Members> {
-    let mut source = ServerSource::new(config(split, script)).wal(WalMethod::None);
+    let mut source =
+        ServerSource::new(config(split, script)).wal(WalMethod::None).mend_incremental(false);
     if choices & INCREMENTAL != 0 {
-        source = source.incremental_from_reader(Cursor::new(manifest()));
+        source = source.incremental(PriorManifest::from_reader(Cursor::new(manifest())));
     }
     let kept = Kept::default();
     let sink = kept.clone();
@@ -83,7 +86,7 @@ fn back_up(choices: u8, split: Split, script: &[u8]) -> Option<Members> {
         Ok(Box::new(Tee::new(Box::new(sink.clone()) as Box<dyn astreamer::MemberSink>, next)))
     });
     if choices & UNCHECKED != 0 {
-        backup = backup.manifest(None).unchecked();
+        backup = backup.manifest(None).skip_checks(true);
     }
     backup.run().ok().map(|_| kept.take())
 }

@@ -55,7 +55,7 @@ fn read(split: Split, text: &[u8]) -> Result<Contents, String> {
     let mut files = Vec::new();
     let summary = manifest::read(split.reader(text), |file| {
         files.push(file.clone());
-        Ok::<(), manifest::Error>(())
+        Ok::<(), pgbase_format::Error>(())
     });
     Ok((files, summary.map_err(|error| error.to_string())?))
 }

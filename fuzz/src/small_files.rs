@@ -18,9 +18,10 @@ fn label(_: u8, text: &[u8]) -> Option<()> {
     let label = BackupLabel::parse(text).ok()?;
     assert_eq!(label.as_bytes(), text);
     let full = BackupLabel::parse(&label.without_incremental()).unwrap();
-    let facts = |label: &BackupLabel| (label.start(), label.checkpoint(), label.timeline());
+    let facts =
+        |label: &BackupLabel| (label.start_lsn(), label.checkpoint(), label.start_timeline());
     assert_eq!((facts(&full), full.incremental_from()), (facts(&label), None));
-    assert_eq!(label.start().to_string().parse::<Lsn>().unwrap(), label.start());
+    assert_eq!(label.start_lsn().to_string().parse::<Lsn>().unwrap(), label.start_lsn());
     Some(())
 }
 
@@ -63,7 +64,7 @@ fn incremental(choices: u8, bytes: &[u8]) -> Option<()> {
 fn map(choices: u8, text: &[u8]) -> Option<()> {
     let major = 13 + u32::from(choices & 1);
     let entries = tablespace_map::parse(text, major).ok()?;
-    let written = tablespace_map::write(&entries, major).unwrap();
+    let written = tablespace_map::encode(&entries, major).unwrap();
     assert_eq!(tablespace_map::parse(&written, major).unwrap(), entries);
     Some(())
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use ::tar::{Archive, Builder, EntryType, Header};
-use astreamer::{Error, Kind, Member, TarParser};
+use astreamer::{Error, Member, MemberKind, TarParser};
 
 use crate::input::{self, Split};
 use crate::members::{self, Kept, Members};
@@ -54,18 +54,18 @@ fn parse(split: Split, archive: &[u8]) -> Result<Members, String> {
 #[derive(Debug, PartialEq)]
 struct Essence {
     path: Vec<Vec<u8>>,
-    kind: Kind,
+    kind: MemberKind,
     link_target: Vec<Vec<u8>>,
     contents: Vec<u8>,
 }
 
 impl Essence {
-    fn new(path: &[u8], kind: Kind, link_target: &[u8], contents: Vec<u8>) -> Self {
+    fn new(path: &[u8], kind: MemberKind, link_target: &[u8], contents: Vec<u8>) -> Self {
         let components = |path: &[u8]| {
             let parts = path.split(|&byte| byte == 0).next().unwrap().split(|&byte| byte == b'/');
             parts.filter(|part| !matches!(*part, b"" | b".")).map(Vec::from).collect()
         };
-        let is_link = matches!(kind, Kind::Symlink | Kind::HardLink);
+        let is_link = matches!(kind, MemberKind::Symlink | MemberKind::HardLink);
         let link_target = components(if is_link { link_target } else { b"" });
         Self { path: components(path), kind, link_target, contents }
     }
@@ -86,13 +86,13 @@ fn parse_elsewhere(archive: &[u8]) -> Option<Vec<Essence>> {
             b'g' => continue,
             // It takes the size of a directory at its word.
             b'5' if entry.size() > 0 => return None,
-            b'5' => Kind::Directory,
-            b'1' => Kind::HardLink,
-            b'2' => Kind::Symlink,
+            b'5' => MemberKind::Directory,
+            b'1' => MemberKind::HardLink,
+            b'2' => MemberKind::Symlink,
             b'0' | b'7' | 0 if path.split(|&byte| byte == 0).next()?.ends_with(b"/") => {
-                Kind::Directory
+                MemberKind::Directory
             }
-            b'0' | b'7' | 0 => Kind::File,
+            b'0' | b'7' | 0 => MemberKind::File,
             // It knows no Solaris extensions, and others only in a header with a magic number.
             _ => return None,
         };

@@ -5,13 +5,15 @@ use std::io::{self, Read, Write};
 
 use crate::{ByteSink, CancelToken, Error, Flush, Result};
 
+type SyncWith<W> = dyn FnMut(&mut W) -> io::Result<()> + Send;
+
 /// Ends a chain in any [`Write`], without buffering. `finish` flushes the writer and drops it.
 ///
 /// A `Write` has no way to reach stable storage, so a [`Flush::Durable`] fails unless
-/// [`with_sync`](Self::with_sync) gave it one.
+/// [`sync_with`](Self::sync_with) gave it one.
 pub struct WriteSink<W> {
     writer: W,
-    sync: Option<fn(&mut W) -> io::Result<()>>,
+    sync: Option<Box<SyncWith<W>>>,
 }
 
 impl<W: Write + Send> WriteSink<W> {
@@ -21,8 +23,8 @@ impl<W: Write + Send> WriteSink<W> {
     }
 
     /// Sets what a durable flush does after flushing, such as `|file| file.sync_all()`.
-    pub fn with_sync(self, sync: fn(&mut W) -> io::Result<()>) -> Self {
-        Self { sync: Some(sync), ..self }
+    pub fn sync_with(self, sync: impl FnMut(&mut W) -> io::Result<()> + Send + 'static) -> Self {
+        Self { sync: Some(Box::new(sync)), ..self }
     }
 }
 
@@ -34,19 +36,19 @@ impl<W> fmt::Debug for WriteSink<W> {
 
 impl<W: Write + Send> ByteSink for WriteSink<W> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.writer.write_all(bytes).map_err(|error| Error::from_io("write the output", error))
+        self.writer.write_all(bytes).map_err(|error| Error::io("write the output", error))
     }
 
     fn flush(&mut self, how: Flush) -> Result<()> {
-        self.writer.flush().map_err(|error| Error::from_io("write the output", error))?;
-        let synced = match (how, self.sync) {
+        self.writer.flush().map_err(|error| Error::io("write the output", error))?;
+        let synced = match (how, &mut self.sync) {
             (Flush::PassOn, _) => Ok(()),
             (Flush::Durable, Some(sync)) => sync(&mut self.writer),
             (Flush::Durable, None) => {
                 Err(io::Error::new(io::ErrorKind::Unsupported, "the writer has no way to sync"))
             }
         };
-        synced.map_err(|error| Error::from_io("sync the output", error))
+        synced.map_err(|error| Error::io("sync the output", error))
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
@@ -56,7 +58,7 @@ impl<W: Write + Send> ByteSink for WriteSink<W> {
 
 /// A [`Write`] that feeds a chain. Dropping it without [`finish`](Self::finish) aborts the chain.
 ///
-/// [`Error::from_io`] gets the chain's error back from the `io::Error` of a call. The first error
+/// [`Error::io`] gets the chain's error back from the `io::Error` of a call. The first error
 /// aborts the chain, and later calls fail with [`Error::AlreadyFailed`].
 pub struct SinkWriter {
     sink: Option<Box<dyn ByteSink>>,
@@ -68,7 +70,7 @@ impl SinkWriter {
         Self { sink: Some(sink) }
     }
 
-    /// Finishes the chain.
+    /// Finishes the chain, and blocks and fails as that does.
     pub fn finish(self) -> Result<()> {
         self.into_inner()?.finish()
     }
@@ -117,30 +119,7 @@ pub fn pump(mut reader: impl Read, sink: &mut dyn ByteSink, cancel: &CancelToken
                 total += read as u64;
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(Error::from_io("read the input", error)),
+            Err(error) => return Err(Error::io("read the input", error)),
         }
-    }
-}
-
-impl Error {
-    /// Like [`Error::io`], but if `error` was made from one of ours, gives that back unchanged.
-    pub fn from_io(action: &'static str, error: io::Error) -> Self {
-        error.downcast().unwrap_or_else(|error| Self::io(action, error))
-    }
-}
-
-/// Keeps the message and the kind. [`Error::from_io`] is the way back.
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        use io::ErrorKind as Kind;
-        let kind = match &error {
-            // `Interrupted` would invite a retry, and a chain that has failed takes no more calls.
-            Error::Io { cause, .. } if cause.kind() != Kind::Interrupted => cause.kind(),
-            Error::CorruptStream { .. } => Kind::InvalidData,
-            Error::TruncatedStream(_) | Error::ShortSource { .. } => Kind::UnexpectedEof,
-            Error::ReaderGone => Kind::BrokenPipe,
-            _ => Kind::Other,
-        };
-        Self::new(kind, error)
     }
 }

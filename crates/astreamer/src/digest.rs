@@ -1,4 +1,4 @@
-//! Checksum algorithms and their results.
+//! Digester algorithms and their results.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use sha2::Digest as _;
 /// A way to compute a checksum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Algorithm {
+pub enum DigestAlgorithm {
     /// CRC-32C (Castagnoli). By far the fastest; it finds accidents, not tampering.
     Crc32c,
     /// SHA-224.
@@ -20,7 +20,7 @@ pub enum Algorithm {
     Sha512,
 }
 
-impl Algorithm {
+impl DigestAlgorithm {
     const fn digest_length(self) -> usize {
         match self {
             Self::Crc32c => 4,
@@ -35,19 +35,19 @@ impl Algorithm {
 /// A finished checksum. It displays as [`as_bytes`](Self::as_bytes) in lowercase hexadecimal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Digest {
-    algorithm: Algorithm,
-    bytes: [u8; Algorithm::Sha512.digest_length()],
+    algorithm: DigestAlgorithm,
+    bytes: [u8; DigestAlgorithm::Sha512.digest_length()],
 }
 
 impl Digest {
-    fn new(algorithm: Algorithm, value: &[u8]) -> Self {
+    fn new(algorithm: DigestAlgorithm, value: &[u8]) -> Self {
         let mut bytes = [0; _];
         bytes[..value.len()].copy_from_slice(value);
         Self { algorithm, bytes }
     }
 
     /// What computed it.
-    pub fn algorithm(&self) -> Algorithm {
+    pub fn algorithm(&self) -> DigestAlgorithm {
         self.algorithm
     }
 
@@ -59,7 +59,7 @@ impl Digest {
     /// The checksum as a number, if it is a CRC-32C.
     pub fn crc32c(&self) -> Option<u32> {
         let [a, b, c, d, ..] = self.bytes;
-        (self.algorithm == Algorithm::Crc32c).then_some(u32::from_be_bytes([a, b, c, d]))
+        (self.algorithm == DigestAlgorithm::Crc32c).then_some(u32::from_be_bytes([a, b, c, d]))
     }
 }
 
@@ -90,15 +90,15 @@ enum State {
 
 impl Hasher {
     /// A hasher that has seen no bytes.
-    pub fn new(algorithm: Algorithm) -> Self {
+    pub fn new(algorithm: DigestAlgorithm) -> Self {
         Self(match algorithm {
-            Algorithm::Crc32c => {
+            DigestAlgorithm::Crc32c => {
                 State::Crc32c(crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi))
             }
-            Algorithm::Sha224 => State::Sha224(sha2::Sha224::new()),
-            Algorithm::Sha256 => State::Sha256(sha2::Sha256::new()),
-            Algorithm::Sha384 => State::Sha384(sha2::Sha384::new()),
-            Algorithm::Sha512 => State::Sha512(sha2::Sha512::new()),
+            DigestAlgorithm::Sha224 => State::Sha224(sha2::Sha224::new()),
+            DigestAlgorithm::Sha256 => State::Sha256(sha2::Sha256::new()),
+            DigestAlgorithm::Sha384 => State::Sha384(sha2::Sha384::new()),
+            DigestAlgorithm::Sha512 => State::Sha512(sha2::Sha512::new()),
         })
     }
 
@@ -117,12 +117,12 @@ impl Hasher {
     pub fn finish(self) -> Digest {
         match self.0 {
             State::Crc32c(state) => {
-                Digest::new(Algorithm::Crc32c, &(state.finalize() as u32).to_be_bytes())
+                Digest::new(DigestAlgorithm::Crc32c, &(state.finalize() as u32).to_be_bytes())
             }
-            State::Sha224(state) => Digest::new(Algorithm::Sha224, &state.finalize()),
-            State::Sha256(state) => Digest::new(Algorithm::Sha256, &state.finalize()),
-            State::Sha384(state) => Digest::new(Algorithm::Sha384, &state.finalize()),
-            State::Sha512(state) => Digest::new(Algorithm::Sha512, &state.finalize()),
+            State::Sha224(state) => Digest::new(DigestAlgorithm::Sha224, &state.finalize()),
+            State::Sha256(state) => Digest::new(DigestAlgorithm::Sha256, &state.finalize()),
+            State::Sha384(state) => Digest::new(DigestAlgorithm::Sha384, &state.finalize()),
+            State::Sha512(state) => Digest::new(DigestAlgorithm::Sha512, &state.finalize()),
         }
     }
 }

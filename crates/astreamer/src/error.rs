@@ -7,6 +7,9 @@ use std::path::PathBuf;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a chain failed. The message includes the cause.
+///
+/// There is no `From<io::Error>`, so that every message says what was tried: use [`Error::file`]
+/// or [`Error::io`].
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -23,6 +26,7 @@ pub enum Error {
     },
     /// The file given to [`data_from`](crate::MemberSink::data_from) ends before the range does.
     #[error("the source file ends at byte {end}, but {expected} bytes were expected")]
+    #[non_exhaustive]
     ShortSource {
         /// Where the file ends.
         end: u64,
@@ -60,13 +64,13 @@ pub enum Error {
     #[error("the stream has already failed")]
     AlreadyFailed,
     /// The input is not a tar archive, or is a damaged one.
-    #[error("invalid tar archive at byte {offset}: {problem}")]
+    #[error("invalid tar archive at byte {offset}: {reason}")]
     #[non_exhaustive]
     InvalidTar {
         /// Where in the archive the fault is, or the header that has it.
         offset: u64,
         /// What is wrong.
-        problem: String,
+        reason: String,
     },
     /// A tar archive stops before the end of its end marker.
     #[error("the tar archive is truncated at byte {offset}, {}", place(member))]
@@ -78,25 +82,25 @@ pub enum Error {
         member: Option<PathBuf>,
     },
     /// A stage cannot handle a member, such as a device or a sparse file.
-    #[error("cannot handle member {path:?}: {problem}")]
+    #[error("cannot handle member {path:?}: {reason}")]
     #[non_exhaustive]
     UnsupportedMember {
         /// The member.
         path: PathBuf,
         /// Why not.
-        problem: String,
+        reason: String,
     },
     /// Extracting a member could reach outside the root.
-    #[error("refusing to extract {path:?}: {problem}")]
+    #[error("refusing to extract {path:?}: {reason}")]
     #[non_exhaustive]
     UnsafePath {
         /// The member, or the target of a hard link.
         path: PathBuf,
         /// What makes it unsafe.
-        problem: String,
+        reason: String,
     },
     /// A member was given more or less data than its size.
-    #[error("member {path:?} has a size of {expected} bytes, but was given {given}")]
+    #[error("member {path:?} has a size of {expected} bytes, but was given {actual}")]
     #[non_exhaustive]
     WrongSize {
         /// The member.
@@ -104,7 +108,7 @@ pub enum Error {
         /// Its size.
         expected: u64,
         /// How many bytes came.
-        given: u64,
+        actual: u64,
     },
     /// The calls on a [`MemberSink`](crate::MemberSink) came in the wrong order.
     #[error("a member sink was called out of order: {0}")]
@@ -146,8 +150,11 @@ impl Error {
     }
 
     /// A failed system call on something that has no name. Reads as "could not `action`".
+    ///
+    /// If `cause` was made from an `Error`, as a reader's or a [`SinkWriter`](crate::SinkWriter)'s
+    /// may be, that comes back unchanged.
     pub fn io(action: &'static str, cause: impl Into<io::Error>) -> Self {
-        Self::Io { action, path: None, cause: cause.into() }
+        cause.into().downcast().unwrap_or_else(|cause| Self::Io { action, path: None, cause })
     }
 
     /// A failed system call on a file. Reads as "could not `action` `path`".
@@ -159,6 +166,16 @@ impl Error {
         Self::Io { action, path: Some(path.into()), cause: cause.into() }
     }
 
+    #[doc(hidden)]
+    pub fn short_source(end: u64, expected: u64) -> Self {
+        Self::ShortSource { end, expected }
+    }
+
+    /// Whether the cause is a [`CancelToken`](crate::CancelToken), also behind an `io::Error`.
+    pub fn is_cancelled(&self) -> bool {
+        matches!(self, Self::Cancelled) || self.downcast_ref().is_some_and(Self::is_cancelled)
+    }
+
     /// Gets back the error that a stage gave to [`Error::other`], or put inside an `io::Error`.
     pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
         match self {
@@ -166,5 +183,20 @@ impl Error {
             Self::Io { cause, .. } => cause.get_ref()?.downcast_ref(),
             _ => None,
         }
+    }
+}
+
+/// Keeps the message and the kind. [`Error::io`] is the way back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            // `Interrupted` would invite a retry, and a chain that has failed takes no more calls.
+            Error::Io { cause, .. } if cause.kind() != io::ErrorKind::Interrupted => cause.kind(),
+            Error::CorruptStream { .. } => io::ErrorKind::InvalidData,
+            Error::TruncatedStream(_) | Error::ShortSource { .. } => io::ErrorKind::UnexpectedEof,
+            Error::ReaderGone => io::ErrorKind::BrokenPipe,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -30,11 +30,9 @@ pub trait OpenWriter: Send + Sync {
     /// Blocks until the files of all finished sinks will change no more, and reports any write that
     /// failed late. This does not make them durable.
     ///
-    /// The default does nothing, which suits a writer whose sinks are done when `finish` returns. A
-    /// writer that wraps another must forward the call.
-    fn drain(&self) -> Result<()> {
-        Ok(())
-    }
+    /// A writer whose sinks are done when `finish` returns has nothing to do here. One that wraps
+    /// another must forward the call.
+    fn drain(&self) -> Result<()>;
 }
 
 /// The [`OpenWriter`] that makes a [`FileWriter`] of each file.
@@ -48,6 +46,10 @@ impl OpenWriter for StdWriter {
 
     fn close(&self, file: File, name: &Path) -> Result<()> {
         close(file, name)
+    }
+
+    fn drain(&self) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -10,7 +10,8 @@ type Judge = dyn FnMut(&Member) -> Result<bool> + Send;
 
 /// Passes on only some of the members.
 ///
-/// Each is judged alone: dropping a directory does not drop what is in it.
+/// Each is judged alone: dropping a directory does not drop what is in it. Calls block and fail
+/// as those of `next` do.
 pub struct Filter {
     keep: Box<Judge>,
     next: Box<dyn MemberSink>,
@@ -26,7 +27,8 @@ impl Filter {
         Self::fallible(move |member| Ok(keep(member)), next)
     }
 
-    /// The same as [`new`](Self::new), except that an error from `keep` fails the chain.
+    /// The same as [`new`](Self::new), except that an error from `keep` fails the chain. One
+    /// that always keeps serves as a stage that only looks at members.
     pub fn fallible(
         keep: impl FnMut(&Member) -> Result<bool> + Send + 'static,
         next: Box<dyn MemberSink>,

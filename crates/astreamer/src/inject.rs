@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 
 use crate::member_path::normalize;
-use crate::{Error, Filter, Kind, Member, MemberSink, Result, send_bytes};
+use crate::{Error, Filter, Member, MemberKind, MemberSink, Result, send_bytes};
 
 /// Gives `member` the size of `contents`, and its path as a parser would spell it.
 fn describe(member: Member, contents: &[u8]) -> Member {
@@ -14,6 +14,8 @@ fn describe(member: Member, contents: &[u8]) -> Member {
 }
 
 /// Adds one member to an archive, and drops any incoming member of the same path.
+///
+/// Calls block and fail as those of `next` do.
 pub struct Inject {
     /// `None` once it is sent.
     addition: Option<(Member, Vec<u8>)>,
@@ -84,7 +86,7 @@ impl fmt::Debug for Inject {
 /// Adds bytes to the end of one file of an archive, or adds the file if it never comes.
 ///
 /// Nothing is put between the old contents and the new. Fails with [`Error::UnsupportedMember`] if
-/// the incoming member of that path is not a regular file.
+/// the incoming member of that path is not a regular file, and otherwise blocks and fails as `next` does.
 pub struct Append {
     member: Member,
     extra: Vec<u8>,
@@ -109,12 +111,14 @@ impl MemberSink for Append {
             return self.next.begin(member);
         }
         self.seen = true;
-        let problem = match (member.kind(), member.size().checked_add(self.extra.len() as u64)) {
-            (Kind::File, Some(size)) => return self.next.begin(&member.clone().with_size(size)),
-            (Kind::File, None) => "it is too large to append to",
+        let reason = match (member.kind(), member.size().checked_add(self.extra.len() as u64)) {
+            (MemberKind::File, Some(size)) => {
+                return self.next.begin(&member.clone().with_size(size));
+            }
+            (MemberKind::File, None) => "it is too large to append to",
             _ => "only a regular file can be appended to",
         };
-        Err(Error::UnsupportedMember { path: member.as_path().to_owned(), problem: problem.into() })
+        Err(Error::UnsupportedMember { path: member.as_path().to_owned(), reason: reason.into() })
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {

@@ -4,14 +4,15 @@
 mod adapters;
 mod archive;
 mod blackhole;
+mod byte_counter;
 mod cancel;
-#[cfg(feature = "checksum")]
-mod checksum;
 mod close;
 mod codec;
 mod collect;
 #[cfg(feature = "checksum")]
 mod digest;
+#[cfg(feature = "checksum")]
+mod digester;
 mod durable;
 mod error;
 mod extract;
@@ -22,7 +23,6 @@ mod member;
 mod member_path;
 mod offload;
 mod pipe;
-mod progress;
 #[cfg(feature = "dio-writer")]
 mod ring;
 mod send;
@@ -35,23 +35,23 @@ mod wait;
 pub use adapters::{SinkWriter, WriteSink, pump};
 pub use archive::{TarParser, TarWriter};
 pub use blackhole::Blackhole;
+pub use byte_counter::ByteCounter;
 pub use cancel::CancelToken;
-#[cfg(feature = "checksum")]
-pub use checksum::Checksum;
 pub use codec::{Codec, Compression, compress, decompress, decompress_any};
 pub use collect::{Collect, Collected};
 #[cfg(feature = "checksum")]
-pub use digest::{Algorithm, Digest, Hasher};
+pub use digest::{Digest, DigestAlgorithm, Hasher};
+#[cfg(feature = "checksum")]
+pub use digester::Digester;
 pub use durable::{SyncMethod, sync_directories, sync_path, sync_tree};
 pub use error::{Error, Result};
 pub use extract::Extractor;
 pub use file_writer::{FileWriter, OpenWriter, StdWriter};
 pub use filter::Filter;
 pub use inject::{Append, Inject};
-pub use member::{Kind, Member};
+pub use member::{Member, MemberKind};
 pub use offload::Offload;
 pub use pipe::{PipeReader, PipeSink, pipe};
-pub use progress::Progress;
 pub use send::{send_bytes, send_file};
 pub use sink::{ByteSink, Flush, MemberSink, read_range};
 pub use tee::Tee;

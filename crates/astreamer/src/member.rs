@@ -4,10 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// What a [`Member`] is.
+/// What a [`Member`] is. A stage passes on unchanged a kind that it does not know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Kind {
+pub enum MemberKind {
     /// A regular file. No other kind has contents.
     File,
     /// A directory.
@@ -22,9 +22,10 @@ pub enum Kind {
 ///
 /// Paths are bytes, since archives hold names in any encoding.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
 pub struct Member {
     path: Vec<u8>,
-    kind: Kind,
+    kind: MemberKind,
     size: u64,
     link_target: Vec<u8>,
     mode: u32,
@@ -36,29 +37,29 @@ pub struct Member {
 }
 
 impl Member {
-    fn new(path: Vec<u8>, kind: Kind, mode: u32) -> Self {
+    fn new(path: Vec<u8>, kind: MemberKind, mode: u32) -> Self {
         let (link_target, user, group) = Default::default();
         Self { path, kind, size: 0, link_target, mode, uid: 0, gid: 0, user, group, mtime: 0 }
     }
 
     /// A regular file of `size` bytes, with mode 0600.
     pub fn file(path: impl Into<Vec<u8>>, size: u64) -> Self {
-        Self { size, ..Self::new(path.into(), Kind::File, 0o600) }
+        Self { size, ..Self::new(path.into(), MemberKind::File, 0o600) }
     }
 
     /// A directory, with mode 0700.
     pub fn directory(path: impl Into<Vec<u8>>) -> Self {
-        Self::new(path.into(), Kind::Directory, 0o700)
+        Self::new(path.into(), MemberKind::Directory, 0o700)
     }
 
     /// A symbolic link to `target`.
     pub fn symlink(path: impl Into<Vec<u8>>, target: impl Into<Vec<u8>>) -> Self {
-        Self { link_target: target.into(), ..Self::new(path.into(), Kind::Symlink, 0o777) }
+        Self { link_target: target.into(), ..Self::new(path.into(), MemberKind::Symlink, 0o777) }
     }
 
     /// Another name for the earlier member `target`.
     pub fn hard_link(path: impl Into<Vec<u8>>, target: impl Into<Vec<u8>>) -> Self {
-        Self { link_target: target.into(), ..Self::new(path.into(), Kind::HardLink, 0o600) }
+        Self { link_target: target.into(), ..Self::new(path.into(), MemberKind::HardLink, 0o600) }
     }
 
     /// Renames the member.
@@ -68,7 +69,7 @@ impl Member {
 
     /// Sets the size of a regular file. Other kinds keep a size of zero.
     pub fn with_size(self, size: u64) -> Self {
-        Self { size: if self.kind == Kind::File { size } else { 0 }, ..self }
+        Self { size: if self.kind == MemberKind::File { size } else { 0 }, ..self }
     }
 
     /// Sets the permission bits.
@@ -102,7 +103,7 @@ impl Member {
     }
 
     /// What the member is.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> MemberKind {
         self.kind
     }
 

@@ -61,8 +61,8 @@ pub struct Offload<S: ?Sized> {
 
 impl Offload<dyn ByteSink> {
     /// Moves `next` to a new thread. Fails if that cannot be started.
-    pub fn bytes(cancel: CancelToken, next: Box<dyn ByteSink>) -> Result<Self> {
-        Self::start(&cancel, next, ByteSink::finish, |next, call, bytes| match call {
+    pub fn bytes(cancel: &CancelToken, next: Box<dyn ByteSink>) -> Result<Self> {
+        Self::start(cancel, next, ByteSink::finish, |next, call, bytes| match call {
             Call::Data(_) => next.write(bytes),
             Call::Flush(how) => next.flush(how),
             _ => unreachable!("a byte stream has no members"),
@@ -72,8 +72,8 @@ impl Offload<dyn ByteSink> {
 
 impl Offload<dyn MemberSink> {
     /// Moves `next` to a new thread. Fails if that cannot be started.
-    pub fn members(cancel: CancelToken, next: Box<dyn MemberSink>) -> Result<Self> {
-        Self::start(&cancel, next, MemberSink::finish, |next, call, bytes| match call {
+    pub fn members(cancel: &CancelToken, next: Box<dyn MemberSink>) -> Result<Self> {
+        Self::start(cancel, next, MemberSink::finish, |next, call, bytes| match call {
             Call::Begin(member) => next.begin(&member),
             Call::Data(_) => next.data(bytes),
             Call::DataFrom(file, range) => next.data_from(&file, range),
@@ -84,10 +84,10 @@ impl Offload<dyn MemberSink> {
 }
 
 impl<S: Send + ?Sized + 'static> Offload<S> {
-    /// Sets the pool to `count` buffers (at least 2) of `size` bytes (at least 4096). Call it before
+    /// Sets the pool to `count` buffers (at least 2) of `bytes_each` (at least 4096). Call it before
     /// the first write. Buffers are allocated as they are needed.
-    pub fn with_buffers(mut self, count: usize, size: usize) -> Self {
-        (self.buffer_count, self.buffer_size) = (count.max(2), size.max(4096));
+    pub fn buffers(mut self, count: usize, bytes_each: usize) -> Self {
+        (self.buffer_count, self.buffer_size) = (count.max(2), bytes_each.max(4096));
         self
     }
 

@@ -12,7 +12,8 @@ const CAPACITY: usize = 256 << 10;
 /// A pipe in memory, of at most 512 KiB, for a parser that pulls its input on another thread.
 ///
 /// Each end blocks for the other, until `cancel` is set.
-pub fn pipe(cancel: CancelToken) -> (PipeSink, PipeReader) {
+pub fn pipe(cancel: &CancelToken) -> (PipeSink, PipeReader) {
+    let cancel = cancel.clone();
     let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), cancel });
     (PipeSink(Arc::clone(&shared)), PipeReader { shared, buffer: Vec::new(), position: 0 })
 }
@@ -107,7 +108,7 @@ impl fmt::Debug for PipeSink {
 /// The reading end of a [`pipe`].
 ///
 /// It reaches the end of the file only if the sink was finished. If that was dropped instead, what
-/// it wrote is followed by [`Error::Aborted`], which [`Error::from_io`] unwraps.
+/// it wrote is followed by [`Error::Aborted`], which [`Error::io`] unwraps.
 pub struct PipeReader {
     shared: Arc<Shared>,
     buffer: Vec<u8>,

@@ -15,7 +15,7 @@ impl OpenWriter for Ring {
     }
 
     fn close(&self, file: File, name: &Path) -> Result<()> {
-        Ok(self.positional(file, name, None)?.close()?)
+        Ok(self.positional(file, name, None)?.close_in_background()?)
     }
 
     fn drain(&self) -> Result<()> {
@@ -39,7 +39,7 @@ impl ByteSink for RingSink {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        Ok(self.0.close()?)
+        Ok(self.0.close_in_background()?)
     }
 }
 

@@ -10,9 +10,9 @@ use crate::{Error, Member, MemberSink, Result};
 ///
 /// Fails with [`Error::WrongSize`], before sending anything, unless `contents` has the member's size.
 pub fn send_bytes(sink: &mut dyn MemberSink, member: &Member, contents: &[u8]) -> Result<()> {
-    let (expected, given) = (member.size(), contents.len() as u64);
-    if given != expected {
-        return Err(Error::WrongSize { path: member.as_path().to_owned(), expected, given });
+    let (expected, actual) = (member.size(), contents.len() as u64);
+    if actual != expected {
+        return Err(Error::WrongSize { path: member.as_path().to_owned(), expected, actual });
     }
     sink.begin(member)?;
     if !contents.is_empty() {

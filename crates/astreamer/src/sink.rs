@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 use crate::{Error, Member, Result};
 
 /// How far a [`ByteSink::flush`] must take the bytes written so far.
+///
+/// A sink treats a value that it does not know as [`Durable`](Self::Durable).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Flush {
@@ -55,6 +57,42 @@ pub trait MemberSink: Send {
 
     /// Ends the archive and finishes the rest of the chain. This does not make anything durable.
     fn finish(self: Box<Self>) -> Result<()>;
+}
+
+impl<S: ByteSink + ?Sized> ByteSink for Box<S> {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        S::write(self, bytes)
+    }
+
+    fn flush(&mut self, how: Flush) -> Result<()> {
+        S::flush(self, how)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        S::finish(*self)
+    }
+}
+
+impl<S: MemberSink + ?Sized> MemberSink for Box<S> {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        S::begin(self, member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        S::data(self, bytes)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        S::data_from(self, file, range)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        S::end(self)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        S::finish(*self)
+    }
 }
 
 /// Reads `range` of `file` and gives it to `consume` in pieces, for stages that must see the bytes

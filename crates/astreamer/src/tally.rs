@@ -9,7 +9,7 @@ pub(crate) struct Tally {
     open: bool,
     path: Vec<u8>,
     expected: u64,
-    given: u64,
+    actual: u64,
 }
 
 impl Tally {
@@ -18,7 +18,7 @@ impl Tally {
             return Err(Error::OutOfOrder("a member began before the last one ended"));
         }
         member.path().clone_into(&mut self.path);
-        (self.open, self.expected, self.given) = (true, member.size(), 0);
+        (self.open, self.expected, self.actual) = (true, member.size(), 0);
         Ok(())
     }
 
@@ -32,8 +32,8 @@ impl Tally {
         if !self.open {
             return Err(Error::OutOfOrder("data came outside a member"));
         }
-        self.given = self.given.saturating_add(length);
-        if self.given > self.expected { Err(self.wrong_size()) } else { Ok(()) }
+        self.actual = self.actual.saturating_add(length);
+        if self.actual > self.expected { Err(self.wrong_size()) } else { Ok(()) }
     }
 
     /// Returns the size of the member.
@@ -41,11 +41,11 @@ impl Tally {
         if !self.open {
             return Err(Error::OutOfOrder("a member ended that never began"));
         }
-        if self.given != self.expected {
+        if self.actual != self.expected {
             return Err(self.wrong_size());
         }
         self.open = false;
-        Ok(self.given)
+        Ok(self.actual)
     }
 
     pub(crate) fn finish(&self) -> Result<()> {
@@ -54,6 +54,6 @@ impl Tally {
 
     fn wrong_size(&self) -> Error {
         let path = as_path(&self.path).to_owned();
-        Error::WrongSize { path, expected: self.expected, given: self.given }
+        Error::WrongSize { path, expected: self.expected, actual: self.actual }
     }
 }

@@ -9,7 +9,8 @@ use crate::{ByteSink, Flush, Member, MemberSink, Result};
 /// Gives the same bytes or members to two chains.
 ///
 /// Every call goes to the first, and then, unless that failed, to the second. So put a chain that
-/// checks first: the other is finished only once the check has passed.
+/// checks first: the other is finished only once the check has passed. Calls block and fail
+/// as those of the two chains do.
 pub struct Tee<A: ?Sized, B: ?Sized = A> {
     first: Box<A>,
     second: Box<B>,

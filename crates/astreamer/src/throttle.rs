@@ -53,8 +53,8 @@ pub struct Throttle<S: ?Sized> {
 
 impl<S: ?Sized> Throttle<S> {
     /// Long writes are passed on in pieces. Setting `cancel` ends a wait at once, with an error.
-    pub fn new(limit: RateLimit, cancel: CancelToken, next: Box<S>) -> Self {
-        Self { limit, cancel, next }
+    pub fn new(limit: RateLimit, cancel: &CancelToken, next: Box<S>) -> Self {
+        Self { limit, cancel: cancel.clone(), next }
     }
 
     fn pay(&self, bytes: u64) -> Result<()> {

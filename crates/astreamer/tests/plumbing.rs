@@ -9,8 +9,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use astreamer::{
-    Blackhole, ByteSink, CancelToken, Collect, Error, Flush, Member, MemberSink, Offload, Progress,
-    RateLimit, Result, SinkWriter, Tee, Throttle, WriteSink, pipe, pump, read_range,
+    Blackhole, ByteCounter, ByteSink, CancelToken, Collect, Error, Flush, Member, MemberSink,
+    Offload, RateLimit, Result, SinkWriter, Tee, Throttle, WriteSink, pipe, pump, read_range,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -107,9 +107,9 @@ fn limit(bytes_per_second: u64) -> RateLimit {
 fn member_stages_forward_every_call() {
     let (log, (report, increments)) = (Log::default(), mpsc::channel());
     let cancel = CancelToken::new();
-    let chain = Offload::members(cancel.clone(), members(log.spy(""))).unwrap();
-    let chain = Throttle::new(limit(u64::MAX), cancel, Box::new(chain));
-    let chain = Progress::new(move |bytes| report.send(bytes).unwrap(), Box::new(chain));
+    let chain = Offload::members(&cancel, members(log.spy(""))).unwrap();
+    let chain = Throttle::new(limit(u64::MAX), &cancel, Box::new(chain));
+    let chain = ByteCounter::new(move |bytes| report.send(bytes).unwrap(), Box::new(chain));
     send_members(100, Box::new(Tee::new(Box::new(Blackhole), Box::new(chain))));
     assert_eq!(log.take(), ONE_MEMBER.repeat(100) + "finish");
     assert_eq!(increments.iter().collect::<Vec<_>>(), [2, 3].repeat(100));
@@ -133,13 +133,13 @@ fn a_tee_finishes_its_second_branch_only_after_the_first() {
 #[test]
 fn a_throttle_paces_in_pieces_and_can_be_cancelled() {
     let (log, start) = (Log::default(), Instant::now());
-    let mut throttle = Throttle::new(limit(8192), CancelToken::new(), bytes(log.spy("")));
+    let mut throttle = Throttle::new(limit(8192), &CancelToken::new(), bytes(log.spy("")));
     throttle.write(&[0; 1500]).unwrap();
     assert!(start.elapsed() >= Duration::from_millis(170));
     assert_eq!(log.take(), "write 1024, write 476");
 
     let cancel = CancelToken::new();
-    let mut throttle = Throttle::new(limit(1), cancel.clone(), bytes(|_| Ok(())));
+    let mut throttle = Throttle::new(limit(1), &cancel, bytes(|_| Ok(())));
     let writer = thread::spawn(move || throttle.write(&[0; 100_000]));
     cancel.cancel();
     assert!(matches!(writer.join().unwrap(), Err(Error::Cancelled)));
@@ -148,14 +148,14 @@ fn a_throttle_paces_in_pieces_and_can_be_cancelled() {
 #[test]
 fn offload_keeps_the_stream_and_batches_small_writes() {
     let (data, (sink, output)) = (pattern(300_000), Collect::new(1 << 20));
-    let offload = Offload::bytes(CancelToken::new(), Box::new(sink)).unwrap();
-    let mut offload = Box::new(offload.with_buffers(2, 4096));
+    let offload = Offload::bytes(&CancelToken::new(), Box::new(sink)).unwrap();
+    let mut offload = Box::new(offload.buffers(2, 4096));
     data.chunks(9001).for_each(|piece| offload.write(piece).unwrap());
     offload.finish().unwrap();
     assert!(output.is_finished() && output.take() == data);
 
     let log = Log::default();
-    let mut offload = Offload::bytes(CancelToken::new(), bytes(log.spy(""))).unwrap();
+    let mut offload = Offload::bytes(&CancelToken::new(), bytes(log.spy(""))).unwrap();
     (0..1000).for_each(|_| offload.write(b"abc").unwrap());
     offload.flush(Flush::Durable).unwrap();
     assert_eq!(log.take(), "write 3000, Durable");
@@ -170,7 +170,7 @@ fn offload_brings_back_errors_and_panics() {
     for failing in ["write", "PassOn", "finish"] {
         let run = |fail: fn() -> Result<()>| {
             let far = bytes(move |call| if call.starts_with(failing) { fail() } else { Ok(()) });
-            let mut offload = Box::new(Offload::bytes(CancelToken::new(), far)?);
+            let mut offload = Box::new(Offload::bytes(&CancelToken::new(), far)?);
             offload.write(&vec![0; 4 << 20])?;
             offload.flush(Flush::PassOn)?;
             offload.finish()
@@ -186,7 +186,7 @@ fn offload_takes_no_more_than_its_pool_and_a_wait_can_be_cancelled() {
     let cancel = CancelToken::new();
     let (release, stall) = mpsc::channel::<()>();
     let far = bytes(move |_| stall.recv().map_err(Error::other));
-    let mut offload = Offload::bytes(cancel.clone(), far).unwrap().with_buffers(3, 4096);
+    let mut offload = Offload::bytes(&cancel, far).unwrap().buffers(3, 4096);
     offload.write(&[0; 3 * 4096 - 1]).unwrap();
     thread::spawn(move || {
         thread::sleep(Duration::from_millis(50));
@@ -200,7 +200,7 @@ fn offload_takes_no_more_than_its_pool_and_a_wait_can_be_cancelled() {
 #[test]
 fn a_pipe_ends_only_if_its_sink_was_finished() {
     for finish in [true, false] {
-        let (mut sink, mut reader) = pipe(CancelToken::new());
+        let (mut sink, mut reader) = pipe(&CancelToken::new());
         sink.write(b"first line\n").unwrap();
         assert_eq!(reader.by_ref().lines().next().unwrap().unwrap(), "first line");
         let writer = thread::spawn(move || {
@@ -210,7 +210,7 @@ fn a_pipe_ends_only_if_its_sink_was_finished() {
             }
         });
         let mut read = Vec::new();
-        let result = reader.read_to_end(&mut read).map_err(|error| Error::from_io("read", error));
+        let result = reader.read_to_end(&mut read).map_err(|error| Error::io("read", error));
         assert!(read == pattern(2 << 20));
         assert!(if finish { result.is_ok() } else { matches!(result, Err(Error::Aborted)) });
         assert_eq!(reader.read(&mut [0]).ok(), finish.then_some(0));
@@ -220,15 +220,14 @@ fn a_pipe_ends_only_if_its_sink_was_finished() {
 
 #[test]
 fn a_blocked_pipe_is_freed_by_a_dropped_reader_or_by_cancelling() {
-    let (mut sink, mut reader) = pipe(CancelToken::new());
+    let (mut sink, mut reader) = pipe(&CancelToken::new());
     let writer = thread::spawn(move || sink.write(&vec![0; 1 << 20]));
     reader.read_exact(&mut [0]).unwrap();
     drop(reader);
     assert!(matches!(writer.join().unwrap(), Err(Error::ReaderGone)));
 
     let cancel = CancelToken::new();
-    let ((mut sink, _idle_reader), (_idle_sink, reader)) =
-        (pipe(cancel.clone()), pipe(cancel.clone()));
+    let ((mut sink, _idle_reader), (_idle_sink, reader)) = (pipe(&cancel), pipe(&cancel));
     let writer = thread::spawn(move || sink.write(&vec![0; 1 << 20]));
     let reader = thread::spawn(move || pump(reader, &mut Blackhole, &CancelToken::new()));
     cancel.cancel();
@@ -243,7 +242,7 @@ fn an_error_survives_the_trip_through_io() {
     assert!(matches!(error, Error::Other(_)) && error.downcast_ref::<Mine>().is_some());
     assert!(matches!(writer.finish(), Err(Error::AlreadyFailed)));
 
-    assert!(Error::from_io("read", io::Error::other(Mine)).downcast_ref::<Mine>().is_some());
+    assert!(Error::io("read", io::Error::other(Mine)).downcast_ref::<Mine>().is_some());
     let kind = |kind: io::ErrorKind| io::Error::from(Error::io("write", kind)).kind();
     assert_eq!(kind(io::ErrorKind::StorageFull), io::ErrorKind::StorageFull);
     assert_eq!(kind(io::ErrorKind::Interrupted), io::ErrorKind::Other);
@@ -267,8 +266,9 @@ fn pump_fills_a_writer_and_collect_keeps_to_its_limit() {
 fn a_write_sink_claims_durability_only_through_its_sync() {
     assert!(WriteSink::new(io::sink()).flush(Flush::Durable).is_err());
     let mut written = Vec::new();
-    let mut sink = WriteSink::new(&mut written).with_sync(|writer| writer.write_all(b"synced"));
+    let mut sink = WriteSink::new(&mut written).sync_with(|writer| writer.write_all(b"synced"));
     sink.flush(Flush::PassOn).unwrap();
     sink.flush(Flush::Durable).unwrap();
+    drop(sink);
     assert_eq!(written, b"synced");
 }

@@ -44,17 +44,11 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// How many buffers the ring has, from 1 to 4096; 32 by default. Those never needed cost no
-    /// memory.
-    pub fn buffers(mut self, count: usize) -> Self {
-        self.buffers = count;
-        self
-    }
-
-    /// The size of each buffer, and so of each write, rounded up to whole pages: at most 1 GiB,
-    /// and 1 MiB by default.
-    pub fn buffer_size(mut self, bytes: usize) -> Self {
-        self.buffer_size = bytes;
+    /// How many buffers the ring has, from 1 to 4096, and their size, which is that of each write:
+    /// at most 1 GiB, rounded up to whole pages. The default is 32 of 1 MiB. Those never needed cost
+    /// no memory.
+    pub fn buffers(mut self, count: usize, bytes_each: usize) -> Self {
+        (self.buffers, self.buffer_size) = (count, bytes_each);
         self
     }
 

@@ -28,6 +28,7 @@ impl fmt::Display for Engine {
     }
 }
 
+/// Fails, naming the engines, for anything but `uring`, `threads` and `buffered`.
 impl FromStr for Engine {
     type Err = Error;
 
@@ -47,13 +48,13 @@ impl FromStr for Engine {
 ///
 /// Small files go through the page cache whatever the engine.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Choice {
+pub struct EngineChoice {
     pub(crate) engine: Engine,
     pub(crate) reason: String,
     pub(crate) path: PathBuf,
 }
 
-impl Choice {
+impl EngineChoice {
     /// The engine in use.
     pub fn engine(&self) -> Engine {
         self.engine
@@ -70,7 +71,7 @@ impl Choice {
     }
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for EngineChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.engine, self.reason)
     }

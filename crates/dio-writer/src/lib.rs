@@ -23,7 +23,7 @@ mod wait;
 mod writer;
 
 pub use builder::Builder;
-pub use engine::{Choice, Engine};
+pub use engine::{Engine, EngineChoice};
 pub use error::{Error, Result};
 pub use positional::PositionalWriter;
 pub use ring::Ring;

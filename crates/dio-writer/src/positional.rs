@@ -104,8 +104,8 @@ impl PositionalWriter {
         self.flush()
     }
 
-    /// Queues the close behind the writes, as [`Writer::close`](crate::Writer::close) does.
-    pub fn close(mut self) -> Result<()> {
+    /// Queues the close behind the writes, as [`Writer::close_in_background`](crate::Writer::close_in_background) does.
+    pub fn close_in_background(mut self) -> Result<()> {
         self.file.scheduler.wait_for_room_to_close()?;
         self.queue_close();
         Ok(())

@@ -12,7 +12,9 @@ use crate::error::Action;
 use crate::file::{OpenFile, Reserve};
 use crate::scheduler::Scheduler;
 use crate::volume::Volume;
-use crate::{Builder, Choice, Error, PositionalWriter, Result, SMALL_FILE, Writer, lock, sys};
+use crate::{
+    Builder, EngineChoice, Error, PositionalWriter, Result, SMALL_FILE, Writer, lock, sys,
+};
 
 /// Buffers and I/O threads, shared by all the files of one operation. Clones are handles to the
 /// same ring, and may be used from any thread.
@@ -53,7 +55,7 @@ impl Ring {
     }
 
     /// Creates a file and passes it to [`writer`](Self::writer). Blocks as `open` does, and fails
-    /// if the path exists.
+    /// if the path exists. The file's mode is 0666 less the umask, and its name is not synced.
     pub fn create(&self, path: impl AsRef<Path>, size: Option<u64>) -> Result<Writer> {
         self.0.scheduler.check()?;
         let path = path.as_ref();
@@ -126,7 +128,7 @@ impl Ring {
 
     /// The engine for each file system written to, in order of first use. An automatic choice
     /// changes to buffered if the file system refuses what it seemed to offer.
-    pub fn choices(&self) -> Vec<Choice> {
+    pub fn choices(&self) -> Vec<EngineChoice> {
         lock(&self.0.volumes).iter().map(|volume| volume.choice()).collect()
     }
 

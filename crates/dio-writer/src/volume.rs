@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::batch::{Admission, Witness};
 use crate::builder::Forced;
 use crate::error::Action;
-use crate::{Builder, Choice, Engine, Error, Result, lock, sys};
+use crate::{Builder, Engine, EngineChoice, Error, Result, lock, sys};
 
 pub(crate) struct Volume {
     pub device: u64,
     pub preallocate: bool,
     forced: bool,
-    first_choice: Choice,
+    first_choice: EngineChoice,
     /// Why direct writes were given up after all.
     fallback: OnceLock<String>,
     batching: Option<Mutex<Admission>>,
@@ -50,7 +50,7 @@ impl Volume {
             device,
             preallocate: survey.preallocate || engine != Engine::Buffered,
             forced: forced.is_some(),
-            first_choice: Choice { engine, reason, path: path.to_owned() },
+            first_choice: EngineChoice { engine, reason, path: path.to_owned() },
             fallback: OnceLock::new(),
             batching: batch_after.map(|singles| Admission::after(singles).into()),
         })
@@ -73,10 +73,12 @@ impl Volume {
         !self.forced
     }
 
-    pub fn choice(&self) -> Choice {
+    pub fn choice(&self) -> EngineChoice {
         let first = self.first_choice.clone();
         match self.fallback.get() {
-            Some(reason) => Choice { engine: Engine::Buffered, reason: reason.clone(), ..first },
+            Some(reason) => {
+                EngineChoice { engine: Engine::Buffered, reason: reason.clone(), ..first }
+            }
             None => first,
         }
     }

@@ -15,7 +15,7 @@ use crate::{Error, Result, Ring, SMALL_FILE};
 /// Data is copied into the ring and written in the background, so a failure shows at a later call,
 /// here or on another of the ring's writers. Calls block while every buffer is queued.
 ///
-/// Dropping it without [`close`](Self::close) or [`finish`](Self::finish) is an abort: in the
+/// Dropping it without [`close_in_background`](Self::close_in_background) or [`finish`](Self::finish) is an abort: in the
 /// background, queued writes are discarded and the file is cut back to its length at the last
 /// flush or sync. The same befalls a file that fails. [`Ring::drain`] before reusing either.
 ///
@@ -124,7 +124,7 @@ impl Writer {
     /// [`Ring::drain`]; this fails only with an earlier error, and then aborts the file.
     ///
     /// Returns at once, unless 128 files (or a quarter of the descriptor limit) are closing.
-    pub fn close(mut self) -> Result<()> {
+    pub fn close_in_background(mut self) -> Result<()> {
         self.close_in_place()
     }
 

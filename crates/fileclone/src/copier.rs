@@ -24,8 +24,8 @@ const CHEAPEST_FIRST: [Method; Method::COUNT] =
 /// systems cannot do, and keeps up to 1 MiB of buffer for each call that runs at once. Threads may
 /// copy to separate ranges of one file.
 ///
-/// Every call blocks, and none syncs. Files must not be open for appending or for direct I/O.
-/// Their positions are not used. The source's moves while holes are looked for, and is put back,
+/// Every call blocks, none syncs, and none can be cancelled: to stop sooner, copy in ranges. Files
+/// must not be open for appending or for direct I/O. Their positions are not used. The source's moves while holes are looked for, and is put back,
 /// which is reliable only if no other thread uses that file.
 ///
 /// After a failure, the bytes that were to be replaced may hold anything.
@@ -61,8 +61,7 @@ impl Copier {
         Self { allowed, last_resort, pairs: Arc::default(), buffers: Arc::default() }
     }
 
-    /// Whether this copier may use `method`.
-    pub fn allows(&self, method: Method) -> bool {
+    pub(crate) fn allows(&self, method: Method) -> bool {
         self.allowed[method as usize]
     }
 

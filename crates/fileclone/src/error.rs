@@ -59,25 +59,22 @@ impl Error {
         &self.kind
     }
 
-    /// Names the source and the destination in the message, for calls that took open files.
-    #[must_use]
-    pub fn between(mut self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Self {
+    pub(crate) fn new(kind: ErrorKind) -> Self {
+        Self { kind, paths: None }
+    }
+
+    /// Names the source and the destination in the message.
+    pub(crate) fn between(mut self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Self {
         self.paths = Some(Box::new((from.as_ref().into(), to.as_ref().into())));
         self
     }
 
     pub(crate) fn io<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
-        move |cause| ErrorKind::Io { action, cause: cause.into() }.into()
+        move |cause| Error::new(ErrorKind::Io { action, cause: cause.into() })
     }
 
     pub(crate) fn invalid(why: &'static str) -> Self {
-        ErrorKind::Invalid(why).into()
-    }
-}
-
-impl From<ErrorKind> for Error {
-    fn from(kind: ErrorKind) -> Self {
-        Self { kind, paths: None }
+        Error::new(ErrorKind::Invalid(why))
     }
 }
 
@@ -135,7 +132,7 @@ impl Refusal {
     }
 
     pub(crate) fn into_error(self, method: Method) -> Error {
-        ErrorKind::Unsupported { method, reason: self.to_string() }.into()
+        Error::new(ErrorKind::Unsupported { method, reason: self.to_string() })
     }
 }
 

@@ -34,15 +34,14 @@ impl fmt::Display for Method {
 }
 
 /// How many bytes went by each method. Tallies add up with `+` and `sum`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Tally {
     bytes: [u64; Method::COUNT],
     holes: u64,
 }
 
 impl Tally {
-    /// A tally of bytes that went by one method, to count what was moved by other means.
-    pub fn of(method: Method, bytes: u64) -> Self {
+    pub(crate) fn of(method: Method, bytes: u64) -> Self {
         let mut tally = Self::default();
         tally.bytes[method as usize] = bytes;
         tally
@@ -66,6 +65,18 @@ impl Tally {
     /// All bytes, holes included.
     pub fn total(&self) -> u64 {
         self.bytes.iter().fold(self.holes, |sum, &bytes| sum.saturating_add(bytes))
+    }
+}
+
+impl fmt::Debug for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tally")
+            .field("clone", &self.bytes(Method::Clone))
+            .field("copy_file_range", &self.bytes(Method::CopyFileRange))
+            .field("read_write", &self.bytes(Method::ReadWrite))
+            .field("hard_link", &self.bytes(Method::HardLink))
+            .field("holes", &self.holes)
+            .finish()
     }
 }
 

@@ -274,7 +274,7 @@ impl<'a, K: Kernel> Transfer<'a, K> {
 }
 
 fn short_source(length: u64, needed: u64) -> Error {
-    ErrorKind::ShortSource { length, needed }.into()
+    Error::new(ErrorKind::ShortSource { length, needed })
 }
 
 pub(crate) fn examine_source(file: &File) -> Result<Metadata> {

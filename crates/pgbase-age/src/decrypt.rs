@@ -66,7 +66,7 @@ fn read_header(input: &mut impl BufRead, name: &str) -> Result<Vec<u8>> {
     for _ in 0..HEADER_LINE_LIMIT {
         let line = header.len();
         let read = input.read_until(b'\n', &mut header);
-        let read = read.map_err(|cause| Error::from_io("read the input", cause))?;
+        let read = read.map_err(|cause| Error::io("read the input", cause))?;
         if header.starts_with(ARMOR) {
             return unsupported("it is ASCII-armored; only binary age files are supported");
         } else if !header.starts_with(MAGIC) && !MAGIC.starts_with(&header) {
@@ -100,7 +100,7 @@ impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|cause| match cause.kind() {
             ErrorKind::Interrupted => cause,
-            _ => Error::from_io("read the encrypted input", cause).into(),
+            _ => Error::io("read the encrypted input", cause).into(),
         })
     }
 }

@@ -38,7 +38,7 @@ impl Encrypt {
 }
 
 fn failed(cause: io::Error) -> Error {
-    Error::from_io("encrypt", cause)
+    Error::io("encrypt", cause)
 }
 
 impl ByteSink for Encrypt {

@@ -49,7 +49,7 @@ impl AgeKeys {
     ) -> Result<Box<dyn Read + Send>> {
         let mut start = Vec::new();
         let read = input.by_ref().take(decrypt::SNIFF_LENGTH).read_to_end(&mut start);
-        read.map_err(|cause| Error::from_io("read the input", cause))?;
+        read.map_err(|cause| Error::io("read the input", cause))?;
         let is_encrypted = decrypt::looks_encrypted(&start);
         let input = Box::new(Cursor::new(start).chain(input));
         if is_encrypted { self.decrypt(input, name) } else { Ok(input) }
@@ -59,7 +59,7 @@ impl AgeKeys {
 impl Cipher for AgeKeys {
     fn encrypt(&self, next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Box<dyn ByteSink>> {
         let stage = encrypt::Encrypt::new(&self.recipients, next)?;
-        Ok(Box::new(Offload::bytes(cancel.clone(), Box::new(stage))?))
+        Ok(Box::new(Offload::bytes(cancel, Box::new(stage))?))
     }
 
     fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>> {

@@ -34,7 +34,7 @@ struct Parsed {
 
 impl Outline {
     pub fn new(next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Self> {
-        let (pipe, reader) = astreamer::pipe(cancel.clone());
+        let (pipe, reader) = astreamer::pipe(cancel);
         let parser = std::thread::Builder::new()
             .name("pgbase-outline".into())
             .spawn(move || parse(reader))
@@ -52,7 +52,7 @@ fn parse(reader: impl Read) -> Result<Parsed> {
         }
         if paths.len() + size_of_val(&files[..]) > MAX_MEMORY {
             let problem = format!("its files take more than the limit of {MAX_MEMORY} bytes");
-            return Err(manifest::Error::Invalid { what: "backup manifest", problem });
+            return Err(pgbase_format::Error::invalid("backup manifest", problem));
         }
         Ok(())
     });
@@ -96,7 +96,7 @@ impl ByteSink for Outline {
             return ended;
         }
         let written = parsed?.write(self.next);
-        written.map_err(|cause| Error::from_io("write the manifest's outline", cause))?.finish()
+        written.map_err(|cause| Error::io("write the manifest's outline", cause))?.finish()
     }
 }
 

@@ -22,19 +22,13 @@ use crate::outline::Outline;
 pub struct AgeStore<S> {
     inner: S,
     keys: AgeKeys,
-    location: Option<String>,
     cancel: CancelToken,
 }
 
 impl<S: Store> AgeStore<S> {
     /// Wraps `inner`. Nothing is opened or created yet.
     pub fn new(inner: S, keys: AgeKeys) -> Self {
-        Self { inner, keys, location: None, cancel: CancelToken::new() }
-    }
-
-    /// Sets what messages put before an object's name, such as the directory or the URL.
-    pub fn location(self, location: impl Into<String>) -> Self {
-        Self { location: Some(location.into()), ..self }
+        Self { inner, keys, cancel: CancelToken::new() }
     }
 }
 
@@ -47,6 +41,10 @@ fn is_absent(error: &Error) -> bool {
 }
 
 impl<S: Store> Store for AgeStore<S> {
+    fn location(&self) -> String {
+        self.inner.location()
+    }
+
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.keys.check_recipients()?;
         self.cancel = context.cancel_token().clone();
@@ -100,10 +98,10 @@ impl<S: Store> Store for AgeStore<S> {
         let stored = encrypted(name);
         match self.inner.open(&stored, cancel) {
             Err(error) if is_absent(&error) => self.inner.open(name, cancel),
-            input => match self.location.as_deref().map(|it| it.trim_end_matches('/')) {
-                Some(location) => self.keys.decrypt(input?, &format!("{location}/{stored}")),
-                None => self.keys.decrypt(input?, &stored),
-            },
+            input => {
+                let name = format!("{}/{stored}", self.location().trim_end_matches('/'));
+                self.keys.decrypt(input?, &name)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use pgbase::{
     CancelToken, ChecksumAlgorithm, Combine, CombineReport, CombinedBytes, CombinedFile,
-    CopyMethod, Error, Result, TablespaceMapping,
+    CopyMethod, Error, ManifestOptions, Result, TablespaceMapping,
 };
 
 use crate::console::{Console, say, warn};
@@ -90,9 +90,9 @@ impl Args {
     fn method(&self) -> CopyMethod {
         let flags = [
             (self.clone, CopyMethod::Clone),
-            (self.copy, CopyMethod::Copy),
+            (self.copy, CopyMethod::ReadWrite),
             (self.copy_file_range, CopyMethod::CopyFileRange),
-            (self.link, CopyMethod::Link),
+            (self.link, CopyMethod::HardLink),
         ];
         flags.into_iter().find(|flag| flag.0).map_or(CopyMethod::Automatic, |flag| flag.1)
     }
@@ -107,7 +107,7 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     };
     let mut combine = combine
         .method(args.method())
-        .manifest((!args.no_manifest).then_some(args.manifest_checksums))
+        .manifest((!args.no_manifest).then(|| ManifestOptions::new(args.manifest_checksums)))
         .disk(args.disk.options())
         .dry_run(args.dry_run)
         .cancel_token(cancel)

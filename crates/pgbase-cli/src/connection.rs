@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use pgbase::{CancelToken, Config, Error, Prompt, Result};
+use pgbase::{CancelToken, Config, Error, PromptWhen, Result};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
 /// The longest password that a server takes.
@@ -70,8 +70,8 @@ impl Args {
         }
         Ok(match (self.no_password, self.password) {
             (true, _) => config,
-            (_, true) => config.password_prompt(Prompt::Always, ask_password),
-            _ => config.password_prompt(Prompt::IfNeeded, ask_password),
+            (_, true) => config.password_prompt(PromptWhen::Always, ask_password),
+            _ => config.password_prompt(PromptWhen::IfNeeded, ask_password),
         })
     }
 }

@@ -36,17 +36,17 @@ pub struct Args {
 
 impl Args {
     pub fn options(&self) -> DiskOptions {
-        let options = DiskOptions::new().engine(match self.io {
-            Io::Auto => None,
-            Io::Uring => Some(Engine::Uring),
-            Io::Threads => Some(Engine::Threads),
-            Io::Buffered => Some(Engine::Buffered),
-        });
-        match self.sync_method {
-            _ if self.no_sync => options.no_sync(),
+        let options = DiskOptions::new().skip_sync(self.no_sync);
+        let options = match self.sync_method {
             Some(Sync::Fsync) => options.sync_method(SyncMethod::Fsync),
             Some(Sync::Syncfs) => options.sync_method(SyncMethod::Syncfs),
             None => options,
+        };
+        match self.io {
+            Io::Auto => options,
+            Io::Uring => options.engine(Engine::Uring),
+            Io::Threads => options.engine(Engine::Threads),
+            Io::Buffered => options.engine(Engine::Buffered),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use pgbase::{CancelToken, Context, Error, Result};
+use pgbase::{CancelToken, Error, Extract, Result};
 
 use crate::console::Console;
 use crate::{disk, storage};
@@ -27,9 +27,6 @@ pub struct Args {
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let console = Console::new(false, false);
-    let context =
-        Context::new().with_cancel_token(cancel).with_observer(move |event| console.show(event));
-    let options = args.disk.options();
     let archive: Box<dyn Read + Send> = if args.archive.as_os_str() == "-" {
         Box::new(std::io::stdin())
     } else {
@@ -38,8 +35,13 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         Box::new(archive)
     };
     let archive = args.keys.decrypt(archive, &args.archive);
-    let outcome =
-        archive.and_then(|archive| pgbase::extract(archive, &args.directory, &options, &context));
+    let outcome = archive.and_then(|archive| {
+        Extract::new(archive, args.directory)
+            .disk(args.disk.options())
+            .cancel_token(cancel)
+            .observer(move |event| console.show(event))
+            .run()
+    });
     match outcome {
         Ok(_) => Ok(()),
         Err(Error::Cancelled) => Err(Error::Cancelled),

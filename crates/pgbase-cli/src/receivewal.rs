@@ -116,12 +116,10 @@ fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
             _ => WalSync::Periodic,
         })
         .status_interval((!interval.is_zero()).then_some(interval))
+        .skip_checks(args.no_check)
         .reconnect(!args.no_loop)
         .cancel_token(cancel)
         .observer(move |event| console.show(event));
-    if args.no_check {
-        receive = receive.unchecked();
-    }
     if let Some(slot) = args.slot {
         receive = receive.slot(slot);
     }
@@ -135,11 +133,11 @@ fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
     if args.verbose == 0 {
         return receive.run().map(drop);
     }
-    let report = receive.wal_observer(show).run()?;
+    let report = receive.on_wal_event(show).run()?;
     if cancel.is_cancelled() {
         say("received interrupt signal, exiting");
     }
-    if let Some((timeline, end)) = report.end() {
+    if let Some((timeline, end)) = report.end_timeline().zip(report.end_lsn()) {
         say(format_args!("stopped log streaming at {end} (timeline {timeline})"));
     }
     Ok(())

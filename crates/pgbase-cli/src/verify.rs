@@ -4,7 +4,7 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Unsound, Verify};
+use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Verify, VerifyError};
 
 use crate::console::{Console, say};
 use crate::storage;
@@ -79,7 +79,7 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         .on_problem(|problem| say(format_args!("error: {problem}")))
         .run();
     // Each problem has been shown.
-    outcome.map_err(|error| match error.downcast_ref().map(Unsound::count) {
+    outcome.map_err(|error| match error.downcast_ref().map(VerifyError::count) {
         Some(1) => Error::other("the backup failed verification, with 1 problem"),
         Some(count) => {
             Error::other(format!("the backup failed verification, with {count} problems"))
@@ -116,14 +116,8 @@ fn assemble(args: Args) -> Result<Verify> {
     if let Some(jobs) = args.jobs {
         verify = verify.jobs(jobs);
     }
-    if args.no_parse_wal {
-        verify = verify.skip_wal();
-    }
-    if args.skip_checksums {
-        verify = verify.skip_checksums();
-    }
-    if args.exit_on_error {
-        verify = verify.stop_at_first_problem();
-    }
-    Ok(verify)
+    Ok(verify
+        .skip_wal(args.no_parse_wal)
+        .skip_checksums(args.skip_checksums)
+        .stop_at_first_problem(args.exit_on_error))
 }

@@ -125,23 +125,34 @@ pub(crate) fn from_wire(error: pgwire_copy::Error) -> Error {
 /// An error that the server reported. Its text shows the severity, message, detail and hint.
 #[derive(Debug, Clone)]
 pub struct ServerError {
-    code: String,
-    message: String,
-    text: String,
+    severity: Box<str>,
+    code: Box<str>,
+    message: Box<str>,
+    detail: Option<Box<str>>,
+    hint: Option<Box<str>>,
+    text: Box<str>,
 }
 
 impl ServerError {
     pub(crate) fn new(fields: &Fields<'_>) -> Self {
-        let string = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let string = |bytes| String::from_utf8_lossy(bytes).into();
         Self {
+            severity: string(fields.severity()),
             code: string(fields.code()),
             message: string(fields.message()),
-            text: fields.to_string(),
+            detail: fields.detail().map(string),
+            hint: fields.hint().map(string),
+            text: fields.to_string().into(),
         }
     }
 
     pub(crate) fn with_advice(&self, advice: &str) -> Self {
-        Self { text: format!("{}\nHINT: {advice}", self.text), ..self.clone() }
+        Self { text: format!("{}\nHINT: {advice}", self.text).into(), ..self.clone() }
+    }
+
+    /// The severity, such as `ERROR` or `FATAL`.
+    pub fn severity(&self) -> &str {
+        &self.severity
     }
 
     /// The SQLSTATE, such as `28P01`.
@@ -152,6 +163,16 @@ impl ServerError {
     /// The primary message.
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    /// The secondary message, if the server gave one.
+    pub fn detail(&self) -> Option<&str> {
+        self.detail.as_deref()
+    }
+
+    /// The server's advice, if it gave any.
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
     }
 }
 

@@ -14,10 +14,16 @@ mod tls;
 mod wal;
 
 pub use backup::{Checkpoint, PriorManifest, ServerSource, ServerTarget, WalMethod};
-pub use config::{Config, Endpoint, Prompt};
-pub use connection::{Connection, Mode, Row, Stream};
+#[doc(hidden)]
+pub use backup::{DEFAULT_LABEL, check_label};
+pub use config::{Config, Endpoint, PromptWhen};
+pub use connection::ConnectorStream;
+#[doc(hidden)]
+pub use connection::{Connection, Mode, Row};
 pub use error::{ClientError, ServerError};
+#[doc(hidden)]
+pub use wal::BackupWal;
 pub use wal::{
-    BackupWal, ReceiveWal, ReplicationSlot, Slot, WalDirectoryError, WalEvent, WalReport,
-    WalStreaming, WalSync,
+    BackupSlot, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalStreaming,
+    WalSync,
 };

@@ -16,18 +16,26 @@ pub enum Event<'a> {
     /// The checkpoint is over and the source has described the backup.
     Started(&'a BackupInfo),
     /// An archive began.
-    Archive(&'a Archive),
+    Archive(Archive),
     /// More data was handled. Comes at most ten times a second, and once more at the end.
     Progress(Progress),
     /// The source has sent everything. The backup is not yet checked or durable.
     Received(&'a BackupEnd),
     /// A message from the server, with its severity in front.
-    Notice(&'a str),
+    #[non_exhaustive]
+    Notice {
+        /// The text.
+        message: &'a str,
+    },
     /// Something that the user should know, but that does not fail the operation.
-    Warning(&'a str),
+    #[non_exhaustive]
+    Warning {
+        /// The text.
+        message: &'a str,
+    },
 }
 
-/// The steps of an operation, in order.
+/// A step of an operation. Each operation has its own, in an order that its `observer` method lists.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Phase {
@@ -41,8 +49,21 @@ pub enum Phase {
     Commit,
 }
 
-/// How far an operation has come.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Writes `checkpoint`, `transfer`, `check` or `commit`.
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Checkpoint => "checkpoint",
+            Self::Transfer => "transfer",
+            Self::Check => "check",
+            Self::Commit => "commit",
+        })
+    }
+}
+
+/// How far an operation has come. The default is not at all, which can start off a channel to a
+/// display.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Progress {
     bytes: u64,
     estimated_bytes: Option<u64>,
@@ -51,11 +72,12 @@ pub struct Progress {
 
 impl Progress {
     /// Describes a state of progress. An estimate that was passed is raised to `bytes`.
+    #[doc(hidden)]
     pub fn new(bytes: u64, estimated_bytes: Option<u64>, files: u64) -> Self {
         Self { bytes, estimated_bytes: estimated_bytes.map(|total| total.max(bytes)), files }
     }
 
-    /// The bytes handled so far, before compression.
+    /// The bytes handled so far, before compression and without streamed WAL.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -92,8 +114,8 @@ impl Context {
         Self { cancel: cancel.child(), ..self }
     }
 
-    /// Sets the function that receives events. It is called from the operation's threads, which
-    /// wait for it.
+    /// Sets the function that receives events. It is called from several of the operation's threads
+    /// at once, which wait for it. It must not panic or wait for the operation.
     pub fn with_observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         Self { observer: Some(Arc::new(observer)), ..self }
     }
@@ -104,15 +126,22 @@ impl Context {
     }
 
     /// Gives `event` to the observer.
+    #[doc(hidden)]
     pub fn emit(&self, event: Event<'_>) {
         if let Some(observer) = &self.observer {
             observer(event);
         }
     }
 
-    /// Gives the observer a [warning](Event::Warning).
+    /// Gives the observer a [warning](Event::Warning), and blocks as that does.
     pub fn warn(&self, message: impl fmt::Display) {
-        self.emit(Event::Warning(&message.to_string()));
+        self.emit(Event::Warning { message: &message.to_string() });
+    }
+
+    /// Gives the observer a [notice](Event::Notice).
+    #[doc(hidden)]
+    pub fn notice(&self, message: &str) {
+        self.emit(Event::Notice { message });
     }
 }
 

@@ -1,18 +1,18 @@
 //! Between the digests that stages take and the checksums that manifests hold.
 
-use astreamer::{Algorithm, Digest, Error, Result};
+use astreamer::{Digest, DigestAlgorithm, Error, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
-const PAIRS: [(ChecksumAlgorithm, Algorithm); 5] = [
-    (ChecksumAlgorithm::Crc32c, Algorithm::Crc32c),
-    (ChecksumAlgorithm::Sha224, Algorithm::Sha224),
-    (ChecksumAlgorithm::Sha256, Algorithm::Sha256),
-    (ChecksumAlgorithm::Sha384, Algorithm::Sha384),
-    (ChecksumAlgorithm::Sha512, Algorithm::Sha512),
+const PAIRS: [(ChecksumAlgorithm, DigestAlgorithm); 5] = [
+    (ChecksumAlgorithm::Crc32c, DigestAlgorithm::Crc32c),
+    (ChecksumAlgorithm::Sha224, DigestAlgorithm::Sha224),
+    (ChecksumAlgorithm::Sha256, DigestAlgorithm::Sha256),
+    (ChecksumAlgorithm::Sha384, DigestAlgorithm::Sha384),
+    (ChecksumAlgorithm::Sha512, DigestAlgorithm::Sha512),
 ];
 
 /// The digest that gives a manifest's `algorithm`, or `None` if it asks for no checksum.
-pub fn algorithm_for(algorithm: ChecksumAlgorithm) -> Option<Algorithm> {
+pub fn algorithm_for(algorithm: ChecksumAlgorithm) -> Option<DigestAlgorithm> {
     PAIRS.iter().find(|pair| pair.0 == algorithm).map(|pair| pair.1)
 }
 

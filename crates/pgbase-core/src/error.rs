@@ -16,18 +16,23 @@ use crate::Archive;
 pub enum CheckError {
     /// The manifest lists a file that did not arrive.
     #[error("{path:?} is in the manifest but was not received")]
+    #[non_exhaustive]
     Missing { path: PathBuf },
     /// A file arrived that the manifest does not list.
     #[error("{path:?} was received but is not in the manifest")]
+    #[non_exhaustive]
     Extra { path: PathBuf },
     /// A file arrived, or is listed, more than once.
     #[error("{path:?} occurs twice in the backup")]
+    #[non_exhaustive]
     Duplicate { path: PathBuf },
     /// A file has another size than the manifest says.
     #[error("{path:?} was received with {actual} bytes, but the manifest says {expected}")]
+    #[non_exhaustive]
     Size { path: PathBuf, expected: u64, actual: u64 },
     /// A file has other contents than the manifest says.
     #[error("{path:?} was received with checksum {actual}, but the manifest says {expected}")]
+    #[non_exhaustive]
     Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
     /// The manifest is malformed or damaged.
     #[error("the source's manifest cannot be used: {0}")]
@@ -37,18 +42,21 @@ pub enum CheckError {
     NoManifest,
     /// The manifest is too large to hold.
     #[error("the manifest takes more than the limit of {limit} bytes of memory")]
+    #[non_exhaustive]
     ManifestTooLarge { limit: usize },
     /// WAL that recovery needs is missing or damaged.
     #[error("the WAL that the backup needs is not sound: {0}")]
     Wal(WalFault),
     /// The manifest does not start or end where the source said that the backup does.
     #[error("the source gave the position {lsn} on timeline {timeline}, but its manifest does not")]
+    #[non_exhaustive]
     Position { timeline: u32, lsn: Lsn },
     /// Recovery would replay `CREATE TABLESPACE`, whatever the mappings say.
     #[error(
         "a tablespace was created during the backup, at {lsn}, so a restored server would use the \
          source's own directory for it; take a new backup (of a standby, after its next restartpoint)"
     )]
+    #[non_exhaustive]
     TablespaceCreated { lsn: Lsn },
     /// The source announced an archive and did not finish it.
     #[error("the source did not finish the archive \"{0}\"")]
@@ -68,29 +76,35 @@ pub enum TargetError {
     NotEmpty { path: PathBuf, entry: OsString },
     /// Another run is writing to a destination.
     #[error("directory {path:?} is not empty: another run is writing to it")]
+    #[non_exhaustive]
     Locked { path: PathBuf },
     /// A destination holds what a killed run left.
     #[error(
         "directory {path:?} is not empty: it holds what an unfinished run left; \
          remove the contents of {remove:?} and try again"
     )]
+    #[non_exhaustive]
     Abandoned { path: PathBuf, remove: Vec<PathBuf> },
     /// Two parts of a backup would go to one directory.
     #[error("directory {path:?} is the destination of two parts of the backup")]
     SharedDestination { path: PathBuf },
     /// A tablespace mapping is malformed.
     #[error("invalid tablespace mapping {mapping:?}: {reason}")]
+    #[non_exhaustive]
     InvalidMapping { mapping: OsString, reason: &'static str },
     /// A tablespace's link is relative, so the backup has no place for it.
     #[error("tablespace {oid} has the relative location {location:?}; use the tar format")]
+    #[non_exhaustive]
     RelativeTablespace { oid: u32, location: PathBuf },
     /// One stream can hold only one archive.
     #[error(
         "a single stream can hold only the data directory, but the cluster has {count} other tablespace(s)"
     )]
+    #[non_exhaustive]
     TablespacesInStream { count: usize },
     /// A destination lies in the directories that are being backed up.
     #[error("directory {path:?} is inside {inside:?}, which is being backed up")]
+    #[non_exhaustive]
     InsideSource { path: PathBuf, inside: PathBuf },
     /// A method was called before the one that must precede it.
     #[error("the target was used before it was prepared and begun")]
@@ -104,15 +118,26 @@ pub enum TargetError {
 pub enum StageError {
     /// An exclusion is malformed.
     #[error("invalid exclusion {pattern:?}: {reason}")]
+    #[non_exhaustive]
     InvalidPattern { pattern: String, reason: &'static str },
     /// An exclusion matches something without which the backup might not restore.
     #[error("the exclusion {pattern:?} matches {path:?}, which a cluster needs")]
+    #[non_exhaustive]
     ExcludesNeededFile { pattern: String, path: PathBuf },
+    /// A stage dropped a file without which the backup does not restore, or not safely.
+    #[error("a stage dropped {path:?}, which a cluster needs")]
+    #[non_exhaustive]
+    DroppedNeededFile { path: PathBuf },
+    /// A stage was finished, and did not finish the rest of its chain.
+    #[error("a stage did not pass the archive \"{archive}\" on to its end")]
+    #[non_exhaustive]
+    Unfinished { archive: Archive },
     /// A standby is to follow the source, but that is not a server.
     #[error("the source names no server for a standby to stream from")]
     NoUpstream,
     /// A value cannot be written to a configuration file.
     #[error("{name} cannot hold a zero byte")]
+    #[non_exhaustive]
     InvalidSetting { name: &'static str },
 }
 

@@ -8,9 +8,12 @@ use astreamer::{Codec, Compression};
 use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 
-use crate::{Upstream, names};
+use crate::driver::SharedStage;
+use crate::{StageFactory, Upstream, names};
 
 /// One of the archives that make up a backup.
+///
+/// A target stores one that it does not know under its [`file_name`](Self::file_name).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Archive {
@@ -24,7 +27,7 @@ pub enum Archive {
 
 impl Archive {
     /// The name of the archive in a tar backup, such as `base.tar.zst`.
-    pub fn file_name(&self, codec: Option<Codec>) -> String {
+    pub fn file_name(self, codec: Option<Codec>) -> String {
         match codec {
             Some(codec) => format!("{self}.tar.{}", codec.extension()),
             None => format!("{self}.tar"),
@@ -53,7 +56,7 @@ impl Archive {
     }
 
     /// What to put before a member's path to get its path in the data directory and the manifest.
-    pub fn path_prefix(&self) -> String {
+    pub fn path_prefix(self) -> String {
         match self {
             Self::Base => String::new(),
             Self::Tablespace(oid) => format!("{}/{oid}/", names::TABLESPACE_DIRECTORY),
@@ -75,6 +78,7 @@ impl fmt::Display for Archive {
 
 /// A tablespace that has an archive of its own.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
 pub struct Tablespace {
     oid: u32,
     location: PathBuf,
@@ -102,6 +106,11 @@ impl Tablespace {
         &self.location
     }
 
+    /// The expected size of its archive before compression, if the source made an estimate.
+    pub fn estimated_bytes(&self) -> Option<u64> {
+        self.estimated_bytes
+    }
+
     /// Whether it is a real directory in `pg_tblspc`, and not a link.
     pub fn is_in_place(&self) -> bool {
         self.location == Path::new(&Archive::Tablespace(self.oid).path_prefix())
@@ -122,6 +131,7 @@ pub enum WalDelivery {
 
 /// What is known of a backup before its data moves.
 #[derive(Debug, Clone)]
+#[must_use]
 pub struct BackupInfo {
     start: Lsn,
     timeline: u32,
@@ -137,6 +147,7 @@ pub struct BackupInfo {
     manifest: Option<ChecksumAlgorithm>,
     upstream: Option<Upstream>,
     clones: bool,
+    pub(crate) stage: Option<SharedStage>,
 }
 
 impl BackupInfo {
@@ -158,6 +169,7 @@ impl BackupInfo {
             manifest: None,
             upstream: None,
             clones: false,
+            stage: None,
         }
     }
 
@@ -182,7 +194,7 @@ impl BackupInfo {
     }
 
     /// Sets the expected size of the base archive, before compression.
-    pub fn with_base_estimate(self, base_estimate: Option<u64>) -> Self {
+    pub fn with_base_estimated_bytes(self, base_estimate: Option<u64>) -> Self {
         Self { base_estimate, ..self }
     }
 
@@ -196,13 +208,8 @@ impl BackupInfo {
         Self { group_access, ..self }
     }
 
-    /// Says that the base and tablespace archives come compressed with `codec`.
-    pub fn with_codec(self, codec: Option<Codec>) -> Self {
-        self.with_compression(codec.map(Compression::new))
-    }
-
-    /// Does as [`with_codec`](Self::with_codec), and lets a target that packs an archive again
-    /// keep its level.
+    /// Says that the base and tablespace archives come compressed. A target that packs an archive
+    /// again keeps the level.
     pub fn with_compression(self, compression: Option<Compression>) -> Self {
         Self { compression, ..self }
     }
@@ -214,12 +221,20 @@ impl BackupInfo {
 
     /// Says that whole files will come by `data_from`, through [`Intake::more_members`], to be cloned
     /// unread. Their checksums are taken later: see [`Intake::next_clone`]. Only for a source that
-    /// sends no manifest, and only if [`Request::can_clone`](crate::Request::can_clone).
+    /// sends no manifest, and only if [`SourceRequest::can_clone`](crate::SourceRequest::can_clone).
     ///
     /// [`Intake::more_members`]: crate::Intake::more_members
     /// [`Intake::next_clone`]: crate::Intake::next_clone
+    #[doc(hidden)]
     pub fn with_clones(self, clones: bool) -> Self {
         Self { clones, ..self }
+    }
+
+    /// Adds a stage of the source's own. It runs ahead of the user's, on files that the source's
+    /// manifest still describes. It travels here so that a source that wraps another cannot lose it.
+    #[doc(hidden)]
+    pub fn with_stage(self, stage: Option<Box<StageFactory>>) -> Self {
+        Self { stage: stage.map(|stage| SharedStage(stage.into())), ..self }
     }
 
     /// Promises a manifest whose checksums use `algorithm`.
@@ -228,12 +243,12 @@ impl BackupInfo {
     }
 
     /// Where recovery starts.
-    pub fn start(&self) -> Lsn {
+    pub fn start_lsn(&self) -> Lsn {
         self.start
     }
 
     /// The timeline on which recovery starts.
-    pub fn timeline(&self) -> u32 {
+    pub fn start_timeline(&self) -> u32 {
         self.timeline
     }
 
@@ -270,11 +285,11 @@ impl BackupInfo {
     }
 
     /// The expected size of `archive` before compression, if the source made an estimate.
-    pub fn estimate_for(&self, archive: &Archive) -> Option<u64> {
+    pub fn estimated_bytes_of(&self, archive: Archive) -> Option<u64> {
         match archive {
             Archive::Base => self.base_estimate,
             Archive::Tablespace(oid) => {
-                self.tablespaces.iter().find(|space| space.oid == *oid)?.estimated_bytes
+                self.tablespaces.iter().find(|space| space.oid == oid)?.estimated_bytes()
             }
             Archive::Wal => None,
         }
@@ -282,13 +297,18 @@ impl BackupInfo {
 
     /// The expected size of all archives but the WAL's, before compression.
     pub fn estimated_bytes(&self) -> Option<u64> {
-        let tablespaces = self.tablespaces.iter().filter_map(|space| space.estimated_bytes);
+        let tablespaces = self.tablespaces.iter().filter_map(Tablespace::estimated_bytes);
         Some(tablespaces.fold(self.base_estimate?, u64::saturating_add))
     }
 
     /// Whether only the changes since an earlier backup are sent.
     pub fn is_incremental(&self) -> bool {
         self.incremental
+    }
+
+    /// Whether the owner's group may read the cluster, and so its backup.
+    pub fn has_group_access(&self) -> bool {
+        self.group_access
     }
 
     /// The mode for files that the backup adds: 0600, or 0640 with group access.
@@ -299,6 +319,11 @@ impl BackupInfo {
     /// The mode for directories that the backup adds: 0700, or 0750 with group access.
     pub fn directory_mode(&self) -> u32 {
         if self.group_access { 0o750 } else { 0o700 }
+    }
+
+    /// How the base and tablespace archives come compressed.
+    pub fn compression(&self) -> Option<&Compression> {
+        self.compression.as_ref()
     }
 
     /// The codec in which the base and tablespace archives come.
@@ -318,6 +343,7 @@ impl BackupInfo {
     }
 
     /// Whether files come to be cloned.
+    #[doc(hidden)]
     pub fn clones(&self) -> bool {
         self.clones
     }
@@ -330,11 +356,12 @@ impl BackupInfo {
 
 /// What is known of a backup once its data has moved.
 #[derive(Debug, Clone)]
+#[must_use]
 pub struct BackupEnd {
     end: Lsn,
     timeline: u32,
     wal_ranges: Option<Vec<WalRange>>,
-    pub(crate) backup_mode_time: Option<Duration>,
+    backup_mode_time: Option<Duration>,
 }
 
 impl BackupEnd {
@@ -355,13 +382,18 @@ impl BackupEnd {
     }
 
     /// Where the backup becomes consistent.
-    pub fn end(&self) -> Lsn {
+    pub fn end_lsn(&self) -> Lsn {
         self.end
     }
 
     /// The timeline on which it does.
-    pub fn timeline(&self) -> u32 {
+    pub fn end_timeline(&self) -> u32 {
         self.timeline
+    }
+
+    /// How long the server was in backup mode, if the source said so.
+    pub fn backup_mode_time(&self) -> Option<Duration> {
+        self.backup_mode_time
     }
 
     pub(crate) fn wal_ranges(&self, info: &BackupInfo) -> Vec<WalRange> {

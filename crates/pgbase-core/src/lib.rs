@@ -3,7 +3,9 @@
 
 mod cipher;
 mod context;
+#[doc(hidden)]
 pub mod digest;
+#[doc(hidden)]
 pub mod disk;
 mod driver;
 mod error;
@@ -19,16 +21,20 @@ mod task;
 pub use astreamer::{CancelToken, Error, Result};
 pub use cipher::Cipher;
 pub use context::{Context, Event, Phase, Progress};
-pub use disk::{DiskOptions, extract};
-pub use driver::{Backup, ClonedFile, Intake, StageContext, StageFactory};
+#[doc(inline)]
+pub use disk::{DiskOptions, Extract};
+pub use driver::{Backup, Intake, StageContext};
+#[doc(hidden)]
+pub use driver::{ClonedFile, StageFactory};
 pub use error::{CheckError, StageError, TargetError};
 pub use info::{Archive, BackupEnd, BackupInfo, Tablespace, WalDelivery};
-pub use report::{Checked, Receipt, Report};
-pub use source::{ManifestOptions, Request, Source};
+pub use report::{BackupReport, Checked, Receipt};
+pub use source::{ManifestOptions, Source, SourceRequest};
 pub use stage::{Exclusion, StandbyConfig, Upstream};
 pub use store::{BlackholeStore, DirectoryStore, NewObject, Store};
 pub use target::{
-    BlackholeTarget, DirectoryTarget, Layout, StreamTarget, TablespaceMapping, TarTarget, Target,
+    BackupFormat, BlackholeTarget, DirectoryTarget, StreamTarget, TablespaceMapping, TarTarget,
+    Target,
 };
 pub use task::Task;
 

@@ -8,6 +8,8 @@ pub const MANIFEST_OUTLINE: &str = "backup_manifest.outline";
 pub const ENCRYPTED_SUFFIX: &str = ".age";
 /// The label that tells recovery where to start.
 pub const LABEL: &str = "backup_label";
+/// The file that holds the major version, at the top of a data directory.
+pub const VERSION_FILE: &str = "PG_VERSION";
 /// The control file, without which no server starts.
 pub const CONTROL_FILE: &str = "global/pg_control";
 /// The list from which a starting server rebuilds its tablespace links.
@@ -21,14 +23,17 @@ pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 /// The directory of WAL segments.
 pub const WAL_DIRECTORY: &str = "pg_wal";
 /// The file that marks a directory as being written, or as left by a run that was killed.
+#[doc(hidden)]
 pub const UNFINISHED_MARKER: &str = "pgbase_unfinished";
 
 /// What follows `directory/` in `path`, if `path` lies below `directory`.
+#[doc(hidden)]
 pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {
     path.strip_prefix(directory.as_bytes())?.strip_prefix(b"/")
 }
 
 /// The name that a file has until its backup is committed.
+#[doc(hidden)]
 pub fn unfinished(name: &str) -> String {
     format!("{name}.partial")
 }

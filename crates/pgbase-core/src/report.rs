@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use dio_writer::Choice;
+use dio_writer::EngineChoice;
 use pgbase_format::Lsn;
 
 use crate::{BackupEnd, BackupInfo};
@@ -12,7 +12,7 @@ use crate::{BackupEnd, BackupInfo};
 #[derive(Debug, Clone)]
 pub struct Receipt {
     durable: bool,
-    engines: Vec<Choice>,
+    engines: Vec<EngineChoice>,
 }
 
 impl Receipt {
@@ -27,7 +27,8 @@ impl Receipt {
     }
 
     /// Records how files were written.
-    pub fn with_engines(self, engines: Vec<Choice>) -> Self {
+    #[doc(hidden)]
+    pub fn with_engines(self, engines: Vec<EngineChoice>) -> Self {
         Self { engines, ..self }
     }
 
@@ -37,7 +38,7 @@ impl Receipt {
     }
 
     /// The write engine for each file system, with the reason for it.
-    pub fn engines(&self) -> &[Choice] {
+    pub fn engines(&self) -> &[EngineChoice] {
         &self.engines
     }
 }
@@ -66,7 +67,7 @@ impl fmt::Display for Checked {
 
 /// The result of a committed backup.
 #[derive(Debug, Clone)]
-pub struct Report {
+pub struct BackupReport {
     pub(crate) info: BackupInfo,
     pub(crate) end: BackupEnd,
     pub(crate) bytes: u64,
@@ -80,20 +81,25 @@ pub struct Report {
     pub(crate) sync_time: Duration,
 }
 
-impl Report {
+impl BackupReport {
     /// Where recovery starts.
     pub fn start_lsn(&self) -> Lsn {
-        self.info.start()
+        self.info.start_lsn()
+    }
+
+    /// The timeline on which recovery starts.
+    pub fn start_timeline(&self) -> u32 {
+        self.info.start_timeline()
     }
 
     /// Where the backup becomes consistent.
     pub fn end_lsn(&self) -> Lsn {
-        self.end.end()
+        self.end.end_lsn()
     }
 
     /// The timeline on which the backup ends.
-    pub fn timeline(&self) -> u32 {
-        self.end.timeline()
+    pub fn end_timeline(&self) -> u32 {
+        self.end.end_timeline()
     }
 
     /// What the source said before the data moved: tablespaces, system identifier and more.
@@ -117,7 +123,7 @@ impl Report {
     }
 
     /// How the files were checked.
-    pub fn checked(&self) -> Checked {
+    pub fn files_checked(&self) -> Checked {
         self.checked
     }
 
@@ -132,7 +138,7 @@ impl Report {
     }
 
     /// The write engine for each file system, with the reason for it.
-    pub fn engines(&self) -> &[Choice] {
+    pub fn engines(&self) -> &[EngineChoice] {
         self.receipt.engines()
     }
 
@@ -149,7 +155,7 @@ impl Report {
     /// The time from the end of the checkpoint until the server was told to stop the backup, if the
     /// source told it.
     pub fn backup_mode_time(&self) -> Option<Duration> {
-        self.end.backup_mode_time
+        self.end.backup_mode_time()
     }
 
     /// The time spent afterwards, making it durable.

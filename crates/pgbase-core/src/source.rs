@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use astreamer::Result;
 use pgbase_format::manifest::ChecksumAlgorithm;
 
-use crate::{BackupEnd, BackupInfo, Context, Intake, Layout, StageFactory};
+use crate::{BackupEnd, BackupFormat, BackupInfo, Context, Intake};
 
 /// Yields the archives, WAL and manifest of one backup.
 ///
@@ -14,40 +14,50 @@ use crate::{BackupEnd, BackupInfo, Context, Intake, Layout, StageFactory};
 /// earlier releases what it holds.
 pub trait Source: Send {
     /// Begins the backup and describes it. For a server, this waits for the checkpoint.
-    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo>;
+    fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo>;
 
     /// Gives `intake` every archive that `start` announced, and the manifest if it promised one.
     ///
     /// Each sink must be finished, and every thread that uses `intake` joined, before this returns.
+    /// The driver cannot interrupt it, so whatever waits must watch the token itself.
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd>;
 
     /// The local directories that it reads. Asked first of all, so that a target inside one of them
-    /// is refused before anything is created.
+    /// is refused before anything is created. A source that wraps another must forward this.
     fn directories(&self) -> Vec<PathBuf> {
         Vec::new()
     }
+}
 
-    /// A stage of the source's own, asked for once after `start`. It runs ahead of the user's, on
-    /// files that the source's manifest still describes.
-    fn stage(&mut self) -> Option<Box<StageFactory>> {
-        None
+/// For a source that is chosen at run time.
+impl<S: Source + ?Sized> Source for Box<S> {
+    fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
+        S::start(self, request, context)
+    }
+
+    fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
+        S::send(*self, intake)
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        S::directories(self)
     }
 }
 
 /// What the driver would like from a [`Source`]. It copes with a source that does otherwise.
 #[derive(Debug, Clone)]
-pub struct Request {
-    pub(crate) layout: Layout,
+pub struct SourceRequest {
+    pub(crate) format: BackupFormat,
     pub(crate) manifest: Option<ManifestOptions>,
     pub(crate) has_stages: bool,
     pub(crate) wants_upstream: bool,
     pub(crate) can_clone: bool,
 }
 
-impl Request {
-    /// How the target keeps the backup. [`Layout::Tar`] needs a `tablespace_map` in the base archive.
-    pub fn layout(&self) -> Layout {
-        self.layout
+impl SourceRequest {
+    /// How the target keeps the backup. [`BackupFormat::Tar`] needs a `tablespace_map` in the base archive.
+    pub fn format(&self) -> BackupFormat {
+        self.format
     }
 
     /// The manifest that is wanted, to store or to check against.
@@ -56,12 +66,14 @@ impl Request {
     }
 
     /// Whether stages are to see the files. A source that sends them elsewhere should then refuse.
+    #[doc(hidden)]
     pub fn has_stages(&self) -> bool {
         self.has_stages
     }
 
     /// Whether [`BackupInfo::with_clones`] may be used: the target can keep clones, and no stage of
     /// the user's might read a file in place of passing it on.
+    #[doc(hidden)]
     pub fn can_clone(&self) -> bool {
         self.can_clone
     }
@@ -74,7 +86,8 @@ impl Request {
 }
 
 /// How a manifest is written. The default is CRC-32C, with paths as text where they are UTF-8.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
 pub struct ManifestOptions {
     algorithm: ChecksumAlgorithm,
     force_encode: bool,

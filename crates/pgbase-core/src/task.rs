@@ -2,11 +2,13 @@
 
 use std::future::Future;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 
 use astreamer::{CancelToken, Error, Result};
-use tokio::sync::oneshot;
+
+use crate::lock;
 
 /// An operation that runs on a thread of its own. Await it under any runtime, or
 /// [`join`](Self::join) it under none.
@@ -17,23 +19,43 @@ use tokio::sync::oneshot;
 #[must_use = "dropping a task cancels it"]
 pub struct Task<T> {
     cancel: CancelToken,
-    /// Closed when the operation returns or panics.
-    ended: oneshot::Receiver<()>,
+    state: Arc<Mutex<State>>,
     thread: Option<std::io::Result<JoinHandle<Result<T>>>>,
+}
+
+#[derive(Debug)]
+enum State {
+    /// With the waker of whoever awaits it.
+    Running(Option<Waker>),
+    Ended,
+}
+
+/// Ends a task when it is dropped: as its operation returns or panics, or its thread fails to start.
+struct Alive(Arc<Mutex<State>>);
+
+impl Drop for Alive {
+    fn drop(&mut self) {
+        let state = std::mem::replace(&mut *lock(&self.0), State::Ended);
+        if let State::Running(Some(waker)) = state {
+            waker.wake();
+        }
+    }
 }
 
 impl<T: Send + 'static> Task<T> {
     /// Starts `operation`, which must return soon after `cancel` is set. Does not block.
+    #[doc(hidden)]
     pub fn spawn(
         cancel: CancelToken,
         operation: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Self {
-        let (alive, ended) = oneshot::channel();
+        let state = Arc::new(Mutex::new(State::Running(None)));
+        let alive = Alive(Arc::clone(&state));
         let thread = std::thread::Builder::new().name("pgbase".into()).spawn(move || {
             let _alive = alive;
             operation()
         });
-        Self { cancel, ended, thread: Some(thread) }
+        Self { cancel, state, thread: Some(thread) }
     }
 }
 
@@ -45,12 +67,14 @@ impl<T> Task<T> {
 
     /// Stops the operation, and resolves once it has cleaned up: to [`Error::Cancelled`], or to
     /// its result if it had passed its commit point.
+    ///
+    /// It must be awaited. Without a runtime, use `cancel_token().cancel()` and [`join`](Self::join).
     pub async fn cancel(self) -> Result<T> {
         self.cancel.cancel();
         self.await
     }
 
-    /// Blocks until the operation ends.
+    /// Blocks until the operation ends, so do not call it on a thread of an async runtime.
     pub fn join(mut self) -> Result<T> {
         self.take_result()
     }
@@ -66,7 +90,10 @@ impl<T> Future for Task<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let _closed = ready!(Pin::new(&mut self.ended).poll(context));
+        if let State::Running(waker) = &mut *lock(&self.state) {
+            *waker = Some(context.waker().clone());
+            return Poll::Pending;
+        }
         Poll::Ready(self.take_result())
     }
 }

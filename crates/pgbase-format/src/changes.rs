@@ -152,8 +152,8 @@ impl ChangedBlocks {
         edit(changes);
         self.entries += changes.words.len();
         if self.entries > MAX_ENTRIES {
-            let problem = "they list more changes than fit in 1 GiB; take a full backup";
-            return Err(Error::invalid("WAL summaries", problem));
+            let reason = "they list more changes than fit in 1 GiB; take a full backup";
+            return Err(Error::invalid("WAL summaries", reason));
         }
         Ok(())
     }

@@ -8,21 +8,24 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The input breaks the format's rules, or a limit of this crate.
-    #[error("invalid {what}: {problem}")]
+    #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
     Invalid {
         /// The format or value.
         what: &'static str,
         /// What is wrong with it.
-        problem: String,
+        reason: String,
     },
     /// The input does not match the checksum that it carries.
     #[error("{what} is damaged: it does not match its own checksum")]
+    #[non_exhaustive]
     ChecksumMismatch {
         /// The format.
         what: &'static str,
     },
     /// The input is in a version of its format that this crate does not know.
     #[error("{what} has the unsupported version {version}")]
+    #[non_exhaustive]
     UnsupportedVersion {
         /// The format.
         what: &'static str,
@@ -35,8 +38,9 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
-        Self::Invalid { what, problem: problem.into() }
+    #[doc(hidden)]
+    pub fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { what, reason: reason.into() }
     }
 }
 

@@ -35,7 +35,7 @@ impl TimelineHistory {
         for line in text.split(|&byte| byte == b'\n') {
             let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
             let Some(first) = words.next().filter(|word| !word.starts_with(b"#")) else { continue };
-            let invalid = |problem| Error::invalid(WHAT, format!("line {} {problem}", quote(line)));
+            let invalid = |reason| Error::invalid(WHAT, format!("line {} {reason}", quote(line)));
             let (Some(parent), Some(Ok(end))) = (digits(first, 10), words.next().map(Lsn::parse))
             else {
                 return Err(invalid("does not start with a timeline and an LSN"));
@@ -79,11 +79,11 @@ impl TimelineHistory {
         }
         ranges.push(range);
         if range.timeline != start_timeline || ranges.iter().any(|range| range.start > range.end) {
-            let problem = format!(
+            let reason = format!(
                 "{start} on timeline {start_timeline} does not lead to {end} on timeline {}",
                 self.timeline
             );
-            return Err(Error::invalid(WHAT, problem));
+            return Err(Error::invalid(WHAT, reason));
         }
         Ok(ranges)
     }

@@ -149,8 +149,8 @@ fn check_fits(name: &str, blocks: u32, blocks_per_segment: u32) -> Result<u32> {
         ));
     }
     if blocks > MAX_BLOCKS {
-        let problem = format!("its {name} of {blocks} is over the limit of {MAX_BLOCKS} blocks");
-        return Err(Error::invalid(WHAT, problem));
+        let reason = format!("its {name} of {blocks} is over the limit of {MAX_BLOCKS} blocks");
+        return Err(Error::invalid(WHAT, reason));
     }
     Ok(blocks)
 }

@@ -48,10 +48,10 @@ impl BackupLabel {
         let checkpoint = required(text, "CHECKPOINT LOCATION: ", lsn)?;
         let timeline = required(text, "START TIMELINE: ", number)?;
         if timeline != file_timeline {
-            let problem = format!(
+            let reason = format!(
                 "it starts on timeline {timeline}, but in a file of timeline {file_timeline}"
             );
-            return Err(Error::invalid(WHAT, problem));
+            return Err(Error::invalid(WHAT, reason));
         }
         let incremental_from =
             match (optional(text, FROM_TIMELINE, number)?, optional(text, FROM_LSN, lsn)?) {
@@ -68,7 +68,7 @@ impl BackupLabel {
     }
 
     /// Where replay starts.
-    pub fn start(&self) -> Lsn {
+    pub fn start_lsn(&self) -> Lsn {
         self.start
     }
 
@@ -78,7 +78,7 @@ impl BackupLabel {
     }
 
     /// The timeline on which the backup started.
-    pub fn timeline(&self) -> u32 {
+    pub fn start_timeline(&self) -> u32 {
         self.timeline
     }
 

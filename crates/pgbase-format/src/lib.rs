@@ -16,6 +16,7 @@ mod segment;
 pub mod tablespace_map;
 mod wal_check;
 
+#[doc(hidden)]
 pub use changes::{ChangedBlocks, ForkChanges, summaries_covering};
 pub use control::{ClusterState, ControlFile};
 pub use derived_crc::DerivedCrc;

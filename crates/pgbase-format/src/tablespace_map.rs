@@ -56,8 +56,8 @@ pub fn parse(text: &[u8], server_major: u32) -> Result<Vec<Entry>> {
             _ if !is_line_end(byte) => line.push(byte),
             _ if line.is_empty() => {}
             _ if entries.len() == MAX_ENTRIES => {
-                let problem = format!("it is over the limit of {MAX_ENTRIES} tablespaces");
-                return Err(Error::invalid(WHAT, problem));
+                let reason = format!("it is over the limit of {MAX_ENTRIES} tablespaces");
+                return Err(Error::invalid(WHAT, reason));
             }
             _ => entries.push(parse_line(&std::mem::take(&mut line))?),
         }
@@ -71,7 +71,7 @@ pub fn parse(text: &[u8], server_major: u32) -> Result<Vec<Entry>> {
 
 /// Makes the file's contents. Fails on a repeated OID, and for version 13 on a path that ends in a backslash, which
 /// that version cannot read back.
-pub fn write(entries: &[Entry], server_major: u32) -> Result<Vec<u8>> {
+pub fn encode(entries: &[Entry], server_major: u32) -> Result<Vec<u8>> {
     check_distinct(entries)?;
     let mut text = Vec::new();
     for Entry { oid, path } in entries {

@@ -25,7 +25,7 @@ impl<'a> OpenArchive<'a> {
         let idle = intake.more_members(archive)?.map(|sink| Mutex::new(vec![sink]));
         if idle.is_none() && jobs > 1 {
             // Reading and checking pages then run ahead of digests, compression and writing.
-            first = Box::new(Offload::members(intake.context().cancel_token().clone(), first)?);
+            first = Box::new(Offload::members(intake.context().cancel_token(), first)?);
         }
         listing.directories.iter().try_for_each(|member| send_bytes(&mut *first, member, &[]))?;
         Ok(Self { intake, archive, first: Mutex::new(Some(first)), idle })

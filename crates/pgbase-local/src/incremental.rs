@@ -34,8 +34,8 @@ impl Prior {
                 files.push(entry.path(), 0, 0, &Checksum::NONE);
             }
             if files.memory() > MANIFEST_MEMORY_LIMIT {
-                let problem = "its files take more than 2 GiB of memory".into();
-                return Err(pgbase_format::Error::Invalid { what: "backup manifest", problem });
+                let problem = "its files take more than 2 GiB of memory";
+                return Err(pgbase_format::Error::invalid("backup manifest", problem));
             }
             Ok(())
         })?;
@@ -54,8 +54,9 @@ impl Prior {
         info: &BackupInfo,
     ) -> Result<Increment> {
         let from = self.wal.iter().min_by_key(|range| (range.timeline, range.start));
-        let history = data_dir.history(info.timeline(), from.map_or(1, |from| from.timeline))?;
-        let changes = sql.changes_since(&self.wal, &history, info.start())?;
+        let history =
+            data_dir.history(info.start_timeline(), from.map_or(1, |from| from.timeline))?;
+        let changes = sql.changes_since(&self.wal, &history, info.start_lsn())?;
         let label_lines = from.map(|WalRange { timeline, start, .. }| {
             format!("INCREMENTAL FROM LSN: {start}\nINCREMENTAL FROM TLI: {timeline}\n")
         });

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::io::Read;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
@@ -11,10 +10,11 @@ use std::sync::Once;
 use std::time::Instant;
 
 use astreamer::RateLimit;
-use pgbase_client::{BackupWal, Checkpoint, Config, PriorManifest, WalMethod};
+use pgbase_client::{
+    BackupWal, Checkpoint, Config, DEFAULT_LABEL, PriorManifest, WalMethod, check_label,
+};
 use pgbase_core::{
-    Archive, BackupEnd, BackupInfo, Context, Intake, Layout, Request, Result, Source, Upstream,
-    WalDelivery,
+    Archive, BackupEnd, BackupFormat, BackupInfo, Context, Intake, Result, Source, SourceRequest,
 };
 use pgbase_format::ControlFile;
 
@@ -26,7 +26,6 @@ use crate::listing::{self, Lister, Listing};
 use crate::server::Server;
 use crate::transfer::Transfer;
 
-const LABEL_LIMIT: usize = 1024;
 const BUFFER_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
 const MAX_JOBS: usize = 256;
 const MOST_DEFAULT_JOBS: usize = 8;
@@ -36,7 +35,7 @@ struct Options {
     label: Vec<u8>,
     checkpoint: Checkpoint,
     wal: WalMethod,
-    max_rate: Option<u32>,
+    max_rate: Option<u64>,
     estimate_size: bool,
     verify_page_checksums: bool,
     jobs: Option<usize>,
@@ -55,13 +54,9 @@ impl Options {
         }
     }
 
-    fn validate(&self, request: &Request) -> Result<(), LocalError> {
+    fn validate(&self, request: &SourceRequest) -> Result<()> {
+        check_label(&self.label)?;
         let refusals = [
-            (
-                self.label.iter().any(|byte| b"\r\n\0".contains(byte)),
-                "the label cannot hold a line break or a zero byte",
-            ),
-            (self.label.len() > LABEL_LIMIT, "the label is longer than 1024 bytes"),
             (self.max_rate == Some(0), "the transfer rate cannot be zero"),
             (self.jobs() > MAX_JOBS, "there can be at most 256 jobs"),
             (!BUFFER_SIZES.contains(&self.buffer_size), "a read must be from 8 KiB to 16 MiB"),
@@ -70,7 +65,7 @@ impl Options {
                 "files can be cloned only into a plain backup in a directory, and not through stages",
             ),
         ];
-        refusals.into_iter().find(|it| it.0).map_or(Ok(()), |it| Err(LocalError::Refused(it.1)))
+        refusals.into_iter().find(|it| it.0).map_or(Ok(()), |it| Err(LocalError::refused(it.1)))
     }
 }
 
@@ -78,7 +73,9 @@ impl Options {
 ///
 /// The defaults are those of [`ServerSource`](pgbase_client::ServerSource), with a job for each core
 /// up to 8, or 8 when cloning. It never writes in the data directory, and holds about 100 bytes for each file there.
-/// Its failures are [`LocalError`]s and [`ClientError`](pgbase_client::ClientError)s.
+/// Its failures are [`LocalError`]s and [`ClientError`](pgbase_client::ClientError)s, and a bad setting
+/// fails the backup, not its setter.
+#[must_use]
 pub struct LocalSource {
     config: Config,
     data_dir: DataDir,
@@ -94,7 +91,7 @@ struct Running {
     increment: Option<Increment>,
     listings: Vec<Listing>,
     info: BackupInfo,
-    layout: Layout,
+    format: BackupFormat,
     began: Instant,
 }
 
@@ -103,7 +100,7 @@ impl LocalSource {
     /// for SQL, and so must lead to a database. Does not connect yet.
     pub fn new(config: Config, data_dir: impl Into<PathBuf>) -> Self {
         let options = Options {
-            label: "pgbase base backup".into(),
+            label: DEFAULT_LABEL.into(),
             checkpoint: Checkpoint::default(),
             wal: WalMethod::default(),
             max_rate: None,
@@ -137,8 +134,8 @@ impl LocalSource {
 
     /// Limits the rate at which all jobs together read. Streamed WAL is not covered, and cloning
     /// reads nothing.
-    pub fn max_rate(mut self, kibibytes_per_second: u32) -> Self {
-        self.options.max_rate = Some(kibibytes_per_second);
+    pub fn max_bytes_per_second(mut self, bytes: u64) -> Self {
+        self.options.max_rate = Some(bytes);
         self
     }
 
@@ -162,7 +159,7 @@ impl LocalSource {
 
     /// Sets the size of each job's reads, from 8 KiB to 16 MiB. The default is 256 KiB, which stays
     /// in the CPU's cache while it is checked and passed on.
-    pub fn buffer_size(mut self, bytes: usize) -> Self {
+    pub fn read_size(mut self, bytes: usize) -> Self {
         self.options.buffer_size = bytes;
         self
     }
@@ -178,15 +175,10 @@ impl LocalSource {
         self
     }
 
-    /// Takes only what changed since the backup whose manifest is at `path`. Needs PostgreSQL 17
-    /// with `summarize_wal` on.
-    pub fn incremental(self, path: impl Into<PathBuf>) -> Self {
-        Self { prior_manifest: Some(PriorManifest::file(path)), ..self }
-    }
-
-    /// The same as [`incremental`](Self::incremental), for a manifest that is not a local file.
-    pub fn incremental_from_reader(self, manifest: impl Read + Send + 'static) -> Self {
-        Self { prior_manifest: Some(PriorManifest::from_reader(manifest)), ..self }
+    /// Takes only what changed since the backup `prior`: its directory, the path of its manifest, or
+    /// another [`PriorManifest`]. Needs PostgreSQL 17 with `summarize_wal` on.
+    pub fn incremental(self, prior: impl Into<PriorManifest>) -> Self {
+        Self { prior_manifest: Some(prior.into()), ..self }
     }
 
     /// Lists the archives, the base last, and adds them to `info`. Whatever appears later is in WAL.
@@ -200,7 +192,7 @@ impl LocalSource {
             listings.push(listing);
         }
         let base = lister.list(Archive::Base)?;
-        let info = info.with_tablespaces(tablespaces).with_base_estimate(estimate(&base));
+        let info = info.with_tablespaces(tablespaces).with_base_estimated_bytes(estimate(&base));
         listings.push(base);
         Ok((listings, info))
     }
@@ -211,7 +203,7 @@ impl Source for LocalSource {
         self.data_dir.trees()
     }
 
-    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo> {
+    fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
         let (options, data_dir, cancel) = (&self.options, &self.data_dir, context.cancel_token());
         options.validate(request)?;
         let group_access = data_dir.status()?.mode() & 0o750 == 0o750;
@@ -222,19 +214,7 @@ impl Source for LocalSource {
         let prior = self.prior_manifest.take();
         let prior =
             prior.map(|it| Prior::read(it, &mut server.connection, &control)).transpose()?;
-        let (wal, delivery) = match &options.wal {
-            // Before the checkpoint, so that there is no moment in which its WAL could be recycled.
-            WalMethod::Stream(streaming) => {
-                (Some(BackupWal::reserve(&server.connection, streaming)?), WalDelivery::Stream)
-            }
-            WalMethod::Fetch => (None, WalDelivery::Fetch),
-            WalMethod::None => (None, WalDelivery::None),
-            _ => return Err(LocalError::Refused("this way of getting WAL is not known").into()),
-        };
-        let upstream = request.wants_upstream().then(|| {
-            let slot = wal.as_ref().and_then(BackupWal::permanent_slot);
-            Upstream::new(server.connection.standby_conninfo()).with_slot(slot.map(String::from))
-        });
+        let (wal, delivery, upstream) = options.wal.reserve(&server.connection, request)?;
 
         let start = server.start_backup(&options.label, options.checkpoint)?;
         let began = Instant::now();
@@ -260,22 +240,22 @@ impl Source for LocalSource {
             |prior: Prior| prior.compare(&mut server.connection, data_dir, &control, &info);
         let increment = prior.map(compare).transpose()?;
 
-        let (layout, described) = (request.layout(), info.clone());
+        let (format, described) = (request.format(), info.clone());
         self.running =
-            Some(Running { server, wal, control, increment, listings, info, layout, began });
+            Some(Running { server, wal, control, increment, listings, info, format, began });
         Ok(described)
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
         let Self { data_dir, options, running, .. } = *self;
-        let Running { server, wal, control, increment, listings, info, layout, began } =
-            running.ok_or(LocalError::Refused("the backup was not started"))?;
-        let rate = options.max_rate.and_then(|rate| NonZeroU64::new(u64::from(rate) << 10));
+        let Running { server, wal, control, increment, listings, info, format, began } =
+            running.ok_or_else(|| LocalError::refused("the backup was not started"))?;
+        let rate = options.max_rate.and_then(NonZeroU64::new);
         let copier = Copier {
             data_dir: &data_dir.0,
             context: intake.context(),
             control: &control,
-            start: info.start(),
+            start: info.start_lsn(),
             increment: increment.as_ref(),
             verify_pages: options.verify_page_checksums,
             clone: options.clone_files,
@@ -284,7 +264,7 @@ impl Source for LocalSource {
             cache_warning: Once::new(),
         };
         let (data_dir, info, jobs) = (&data_dir, &info, options.jobs());
-        let transfer = Transfer { data_dir, intake, info, layout, copier, jobs, began };
+        let transfer = Transfer { data_dir, intake, info, format, copier, jobs, began };
         match wal {
             Some(wal) => wal.stream_beside(info, intake, || transfer.run(server, listings)),
             None => transfer.run(server, listings),

@@ -9,7 +9,7 @@ use std::time::{Instant, SystemTime};
 
 use astreamer::{Member, send_bytes};
 use pgbase_core::{
-    BackupEnd, BackupInfo, Error, Intake, Layout, Result, Tablespace, WalDelivery, names,
+    BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, Tablespace, WalDelivery, names,
 };
 use pgbase_format::{Lsn, WalRange, tablespace_map};
 
@@ -24,7 +24,7 @@ pub(crate) struct Transfer<'a> {
     pub data_dir: &'a DataDir,
     pub intake: &'a Intake<'a>,
     pub info: &'a BackupInfo,
-    pub layout: Layout,
+    pub format: BackupFormat,
     pub copier: Copier<'a>,
     pub jobs: usize,
     pub began: Instant,
@@ -41,16 +41,18 @@ impl<'a> Transfer<'a> {
         let in_backup_mode = self.began.elapsed();
         let major_version = server.connection.major_version();
         drop(server);
-        if (label.start(), label.timeline()) != (self.info.start(), self.info.timeline()) {
-            return Err(LocalError::Refused("the server's label is not that of this backup").into());
+        if (label.start_lsn(), label.start_timeline())
+            != (self.info.start_lsn(), self.info.start_timeline())
+        {
+            return Err(LocalError::refused("the server's label is not that of this backup"));
         }
         let wal = self.wal_ranges(end)?;
 
         let lines = self.copier.increment.map_or("", |increment| &increment.label_lines);
         let label = [label.as_bytes(), lines.as_bytes()].concat();
         self.add_file(&base, &control, names::LABEL, &label)?;
-        match self.layout {
-            Layout::Plain => self.send_links(&base, &control)?,
+        match self.format {
+            BackupFormat::Plain => self.send_links(&base, &control)?,
             _ => {
                 self.add_file(&base, &control, names::TABLESPACE_MAP, &self.map(major_version)?)?
             }
@@ -68,14 +70,14 @@ impl<'a> Transfer<'a> {
         })?;
         base.finish()?;
 
-        let timeline = wal.first().map_or(self.info.timeline(), |newest| newest.timeline);
+        let timeline = wal.first().map_or(self.info.start_timeline(), |newest| newest.timeline);
         Ok(BackupEnd::new(end, timeline).with_wal_ranges(wal).with_backup_mode_time(in_backup_mode))
     }
 
     /// Finishes the tablespaces' archives, and returns the base archive.
     fn send_files(&self, listings: Vec<Listing>) -> Result<OpenArchive<'a>> {
         // An open tar archive holds buffers and a compressor, so those go one at a time.
-        let together = if self.layout == Layout::Plain { listings.len() } else { 1 };
+        let together = if self.format == BackupFormat::Plain { listings.len() } else { 1 };
         let mut last = None;
         for batch in listings.chunks(together.max(1)) {
             last.take().map_or(Ok(()), OpenArchive::finish)?;
@@ -85,7 +87,7 @@ impl<'a> Transfer<'a> {
             last = archives.pop();
             archives.into_iter().try_for_each(OpenArchive::finish)?;
         }
-        Ok(last.ok_or(LocalError::Refused("there is no archive to send"))?)
+        last.ok_or_else(|| LocalError::refused("there is no archive to send"))
     }
 
     fn copy(&self, listings: &[Listing], archives: &[OpenArchive<'_>]) -> Result<()> {
@@ -124,7 +126,7 @@ impl<'a> Transfer<'a> {
     /// The WAL that recovery needs, newest first. A standby may have followed a promotion upstream.
     fn wal_ranges(&self, end: Lsn) -> Result<Vec<WalRange>> {
         let now = self.data_dir.control(self.intake.context().cancel_token())?.fields;
-        let (first, start) = (self.info.timeline(), self.info.start());
+        let (first, start) = (self.info.start_timeline(), self.info.start_lsn());
         let newest = self.data_dir.history(now.recovery_timeline().max(first), first)?;
         let last = newest.timeline_at(Lsn(end.0.saturating_sub(1))).max(first);
         self.data_dir.history(last, first)?.ranges(first, start, end).map_err(Error::other)
@@ -166,7 +168,7 @@ impl<'a> Transfer<'a> {
         };
         let linked = self.info.tablespaces().iter().filter(|space| !space.is_in_place());
         let entries = linked.map(entry).collect::<Result<Vec<_>, _>>();
-        entries.and_then(|all| tablespace_map::write(&all, major_version)).map_err(Error::other)
+        entries.and_then(|all| tablespace_map::encode(&all, major_version)).map_err(Error::other)
     }
 
     /// The driver's check of the WAL notices a segment that is recycled while it is read.

@@ -132,7 +132,9 @@ impl Client {
         let entries = self.list_some(LISTING_LIMIT + 1).await?;
         if entries.len() > LISTING_LIMIT {
             let cause = format!("it holds more than {LISTING_LIMIT} objects, so is not one backup");
-            return Err(BucketError::Request { action: "list", url: self.url(), cause }.into());
+            return Err(
+                BucketError::Request { action: "list", url: self.url(), reason: cause }.into()
+            );
         }
         Ok(entries)
     }

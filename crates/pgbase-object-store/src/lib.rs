@@ -16,7 +16,7 @@ mod store;
 mod upload;
 
 pub use error::BucketError;
-/// The version of the crate that [`BucketStore::from_object_store`] takes its argument from.
+/// The crate that [`BucketStore::from_object_store`] takes its argument from. It stays at 0.14.
 pub use object_store;
 pub use store::BucketStore;
 

@@ -92,7 +92,7 @@ impl<'a> Attempts<'a> {
                 return Err(BucketError::Changed { url }.into());
             }
             Failure::Refused(error) => {
-                return Err(BucketError::Request { action, url, cause: summarize(&error) }.into());
+                return Err(BucketError::Request { action, url, reason: summarize(&error) }.into());
             }
         };
         self.failures += 1;
@@ -100,7 +100,7 @@ impl<'a> Attempts<'a> {
         let left = self.client.patience().saturating_sub(elapsed);
         if left.is_zero() {
             let cause = format!("{cause}; gave up after {} attempt(s)", self.failures);
-            return Err(BucketError::Request { action, url, cause }.into());
+            return Err(BucketError::Request { action, url, reason: cause }.into());
         }
         if elapsed > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
             self.client.context.warn(format_args!("still trying to {action} {url}: {cause}"));

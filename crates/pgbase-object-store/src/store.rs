@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::io::{ErrorKind, Read};
-use std::num::NonZeroU16;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,11 +31,12 @@ use crate::{BucketError, MIB, claim, service};
 ///
 /// Every call blocks, and may be made from any thread. Requests run on up to eight threads that all
 /// stores share. Its failures are [`BucketError`]s.
+#[must_use]
 pub struct BucketStore {
     client: Client,
     limits: Limits,
     part_size: Option<u64>,
-    concurrency: Option<NonZeroU16>,
+    concurrency: Option<NonZeroUsize>,
     run: Option<Run>,
     plan: Option<Plan>,
 }
@@ -69,6 +71,8 @@ impl BucketStore {
 
     /// The store under `prefix` in a client of your own, which is held to S3's limits. Give it a
     /// time limit that suits large parts. Fails if the prefix is malformed.
+    ///
+    /// This stays on `object_store` 0.14. A later version would get a constructor of its own.
     pub fn from_object_store(
         store: Arc<impl ObjectStore + MultipartStore>,
         prefix: &str,
@@ -83,7 +87,8 @@ impl BucketStore {
         Self { client, limits, part_size: None, concurrency: None, run: None, plan: None }
     }
 
-    /// Gives all parts this many bytes: at least 5 MiB, and at most what the service allows.
+    /// Gives all parts this many bytes: at least 5 MiB, and at most what the service allows. A bad
+    /// size fails the backup, not this call.
     ///
     /// By default they have 1/6000 of the object's estimate (1/30000 on Azure) and at least 8 MiB,
     /// and grow if the object outgrows that by half.
@@ -93,7 +98,7 @@ impl BucketStore {
 
     /// Sets how many parts are in flight at once. Each is held in memory, as is the one that each
     /// open object is filling. The default is 2 to 8: as many as fit into 96 MiB with one more.
-    pub fn concurrency(self, parts: NonZeroU16) -> Self {
+    pub fn concurrency(self, parts: NonZeroUsize) -> Self {
         Self { concurrency: Some(parts), ..self }
     }
 
@@ -113,7 +118,7 @@ impl BucketStore {
 
     /// Refuses an archive that cannot fit, and warns of one that only may.
     fn check_fit(&self, info: &BackupInfo, archive: Archive) -> Result<()> {
-        let Some(bytes) = info.estimate_for(&archive) else { return Ok(()) };
+        let Some(bytes) = info.estimated_bytes_of(archive) else { return Ok(()) };
         let limit = self.parts_for(Some(bytes)).capacity();
         if bytes <= limit {
             return Ok(());
@@ -137,6 +142,10 @@ fn require_plain_name(name: &str) -> Result<()> {
 }
 
 impl Store for BucketStore {
+    fn location(&self) -> String {
+        self.client.url()
+    }
+
     fn prepare(&mut self, context: &Context) -> Result<()> {
         let allowed = SMALLEST_PART..=self.limits.part_bytes;
         if self.part_size.is_some_and(|size| !allowed.contains(&size)) {
@@ -151,8 +160,9 @@ impl Store for BucketStore {
     fn begin(&mut self, info: &BackupInfo) -> Result<()> {
         let archives = || info.archives().filter(|archive| *archive != Archive::Wal);
         archives().try_for_each(|archive| self.check_fit(info, archive))?;
-        let largest = self.parts_for(archives().filter_map(|it| info.estimate_for(&it)).max());
-        let count = self.concurrency.map_or(largest.concurrency(), |count| count.get().into());
+        let largest = self.parts_for(archives().filter_map(|it| info.estimated_bytes_of(it)).max());
+        let clamped = |count: NonZeroUsize| u16::try_from(count.get()).unwrap_or(u16::MAX).into();
+        let count = self.concurrency.map_or(largest.concurrency(), clamped);
         self.plan = Some(Plan {
             slots: Slots::new(count, largest.first()),
             wal_estimate: parts::wal_estimate(info.estimated_bytes()),
@@ -178,6 +188,10 @@ impl Store for BucketStore {
     fn abort(&mut self) -> Result<()> {
         self.plan = None;
         self.run.take().map_or(Ok(()), Run::abort)
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     /// What lies deeper is listed by its first segment, as a directory would be. A claim is listed

@@ -19,18 +19,23 @@ pub(crate) const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 pub enum ManifestError {
     /// It is malformed, damaged or unreadable.
     #[error("cannot use {manifest:?}: {cause}")]
+    #[non_exhaustive]
     Invalid { manifest: PathBuf, cause: pgbase_format::Error },
     /// It lists a file twice.
     #[error("cannot use {manifest:?}: it lists {path:?} twice")]
+    #[non_exhaustive]
     Duplicate { manifest: PathBuf, path: PathBuf },
     /// It lists too many files to hold.
     #[error("cannot use {manifest:?}: its files take more than the limit of {limit} bytes")]
+    #[non_exhaustive]
     TooLarge { manifest: PathBuf, limit: usize },
     /// There is none, and the backup shows signs of a run that did not finish.
     #[error("{backup:?} is an unfinished backup: it has {sign:?} and no manifest")]
+    #[non_exhaustive]
     Unfinished { backup: PathBuf, sign: String },
     /// The backup is being rolled forward in place, or that was interrupted.
     #[error("{backup:?} is in the middle of a combine in place; run that again to finish it")]
+    #[non_exhaustive]
     RollingForward { backup: PathBuf },
 }
 

@@ -13,5 +13,6 @@ mod verify;
 pub use combine::fuzzing;
 pub use combine::{Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod};
 pub use index::ManifestError;
-pub use stored::{BackupFormat, StoredBackup};
-pub use verify::{Problem, Unsound, Verify, VerifyReport};
+pub use pgbase_core::BackupFormat;
+pub use stored::StoredBackup;
+pub use verify::{Problem, Verify, VerifyError, VerifyReport};

@@ -7,27 +7,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use astreamer::{MemberSink, TarParser};
-use pgbase_core::{Archive, CancelToken, DirectoryStore, Error, Result, Store, names};
+use pgbase_core::{
+    Archive, BackupFormat, CancelToken, DirectoryStore, Error, Result, Store, names,
+};
 
 use crate::index::{ManifestError, ManifestIndex};
 use crate::member_limit;
-
-/// How a stored backup is laid out.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BackupFormat {
-    /// A data directory.
-    Plain,
-    /// Tar archives, under any codec, and a manifest.
-    Tar,
-}
 
 /// A backup to be read: a plain or tar backup in a directory, or a tar backup in any [`Store`].
 ///
 /// Making one opens nothing. A path converts into one.
 #[derive(Clone)]
 pub struct StoredBackup {
-    /// The directory, or the store's display name.
+    /// The directory, or the store's location.
     name: PathBuf,
     place: Place,
 }
@@ -60,12 +52,12 @@ impl StoredBackup {
         Self { name: directory.into(), place: Place::Directory(Some(format)) }
     }
 
-    /// The tar backup in `store`, which messages will call `name`.
-    pub fn in_store(store: impl Store + 'static, name: impl Into<String>) -> Self {
-        Self { name: name.into().into(), place: Place::Store(Arc::new(store)) }
+    /// The tar backup in `store`.
+    pub fn in_store(store: impl Store + 'static) -> Self {
+        Self { name: store.location().into(), place: Place::Store(Arc::new(store)) }
     }
 
-    /// What messages call it: the directory, or the name given with the store.
+    /// What messages call it: the directory, or the store's [location](Store::location).
     pub fn name(&self) -> &Path {
         &self.name
     }
@@ -175,6 +167,12 @@ pub(crate) fn open_regular(path: &Path) -> Result<File> {
 
 impl From<PathBuf> for StoredBackup {
     fn from(directory: PathBuf) -> Self {
+        Self::directory(directory)
+    }
+}
+
+impl From<String> for StoredBackup {
+    fn from(directory: String) -> Self {
         Self::directory(directory)
     }
 }

@@ -2,38 +2,44 @@
 #![forbid(unsafe_code)]
 
 /// The sink traits and the stages between them, for writing stages and targets of your own.
-pub use astreamer as stream;
-pub use astreamer::{ByteSink, Codec, Compression, Member, MemberSink, SyncMethod};
-pub use dio_writer::{Choice as EngineChoice, Engine};
+pub use astreamer;
+pub use astreamer::{
+    ByteSink, Codec, Compression, Flush, Member, MemberKind, MemberSink, SyncMethod,
+};
+/// Direct I/O, for a target of your own.
+pub use dio_writer;
+pub use dio_writer::{Engine, EngineChoice};
+/// Cloning and copying, for a target of your own.
+pub use fileclone;
 /// Encryption in the age format.
 #[cfg(feature = "age")]
 pub use pgbase_age as age;
 pub use pgbase_client::{
-    Checkpoint, ClientError, Config, ServerError, ServerSource, ServerTarget, Slot, WalMethod,
-    WalStreaming,
+    BackupSlot, Checkpoint, ClientError, Config, ConnectorStream, Endpoint, PriorManifest,
+    PromptWhen, ReceiveWal, ReplicationSlot, ServerError, ServerSource, ServerTarget,
+    WalDirectoryError, WalEvent, WalMethod, WalReport, WalStreaming, WalSync,
 };
-pub use pgbase_client::{Endpoint, Prompt, Stream};
-pub use pgbase_client::{
-    ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalSync,
-};
-pub use pgbase_core::names;
 pub use pgbase_core::{
-    Archive, Backup, BackupEnd, BackupInfo, BlackholeStore, BlackholeTarget, CancelToken,
-    CheckError, Checked, Context, DirectoryStore, DirectoryTarget, DiskOptions, Error, Event,
-    Intake, Layout, ManifestOptions, NewObject, Phase, Progress, Receipt, Report, Request, Result,
-    Source, StageContext, Store, StreamTarget, Tablespace, TablespaceMapping, TarTarget, Target,
-    TargetError, Task, WalDelivery, extract,
+    Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,
+    BlackholeTarget, CancelToken, CheckError, Checked, Cipher, Context, DirectoryStore,
+    DirectoryTarget, DiskOptions, Error, Event, Exclusion, Extract, Intake, ManifestOptions,
+    NewObject, Phase, Progress, Receipt, Result, Source, SourceRequest, StageContext, StageError,
+    StandbyConfig, Store, StreamTarget, Tablespace, TablespaceMapping, TarTarget, Target,
+    TargetError, Task, Upstream, WalDelivery, names,
 };
-pub use pgbase_core::{Cipher, Exclusion, StageError, StandbyConfig, Upstream};
-pub use pgbase_core::{ClonedFile, StageFactory};
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
-pub use pgbase_object_store::{BucketError, BucketStore};
+pub use pgbase_object_store::{BucketError, BucketStore, object_store};
 pub use pgbase_restore::{
-    BackupFormat, ManifestError, Problem, StoredBackup, Unsound, Verify, VerifyReport,
+    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod, ManifestError,
+    Problem, StoredBackup, Verify, VerifyError, VerifyReport,
 };
-pub use pgbase_restore::{
-    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
-};
+
+/// The formats that errors mention, and that a source of your own may have to read.
+pub mod format {
+    pub use pgbase_format::{
+        BackupLabel, Error, WalFault, WalFaultKind, WalSegment, manifest, tablespace_map,
+    };
+}

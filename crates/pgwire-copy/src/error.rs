@@ -14,12 +14,14 @@ pub enum Error {
     Io(io::Error),
     /// The input ended.
     #[error("the connection was closed{}", if *mid_message { " in the middle of a message" } else { "" })]
+    #[non_exhaustive]
     Eof {
         /// Whether a part of a message had arrived.
         mid_message: bool,
     },
     /// A message's length field is negative, or too small to count itself.
     #[error("message '{}' has the invalid length {length}", tag.escape_ascii())]
+    #[non_exhaustive]
     InvalidLength {
         /// The message's type byte.
         tag: u8,
@@ -28,6 +30,7 @@ pub enum Error {
     },
     /// A message that must be held whole is over the limit.
     #[error("message '{}' of {size} bytes is over the limit of {limit} bytes", tag.escape_ascii())]
+    #[non_exhaustive]
     TooLarge {
         /// The message's type byte.
         tag: u8,
@@ -37,15 +40,17 @@ pub enum Error {
         limit: usize,
     },
     /// A message's body does not have the layout of its type.
-    #[error("malformed {message} message: {problem}")]
+    #[error("malformed {message} message: {reason}")]
+    #[non_exhaustive]
     Malformed {
         /// The kind of message.
         message: &'static str,
         /// What is wrong with it.
-        problem: &'static str,
+        reason: &'static str,
     },
     /// A CopyData message starts with a type byte that its stream does not define.
     #[error("unknown message type '{}' in the {stream} stream", tag.escape_ascii())]
+    #[non_exhaustive]
     UnknownType {
         /// The kind of stream.
         stream: &'static str,
@@ -71,8 +76,8 @@ impl Error {
         matches!(self, Self::Eof { .. })
     }
 
-    pub(crate) fn malformed(message: &'static str, problem: &'static str) -> Self {
-        Self::Malformed { message, problem }
+    pub(crate) fn malformed(message: &'static str, reason: &'static str) -> Self {
+        Self::Malformed { message, reason }
     }
 }
 

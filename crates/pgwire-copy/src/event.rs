@@ -94,7 +94,7 @@ pub struct CopyResponse<'a> {
 
 impl<'a> CopyResponse<'a> {
     pub(crate) fn parse(body: &'a [u8]) -> Result<Self> {
-        let malformed = |problem| Error::malformed("copy response", problem);
+        let malformed = |reason| Error::malformed("copy response", reason);
         let [format, high, low, codes @ ..] = body else {
             return Err(malformed("it is too short"));
         };

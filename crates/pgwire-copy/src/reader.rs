@@ -3,6 +3,59 @@ use std::io::{ErrorKind, Read};
 use crate::buffer::{Buffer, DEFAULT_CAPACITY};
 use crate::{Decoder, Error, Event, Result};
 
+/// What the two readers have in common.
+macro_rules! methods_without_io {
+    () => {
+        /// Reads what a server sends, through a buffer of 256 KiB.
+        pub fn new(inner: R) -> Self {
+            Self::with_capacity(DEFAULT_CAPACITY, inner)
+        }
+
+        /// Reads what a server sends, through a buffer of `capacity` bytes.
+        pub fn with_capacity(capacity: usize, inner: R) -> Self {
+            Self::with_decoder(capacity, Decoder::new(), inner)
+        }
+
+        /// Reads with the given decoder, such as [`Decoder::frontend`], through a buffer of `capacity` bytes.
+        pub fn with_decoder(capacity: usize, decoder: Decoder, inner: R) -> Self {
+            Self { inner, buffer: Buffer::new(capacity, decoder) }
+        }
+
+        /// See [`Decoder::set_message_limit`].
+        pub fn set_message_limit(&mut self, bytes: usize) {
+            self.buffer.decoder.set_message_limit(bytes);
+        }
+
+        /// The underlying stream.
+        pub fn get_ref(&self) -> &R {
+            &self.inner
+        }
+
+        /// The underlying stream, for writing to it or setting its options. Reading from it breaks the framing.
+        pub fn get_mut(&mut self) -> &mut R {
+            &mut self.inner
+        }
+
+        /// Gives the stream back. Whatever [`buffered`](Self::buffered) shows is lost.
+        pub fn into_inner(self) -> R {
+            self.inner
+        }
+
+        /// Bytes that have been read and not yet decoded.
+        pub fn buffered(&self) -> &[u8] {
+            self.buffer.pending()
+        }
+
+        /// The next event if it has already been read. Does no I/O, and fails as [`Decoder::decode`] does.
+        #[inline]
+        pub fn buffered_event(&mut self) -> Result<Option<Event<'_>>> {
+            self.buffer.event()
+        }
+    };
+}
+#[cfg(feature = "tokio")]
+pub(crate) use methods_without_io;
+
 /// Reads [`Event`]s from a blocking or non-blocking [`Read`].
 ///
 /// It has its own buffer, so give it the bare socket. The buffer grows only for a message other than CopyData that
@@ -16,51 +69,7 @@ pub struct Reader<R> {
 }
 
 impl<R> Reader<R> {
-    /// Reads what a server sends, through a buffer of 256 KiB.
-    pub fn new(inner: R) -> Self {
-        Self::with_capacity(DEFAULT_CAPACITY, inner)
-    }
-
-    /// Reads what a server sends, through a buffer of `capacity` bytes.
-    pub fn with_capacity(capacity: usize, inner: R) -> Self {
-        Self::with_decoder(capacity, Decoder::new(), inner)
-    }
-
-    /// Reads with the given decoder, such as [`Decoder::frontend`], through a buffer of `capacity` bytes.
-    pub fn with_decoder(capacity: usize, decoder: Decoder, inner: R) -> Self {
-        Self { inner, buffer: Buffer::new(capacity, decoder) }
-    }
-
-    /// See [`Decoder::set_message_limit`].
-    pub fn set_message_limit(&mut self, bytes: usize) {
-        self.buffer.decoder.set_message_limit(bytes);
-    }
-
-    /// The underlying stream.
-    pub fn get_ref(&self) -> &R {
-        &self.inner
-    }
-
-    /// The underlying stream, for writing to it or setting its options. Reading from it breaks the framing.
-    pub fn get_mut(&mut self) -> &mut R {
-        &mut self.inner
-    }
-
-    /// Gives the stream back. Whatever [`buffered`](Self::buffered) shows is lost.
-    pub fn into_inner(self) -> R {
-        self.inner
-    }
-
-    /// Bytes that have been read and not yet decoded.
-    pub fn buffered(&self) -> &[u8] {
-        self.buffer.pending()
-    }
-
-    /// The next event if it has already been read. Does no I/O, and fails as [`Decoder::decode`] does.
-    #[inline]
-    pub fn buffered_event(&mut self) -> Result<Option<Event<'_>>> {
-        self.buffer.event()
-    }
+    methods_without_io!();
 }
 
 impl<R: Read> Reader<R> {

@@ -43,6 +43,8 @@ pub enum Message<'a> {
         start: u64,
         /// Where the server's WAL ended when it sent this.
         server_end: u64,
+        /// The server's clock when it sent this.
+        time: Timestamp,
         /// The WAL. A decoded one is never empty.
         bytes: &'a [u8],
     },
@@ -60,17 +62,12 @@ pub enum Message<'a> {
 }
 
 impl Message<'_> {
-    /// Appends the message, in its CopyData frame. One that holds no time is stamped with the present.
+    /// Appends the message, in its CopyData frame.
     pub fn encode(&self, buf: &mut impl BufMut) {
-        self.encode_at(buf, Timestamp::now());
-    }
-
-    /// Appends the message, in its CopyData frame. One that holds no time is stamped with `now`.
-    pub fn encode_at(&self, buf: &mut impl BufMut, now: Timestamp) {
         match *self {
-            Self::Data { mut start, server_end, bytes } => {
+            Self::Data { mut start, server_end, time, bytes } => {
                 for part in encode::parts(bytes) {
-                    begin(buf, b'w', DATA_HEADER + part.len(), &[start, server_end], now);
+                    begin(buf, b'w', DATA_HEADER + part.len(), &[start, server_end], time);
                     buf.put_slice(part);
                     start = start.wrapping_add(part.len() as u64);
                 }
@@ -80,7 +77,7 @@ impl Message<'_> {
                 buf.put_u8(reply_requested.into());
             }
             Self::Status(Status { written, flushed, applied, time, reply_requested }) => {
-                begin(buf, b'r', STATUS, &[written, flushed, applied], time.unwrap_or(now));
+                begin(buf, b'r', STATUS, &[written, flushed, applied], time);
                 buf.put_u8(reply_requested.into());
             }
         }
@@ -102,25 +99,20 @@ pub struct Status {
     written: u64,
     flushed: u64,
     applied: u64,
-    time: Option<Timestamp>,
+    time: Timestamp,
     reply_requested: bool,
 }
 
 impl Status {
-    /// A report of these positions. The server may discard WAL before `flushed`, so that WAL must be durable.
-    pub fn new(written: u64, flushed: u64, applied: u64) -> Self {
-        Self { written, flushed, applied, time: None, reply_requested: false }
-    }
-
-    /// Stamps the report with `time`, in place of the time of encoding.
-    #[must_use]
-    pub fn at(self, time: impl Into<Timestamp>) -> Self {
-        Self { time: Some(time.into()), ..self }
+    /// A report of these positions at `time`, which is usually [`Timestamp::now`]. The server may discard WAL before
+    /// `flushed`, so that WAL must be durable.
+    pub fn new(written: u64, flushed: u64, applied: u64, time: Timestamp) -> Self {
+        Self { written, flushed, applied, time, reply_requested: false }
     }
 
     /// Sets whether the server is asked to answer with a keepalive at once.
     #[must_use]
-    pub fn request_reply(self, reply_requested: bool) -> Self {
+    pub fn with_reply_requested(self, reply_requested: bool) -> Self {
         Self { reply_requested, ..self }
     }
 
@@ -139,8 +131,8 @@ impl Status {
         self.applied
     }
 
-    /// The client's clock. A decoded report always has it.
-    pub fn time(&self) -> Option<Timestamp> {
+    /// The client's clock.
+    pub fn time(&self) -> Timestamp {
         self.time
     }
 
@@ -216,15 +208,14 @@ impl Decoder {
                     return Err(Error::malformed(name, "it runs past the last possible position"));
                 }
                 self.lent += bytes.len() as u64;
-                Message::Data { start, server_end: position(1), bytes }
+                Message::Data { start, server_end: position(1), time: time(2), bytes }
             }
             _ if !bytes.is_empty() => return Err(Error::malformed(name, "it is too long")),
             _ if !chunk.is_last() => return Ok(None),
             b'k' => Message::Keepalive { server_end: position(0), time: time(1), reply_requested },
             _ => Message::Status(
-                Status::new(position(0), position(1), position(2))
-                    .at(time(3))
-                    .request_reply(reply_requested),
+                Status::new(position(0), position(1), position(2), time(3))
+                    .with_reply_requested(reply_requested),
             ),
         }))
     }

@@ -66,8 +66,9 @@ fn a_wal_stream_allocates_nothing_either_way() {
     let mut wire = Vec::with_capacity(1 << 20);
     let encoding = allocations(|| {
         for start in 0..1000 {
-            wal::Message::Data { start, server_end: 0, bytes: &[7; 500] }.encode(&mut wire);
-            wal::Status::new(1, 2, 3).encode(&mut wire);
+            wal::Message::Data { start, server_end: 0, time: wal::Timestamp(0), bytes: &[7; 500] }
+                .encode(&mut wire);
+            wal::Status::new(1, 2, 3, wal::Timestamp(0)).encode(&mut wire);
         }
     });
     let (mut reader, mut decoder, mut total) =

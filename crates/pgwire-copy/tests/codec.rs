@@ -108,7 +108,7 @@ fn any_split_capacity_and_timeout_gives_the_same_events() {
                     _ => {}
                 }
             };
-            assert!(matches!(error, Error::Eof { mid_message: false }), "{error}");
+            assert!(matches!(error, Error::Eof { mid_message: false, .. }), "{error}");
             assert_eq!(echo.wire, wire);
         }
     }
@@ -122,7 +122,7 @@ fn the_end_of_input_says_whether_it_cut_a_message() {
         let error = std::iter::repeat_with(|| reader.next_event().map(|event| echo.push(event)))
             .find_map(Result::err);
         assert!(
-            matches!(error, Some(Error::Eof { mid_message }) if mid_message == (echo.wire.len() != end))
+            matches!(error, Some(Error::Eof { mid_message , .. }) if mid_message == (echo.wire.len() != end))
         );
     }
 }
@@ -156,7 +156,7 @@ fn malformed_messages_are_refused() {
     assert_eq!(decoder.decode(b"Z\0\0\0\x05I").unwrap().0, 6);
     assert!(matches!(
         decoder.decode(b"Z\0\0\0\x06"),
-        Err(Error::TooLarge { tag: b'Z', size: 2, limit: 1 })
+        Err(Error::TooLarge { tag: b'Z', size: 2, limit: 1, .. })
     ));
 }
 
@@ -164,8 +164,9 @@ fn malformed_messages_are_refused() {
 fn no_damaged_byte_makes_a_decoder_panic_or_stall() {
     let mut wire = conversation();
     backup::Message::Archive { name: b"a", path: b"b" }.encode(&mut wire).unwrap();
-    wal::Message::Data { start: u64::MAX - 3, server_end: 0, bytes: b"wal" }.encode(&mut wire);
-    Status::new(1, 2, 3).encode(&mut wire);
+    wal::Message::Data { start: u64::MAX - 3, server_end: 0, time: Timestamp(0), bytes: b"wal" }
+        .encode(&mut wire);
+    Status::new(1, 2, 3, Timestamp(0)).encode(&mut wire);
     for (offset, byte) in
         (0..wire.len()).flat_map(|offset| (0..=255).map(move |byte| (offset, byte)))
     {
@@ -269,9 +270,9 @@ fn wal_messages_survive_any_split() {
     assert_eq!(time, Timestamp(-1_000_000));
     let mut decoder = wal::Decoder::new();
     for message in [
-        Data { start: 1000, server_end: 7, bytes: b"some of the log" },
+        Data { start: 1000, server_end: 7, time, bytes: b"some of the log" },
         Keepalive { server_end: 9, time, reply_requested: true },
-        wal::Message::Status(Status::new(3, 2, 1).at(time).request_reply(true)),
+        wal::Message::Status(Status::new(3, 2, 1, time).with_reply_requested(true)),
     ] {
         let mut wire = Vec::new();
         message.encode(&mut wire);
@@ -279,14 +280,17 @@ fn wal_messages_survive_any_split() {
         for chunks in splits(payload) {
             let (mut data, mut whole) = (Vec::new(), 0);
             for decoded in chunks.into_iter().filter_map(|chunk| decoder.decode(chunk).unwrap()) {
-                if let Data { start, server_end, bytes } = decoded {
+                if let Data { start, server_end, time: sent, bytes } = decoded {
+                    assert_eq!(sent, time);
                     assert_eq!((start, server_end), (1000 + data.len() as u64, 7));
                     data.extend_from_slice(bytes);
                 } else {
                     whole += usize::from(decoded == message);
                 }
             }
-            assert!(whole == 1 || message == Data { start: 1000, server_end: 7, bytes: &data });
+            assert!(
+                whole == 1 || message == Data { start: 1000, server_end: 7, time, bytes: &data }
+            );
         }
         assert!(decoder.decode(Chunk::whole(&payload[..17])).is_err());
     }
@@ -320,7 +324,7 @@ async fn dropping_the_async_readers_future_loses_nothing() {
             }
         }
         drop(near);
-        assert!(matches!(reader.next_event().await, Err(Error::Eof { mid_message: false })));
+        assert!(matches!(reader.next_event().await, Err(Error::Eof { mid_message: false, .. })));
         assert_eq!(echo.wire, wire);
     }
 }

@@ -150,8 +150,9 @@ fn streamed_wal_matches_its_file_and_the_server_reads_our_status() {
     connection.query(&format!("START_REPLICATION 0/{from:X}"));
     assert!(matches!(connection.0.next_event().unwrap(), Event::CopyBoth(_)));
     let sent = wal::Timestamp(86_400_000_000);
-    connection
-        .send(|wire| wal::Status::new(0x30, 0x20, 0x10).at(sent).request_reply(true).encode(wire));
+    connection.send(|wire| {
+        wal::Status::new(0x30, 0x20, 0x10, sent).with_reply_requested(true).encode(wire)
+    });
     let (mut decoder, mut streamed, mut answered) = (wal::Decoder::new(), Vec::new(), false);
     while streamed.len() < length || !answered {
         let Event::Data(chunk) = connection.0.next_event().unwrap() else { panic!() };

@@ -137,7 +137,7 @@ fn read_manifest(backup: &Path) -> Result<(Vec<FileEntry>, manifest::Summary)> {
     let mut files = Vec::new();
     let summary = manifest::read(File::open(backup.join("backup_manifest"))?, |file| {
         files.push(file.clone());
-        Ok::<_, manifest::Error>(())
+        Ok::<_, pgbase_format::Error>(())
     })?;
     Ok((files, summary))
 }

@@ -73,11 +73,11 @@ impl Decoder {
             Extension::LongLink => self.long_link.replace(name()).is_some(),
             Extension::Pax => {
                 let mut pax = self.global.clone();
-                pax.apply(contents).map_err(|problem| self.invalid(problem))?;
+                pax.apply(contents).map_err(|reason| self.invalid(reason))?;
                 self.pax.replace(pax).is_some()
             }
             Extension::GlobalPax => {
-                self.global.apply(contents).map_err(|problem| self.invalid(problem))?;
+                self.global.apply(contents).map_err(|reason| self.invalid(reason))?;
                 let Overrides { path, link_target, size, .. } = &self.global;
                 if path.is_some() || link_target.is_some() || size.is_some() {
                     return Err(self.invalid("a global PAX record sets a path or a size"));
@@ -145,8 +145,8 @@ impl Decoder {
             .ok_or_else(|| self.invalid(format!("the header's {name} is not a valid number")))
     }
 
-    fn invalid(&self, problem: impl Into<String>) -> Error {
-        Error::InvalidTar { offset: self.offset, problem: problem.into() }
+    fn invalid(&self, reason: impl Into<String>) -> Error {
+        Error::InvalidTar { offset: self.offset, reason: reason.into() }
     }
 }
 
@@ -170,11 +170,11 @@ pub(super) fn not_tar(start: &[u8], otherwise: &str) -> Error {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "it looks compressed with zstd",
         _ => otherwise,
     };
-    Error::InvalidTar { offset: 0, problem: format!("the input is not tar ({why})") }
+    Error::InvalidTar { offset: 0, reason: format!("the input is not tar ({why})") }
 }
 
 fn unsupported(path: &[u8], flag: u8) -> Error {
-    let problem = match flag {
+    let reason = match flag {
         b'3' => "character devices are not supported".into(),
         b'4' => "block devices are not supported".into(),
         b'6' => "named pipes are not supported".into(),
@@ -183,5 +183,5 @@ fn unsupported(path: &[u8], flag: u8) -> Error {
         b'M' | b'V' => "volume labels and multi-volume archives are not supported".into(),
         _ => format!("the tar type '{}' is not supported", flag.escape_ascii()),
     };
-    Error::UnsupportedMember { path: as_path(path).to_owned(), problem }
+    Error::UnsupportedMember { path: as_path(path).to_owned(), reason }
 }

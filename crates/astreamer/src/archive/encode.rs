@@ -3,16 +3,16 @@
 use tar::{EntryType, Header};
 
 use super::{BLOCK, MAX_NAME, has_overlong_name, number, padding, pax};
-use crate::{Error, Kind, Member, Result};
+use crate::{Error, Member, MemberKind, Result};
 
 /// Appends the header of `member` to `blocks`, after a PAX record if ustar cannot hold it.
 pub(super) fn encode(member: &Member, blocks: &mut Vec<u8>) -> Result<()> {
-    let refuse = |problem: &str| {
+    let refuse = |reason: &str| {
         let path = member.as_path().to_owned();
-        Err(Error::UnsupportedMember { path, problem: problem.into() })
+        Err(Error::UnsupportedMember { path, reason: reason.into() })
     };
     let (path, link) = (member.path(), member.link_target());
-    let is_link = matches!(member.kind(), Kind::Symlink | Kind::HardLink);
+    let is_link = matches!(member.kind(), MemberKind::Symlink | MemberKind::HardLink);
     if path.is_empty() || is_link && link.is_empty() {
         return refuse("a tar archive cannot hold an empty name");
     }
@@ -24,8 +24,8 @@ pub(super) fn encode(member: &Member, blocks: &mut Vec<u8>) -> Result<()> {
     }
     let with_slash;
     let name = match (member.kind(), path.ends_with(b"/")) {
-        (Kind::File, true) => return refuse("a file's name cannot end in a slash"),
-        (Kind::Directory, false) => {
+        (MemberKind::File, true) => return refuse("a file's name cannot end in a slash"),
+        (MemberKind::Directory, false) => {
             with_slash = [path, b"/"].concat();
             &with_slash
         }
@@ -50,10 +50,10 @@ pub(super) fn encode(member: &Member, blocks: &mut Vec<u8>) -> Result<()> {
 fn fill(member: &Member, name: &[u8], overflow: &mut Overflow) -> Header {
     let mut header = Header::new_ustar();
     header.set_entry_type(match member.kind() {
-        Kind::File => EntryType::Regular,
-        Kind::Directory => EntryType::Directory,
-        Kind::Symlink => EntryType::Symlink,
-        Kind::HardLink => EntryType::Link,
+        MemberKind::File => EntryType::Regular,
+        MemberKind::Directory => EntryType::Directory,
+        MemberKind::Symlink => EntryType::Symlink,
+        MemberKind::HardLink => EntryType::Link,
     });
     let fields = header.as_ustar_mut().expect("the header was made as ustar");
     overflow.text(&mut fields.name, "path", name);

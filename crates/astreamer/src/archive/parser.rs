@@ -101,12 +101,12 @@ impl TarParser {
                     return Ok(bytes.len());
                 };
                 let offset = self.offset + at as u64;
-                let problem = if offset < whole_at {
+                let reason = if offset < whole_at {
                     "data follows a lone block of zeros"
                 } else {
                     "data follows the end of the archive"
                 };
-                Err(Error::InvalidTar { offset, problem: problem.into() })
+                Err(Error::InvalidTar { offset, reason: reason.into() })
             }
         }
     }
@@ -120,8 +120,8 @@ impl TarParser {
     fn header(&mut self, block: &[u8; BLOCK], offset: u64) -> Result<State> {
         if *block == [0; BLOCK] {
             if self.decoder.awaits_member() {
-                let problem = "no member follows an extension record".into();
-                return Err(Error::InvalidTar { offset, problem });
+                let reason = "no member follows an extension record".into();
+                return Err(Error::InvalidTar { offset, reason });
             }
             return Ok(State::Trailer { whole_at: offset + 2 * BLOCK as u64 });
         }

@@ -90,6 +90,7 @@ impl fmt::Display for Codec {
     }
 }
 
+/// Fails with [`Error::InvalidCompression`] for a name that is not a codec's.
 impl FromStr for Codec {
     type Err = Error;
 

@@ -15,6 +15,7 @@ const MIN_ZSTD_LEVEL: i32 = -(1 << 17);
 /// `zstd:level=3,workers=2,long`. Parsing checks only the syntax, so that the value can also
 /// describe what a server is to do. [`validate`](Self::validate) checks what this crate can do.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
 pub struct Compression {
     codec: Codec,
     level: Option<i32>,
@@ -73,7 +74,7 @@ impl Compression {
     /// Fails with [`Error::InvalidCompression`], or [`Error::CodecNotBuilt`] if the feature is off.
     pub fn validate(&self) -> Result<()> {
         let codec = self.codec;
-        let problem = match (codec, self.effective_level()) {
+        let reason = match (codec, self.effective_level()) {
             (Codec::Gzip, level) if !(1..=9).contains(&level) => {
                 format!("gzip takes a level from 1 to 9, not {level}")
             }
@@ -94,7 +95,7 @@ impl Compression {
             _ if !codec.is_built() => return Err(Error::CodecNotBuilt(codec)),
             _ => return Ok(()),
         };
-        Err(Error::InvalidCompression(problem))
+        Err(Error::InvalidCompression(reason))
     }
 
     pub(super) fn effective_level(&self) -> i32 {
@@ -151,6 +152,7 @@ impl Compression {
     }
 }
 
+/// Fails with [`Error::InvalidCompression`] for an unknown codec or a malformed detail.
 impl FromStr for Compression {
     type Err = Error;
 

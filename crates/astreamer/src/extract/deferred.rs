@@ -48,7 +48,7 @@ impl Deferred {
         if self.directories_bytes > MAX_DIRECTORY_BYTES {
             return Err(Error::UnsupportedMember {
                 path: crate::member_path::as_path(path.as_bytes()).to_owned(),
-                problem: "too many directories are waiting for their mode or time".into(),
+                reason: "too many directories are waiting for their mode or time".into(),
             });
         }
         self.directories.insert(path, (mode, mtime));

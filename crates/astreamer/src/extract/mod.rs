@@ -21,7 +21,7 @@ use self::deferred::Deferred;
 use self::tree::{Directory, Inside, Missing, Tree, file_type};
 use crate::member_path::{ROOT, as_path};
 use crate::tally::Tally;
-use crate::{ByteSink, Error, Kind, Member, MemberSink, OpenWriter, Result, read_range};
+use crate::{ByteSink, Error, Member, MemberKind, MemberSink, OpenWriter, Result, read_range};
 
 type MapSymlink = dyn FnMut(&Member) -> Result<Vec<u8>> + Send;
 
@@ -134,6 +134,7 @@ impl Extractor {
     /// member that comes as one range from the start of a file gets all that the file then holds,
     /// cut or padded with zeros to the member's size.
     #[cfg(feature = "fileclone")]
+    #[doc(hidden)]
     pub fn live_sources(mut self) -> Self {
         if let Some(copying) = &mut self.copying {
             copying.live_sources = true;
@@ -195,7 +196,7 @@ impl Extractor {
 
     fn hard_link(&mut self, member: &Member, path: &Inside) -> Result<()> {
         let shown = as_path(member.link_target());
-        let refuse = |problem: &str| unsafe_path(member, format!("its target {shown:?} {problem}"));
+        let refuse = |reason: &str| unsafe_path(member, format!("its target {shown:?} {reason}"));
         let target = Inside::new(member.link_target()).map_err(refuse)?;
         if self.overwrite {
             // A time noted for the file about to be replaced must not land on the link's target.
@@ -224,8 +225,8 @@ fn mode(bits: u32) -> Mode {
     Mode::from_raw_mode(bits as RawMode)
 }
 
-fn unsafe_path(member: &Member, problem: String) -> Error {
-    Error::UnsafePath { path: member.as_path().to_owned(), problem }
+fn unsafe_path(member: &Member, reason: String) -> Error {
+    Error::UnsafePath { path: member.as_path().to_owned(), reason }
 }
 
 /// Creates a file with exactly `mode`; in one system call once `parent` is known to allow that mode.
@@ -247,14 +248,14 @@ impl MemberSink for Extractor {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.tally.begin(member)?;
         let path = Inside::new(member.path())
-            .map_err(|problem| unsafe_path(member, format!("its path {problem}")))?;
+            .map_err(|reason| unsafe_path(member, format!("its path {reason}")))?;
         match (member.kind(), path.as_bytes() == ROOT) {
-            (Kind::Directory, true) => return Ok(()),
+            (MemberKind::Directory, true) => return Ok(()),
             (_, true) => return Err(unsafe_path(member, "it would replace the root".into())),
-            (Kind::Directory, _) => return self.directory(member, path),
-            (Kind::HardLink, _) => return self.hard_link(member, &path),
-            (Kind::File, _) => self.regular_file(member, &path)?,
-            (Kind::Symlink, _) => self.symlink(member, &path)?,
+            (MemberKind::Directory, _) => return self.directory(member, path),
+            (MemberKind::HardLink, _) => return self.hard_link(member, &path),
+            (MemberKind::File, _) => self.regular_file(member, &path)?,
+            (MemberKind::Symlink, _) => self.symlink(member, &path)?,
         }
         if self.preserve_mtime {
             self.deferred.time(path, member.mtime());

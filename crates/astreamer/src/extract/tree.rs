@@ -143,7 +143,7 @@ impl Tree {
         // Systems differ in the error that they give for a link.
         if file_type(from, name) == Ok(FileType::Symlink) {
             let path = as_path(path.0.strip_suffix(b"/").unwrap_or(&path.0)).to_owned();
-            return Error::UnsafePath { path, problem: format!("{obstacle:?} is a symbolic link") };
+            return Error::UnsafePath { path, reason: format!("{obstacle:?} is a symbolic link") };
         }
         Error::file("open directory", self.root_name.join(obstacle), errno)
     }

@@ -1,12 +1,12 @@
 use std::process::Command;
 use std::sync::mpsc::channel;
 
-use astreamer::{Algorithm, Checksum, Digest, Error, Hasher, Kind, Member, MemberSink};
+use astreamer::{Digest, DigestAlgorithm, Digester, Error, Hasher, Member, MemberKind, MemberSink};
 use pgbase_testkit::{Run, noise, require_program};
 
 use crate::support::*;
 
-fn digest(algorithm: Algorithm, bytes: &[u8], piece: usize) -> Digest {
+fn digest(algorithm: DigestAlgorithm, bytes: &[u8], piece: usize) -> Digest {
     let mut hasher = Hasher::new(algorithm);
     bytes.chunks(piece).for_each(|bytes| hasher.update(bytes));
     hasher.finish()
@@ -14,14 +14,14 @@ fn digest(algorithm: Algorithm, bytes: &[u8], piece: usize) -> Digest {
 
 #[test]
 fn crc32c_matches_its_definition() {
-    let check = digest(Algorithm::Crc32c, b"123456789", 4);
+    let check = digest(DigestAlgorithm::Crc32c, b"123456789", 4);
     assert_eq!((check.crc32c(), check.as_bytes()), (Some(0xe306_9283), &b"\xe3\x06\x92\x83"[..]));
     let bytes = noise(3, 100_003);
     let by_bits = !bytes.iter().fold(!0, |crc, &byte| {
         (0..8).fold(crc ^ u32::from(byte), |crc, _| (crc >> 1) ^ ((crc & 1) * 0x82f6_3b78))
     });
     for piece in [1, 255, 32 << 10, usize::MAX] {
-        assert_eq!(digest(Algorithm::Crc32c, &bytes, piece).crc32c(), Some(by_bits));
+        assert_eq!(digest(DigestAlgorithm::Crc32c, &bytes, piece).crc32c(), Some(by_bits));
     }
 }
 
@@ -30,10 +30,10 @@ fn sha_matches_coreutils() {
     let (bytes, path) = (noise(4, 10_001), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&path, &bytes).unwrap();
     for (algorithm, program) in [
-        (Algorithm::Sha224, "sha224sum"),
-        (Algorithm::Sha256, "sha256sum"),
-        (Algorithm::Sha384, "sha384sum"),
-        (Algorithm::Sha512, "sha512sum"),
+        (DigestAlgorithm::Sha224, "sha224sum"),
+        (DigestAlgorithm::Sha256, "sha256sum"),
+        (DigestAlgorithm::Sha384, "sha384sum"),
+        (DigestAlgorithm::Sha512, "sha512sum"),
     ] {
         let Some(program) = require_program(program, "coreutils") else { return };
         let ours = digest(algorithm, &bytes, 77);
@@ -47,18 +47,19 @@ fn each_regular_file_is_reported_and_passed_on() {
     let (recorder, (sender, reports)) = (Recorder::default(), channel());
     let report =
         move |member: &Member, digest| sender.send((member.clone(), digest)).map_err(Error::other);
-    feed(Checksum::new(Algorithm::Crc32c, report, recorder.sink()), &sample()).unwrap();
+    feed(Digester::new(DigestAlgorithm::Crc32c, report, recorder.sink()), &sample()).unwrap();
     assert_eq!(recorder.take().entries, sample());
-    let files = sample().into_iter().filter(|(member, _)| member.kind() == Kind::File);
-    let expected = files.map(|(member, bytes)| (member, digest(Algorithm::Crc32c, &bytes, 9)));
+    let files = sample().into_iter().filter(|(member, _)| member.kind() == MemberKind::File);
+    let expected =
+        files.map(|(member, bytes)| (member, digest(DigestAlgorithm::Crc32c, &bytes, 9)));
     assert_eq!(Vec::from_iter(reports), Vec::from_iter(expected));
 }
 
 #[test]
 fn only_chosen_members_are_read() {
     let (recorder, (sender, reports)) = (Recorder::default(), channel());
-    let mut stage = Checksum::per_member(
-        |member| (member.path() == b"a").then_some(Algorithm::Sha256),
+    let mut stage = Digester::per_member(
+        |member| (member.path() == b"a").then_some(DigestAlgorithm::Sha256),
         move |_, digest| sender.send(digest).map_err(Error::other),
         recorder.sink(),
     );
@@ -67,7 +68,7 @@ fn only_chosen_members_are_read() {
         stage.data_from(&file_holding(b"012345"), 1..4).unwrap();
         stage.end().unwrap();
     }
-    assert_eq!(Vec::from_iter(reports.try_iter()), [digest(Algorithm::Sha256, b"123", 3)]);
+    assert_eq!(Vec::from_iter(reports.try_iter()), [digest(DigestAlgorithm::Sha256, b"123", 3)]);
     let record = recorder.take();
     assert_eq!((record.entries, record.ranges), (vec![file("a", "123"), file("b", "123")], 1));
 }
@@ -75,6 +76,6 @@ fn only_chosen_members_are_read() {
 #[test]
 fn the_report_can_fail_the_chain() {
     let report = |_: &Member, _| Err(Error::other("mismatch"));
-    let stage = Checksum::new(Algorithm::Crc32c, report, Recorder::default().sink());
+    let stage = Digester::new(DigestAlgorithm::Crc32c, report, Recorder::default().sink());
     assert_fails(feed(stage, &[file("a", "1")]), &["mismatch"]);
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use astreamer::{
-    Append, Blackhole, ByteSink, CancelToken, Error, Extractor, Filter, Inject, Member, MemberSink,
-    Offload, OpenWriter, Progress, RateLimit, Result, StdWriter, Tee, Throttle,
+    Append, Blackhole, ByteCounter, ByteSink, CancelToken, Error, Extractor, Filter, Inject,
+    Member, MemberSink, Offload, OpenWriter, RateLimit, Result, StdWriter, Tee, Throttle,
 };
 use fileclone::{Copier, ErrorKind, Method, Tally};
 use pgbase_testkit::{FileSystem, Mount, Run, noise, require_program};
@@ -70,18 +70,18 @@ fn clones_survive_every_pass_through_stage() {
         ("inject", |next| Box::new(Inject::new(Member::file("other", 0), vec![1], next))),
         ("inject first", |next| Box::new(Inject::first(Member::file("other", 0), vec![1], next))),
         ("append", |next| Box::new(Append::new(Member::file("other", 0), vec![1], next))),
-        ("progress", |next| Box::new(Progress::new(|_| {}, next))),
+        ("progress", |next| Box::new(ByteCounter::new(|_| {}, next))),
         ("tee, first", |next| Box::new(Tee::new(next, Box::new(Blackhole)))),
         ("tee, second", |next| Box::new(Tee::new(Box::new(Blackhole), next))),
-        ("offload", |next| Box::new(Offload::members(CancelToken::new(), next).unwrap())),
+        ("offload", |next| Box::new(Offload::members(&CancelToken::new(), next).unwrap())),
         ("throttle", |next| {
             // Low enough to cut the range into pieces, and not a round number.
             let limit = RateLimit::new(NonZeroU64::new(30_000_001).unwrap());
-            Box::new(Throttle::new(limit, CancelToken::new(), next))
+            Box::new(Throttle::new(limit, &CancelToken::new(), next))
         }),
         #[cfg(feature = "checksum")]
         ("checksum of other files", |next| {
-            Box::new(astreamer::Checksum::per_member(|_| None, |_, _| Ok(()), next))
+            Box::new(astreamer::Digester::per_member(|_| None, |_, _| Ok(()), next))
         }),
     ];
     for (name, stage) in stages {
@@ -135,6 +135,10 @@ fn a_member_may_mix_bytes_and_ranges() {
 fn the_writer_closes_a_cloned_file_and_its_failure_counts() {
     struct FailingSync;
     impl OpenWriter for FailingSync {
+        fn drain(&self) -> astreamer::Result<()> {
+            Ok(())
+        }
+
         fn open(&self, _: File, _: &Path, _: Option<u64>) -> Result<Box<dyn ByteSink>> {
             unreachable!("no bytes are written")
         }

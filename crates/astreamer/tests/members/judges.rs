@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
-use astreamer::{ByteSink, Kind, Member, TarParser};
+use astreamer::{ByteSink, Member, MemberKind, TarParser};
 use pgbase_testkit::{Cluster, Postgres, Run, Scratch, require_program};
 
 use crate::support::*;
@@ -37,9 +37,9 @@ fn gnu_tar_and_we_agree_in_both_directions() {
         let path = theirs.join(member.as_path());
         assert_eq!(mode_of(&path), member.mode());
         match member.kind() {
-            Kind::File => assert_eq!(fs::read(path).unwrap(), contents),
-            Kind::Directory => assert!(path.is_dir()),
-            Kind::Symlink => {
+            MemberKind::File => assert_eq!(fs::read(path).unwrap(), contents),
+            MemberKind::Directory => assert!(path.is_dir()),
+            MemberKind::Symlink => {
                 let target = path.read_link().unwrap();
                 assert_eq!(target.as_os_str().as_encoded_bytes(), member.link_target());
             }

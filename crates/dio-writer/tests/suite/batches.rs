@@ -30,7 +30,7 @@ fn write(ring: &Ring, dir: &Path, number: u64) -> dio_writer::Writer {
 /// How many of the files are whole after a drain and a power loss.
 fn survivors(mount: &Mount, sync: bool) -> u64 {
     let ring = batching(10, sync);
-    (0..FILES).for_each(|number| write(&ring, mount.path(), number).close().unwrap());
+    (0..FILES).for_each(|number| write(&ring, mount.path(), number).close_in_background().unwrap());
     ring.drain().unwrap();
     File::open(mount.path()).unwrap().sync_all().unwrap();
     mount.cut_power(false);
@@ -58,11 +58,13 @@ fn a_failed_sync_of_the_file_system_fails_the_ring_if_a_file_depended_on_it() {
         scope.spawn(|| {
             refuse(libc::SYS_syncfs, libc::EIO);
             let ring = batching(2, true);
-            (1..=2).for_each(|number| write(&ring, mount.path(), number).close().unwrap());
+            (1..=2).for_each(|number| {
+                write(&ring, mount.path(), number).close_in_background().unwrap()
+            });
             write(&ring, mount.path(), 3).finish().unwrap();
             ring.drain().unwrap();
 
-            write(&ring, mount.path(), 4).close().unwrap();
+            write(&ring, mount.path(), 4).close_in_background().unwrap();
             let error = ring.drain().unwrap_err();
             assert!(error.to_string().contains("sync the file system of"), "{error}");
             assert!(ring.drain().is_err());

@@ -88,7 +88,7 @@ pub fn round_trip(ring: &Ring, dir: &Path) {
     for (name, len, known) in files {
         let mut writer = ring.create(dir.join(name), known.then_some(len as u64)).unwrap();
         writer.append(&data(1, len)).unwrap();
-        writer.close().unwrap();
+        writer.close_in_background().unwrap();
     }
     ring.drain().unwrap();
     for (name, len, _) in files {

@@ -104,12 +104,12 @@ fn a_full_disk_names_its_file_and_fails_the_ring_for_good() {
                 let elsewhere = scratch();
                 let mut bystander = ring.create(elsewhere.path().join("other"), None).unwrap();
                 let mut writer = ring.create(&path, size).unwrap();
-                let _ = writer.append(&bytes).and_then(|()| writer.close());
+                let _ = writer.append(&bytes).and_then(|()| writer.close_in_background());
                 for error in [
                     ring.drain().unwrap_err(),
                     bystander.append(b"x").unwrap_err(),
                     bystander.sync().unwrap_err(),
-                    bystander.close().unwrap_err(),
+                    bystander.close_in_background().unwrap_err(),
                     ring.create(elsewhere.path().join("next"), None).unwrap_err(),
                     ring.drain().unwrap_err(),
                 ] {
@@ -153,12 +153,12 @@ fn the_page_cache_stays_small() {
         writer.sync().unwrap();
         let allowed = if engine == Engine::Buffered { 20 * MIB } else { 0 };
         assert!(cached_bytes(&fincore, &large) <= allowed, "{engine}");
-        writer.close().unwrap();
+        writer.close_in_background().unwrap();
 
         let mut writer = ring.create(&small, Some(100_000)).unwrap();
         writer.append(&data(1, 100_000)).unwrap();
         assert!(cached_bytes(&fincore, &small) >= 100_000);
-        writer.close().unwrap();
+        writer.close_in_background().unwrap();
         ring.drain().unwrap();
         for path in [&large, &small] {
             assert_eq!(cached_bytes(&fincore, path), 0, "{engine}: {path:?}");
@@ -190,14 +190,14 @@ fn a_wait_on_a_stalled_disk_is_cancelled() {
     for engine in engines() {
         let asked = Arc::new(AtomicUsize::new(0));
         let third_time = move || asked.fetch_add(1, Ordering::Relaxed) == 2;
-        let builder = Ring::builder().engine(engine).buffers(2).cancel_when(third_time);
+        let builder = Ring::builder().engine(engine).buffers(2, 1 << 20).cancel_when(third_time);
         let ring = builder.build().unwrap();
         let path = mount.path().join(engine.to_string());
         let mut writer = ring.create(&path, None).unwrap();
 
         let Some(frozen) = Frozen::new(&mount) else { return };
         let appended = writer.append(&data(1, 3 * MIB));
-        let closed = writer.close();
+        let closed = writer.close_in_background();
         let drained = ring.drain();
         drop(frozen);
 
@@ -217,7 +217,7 @@ fn a_stalled_disk_does_not_block_the_runtime() {
     let Some(mount) = Mount::new(FileSystem::Ext4, 32) else { return };
     let cx = &mut Context::from_waker(Waker::noop());
     for engine in engines() {
-        let ring = Ring::builder().engine(engine).buffers(2).build().unwrap();
+        let ring = Ring::builder().engine(engine).buffers(2, 1 << 20).build().unwrap();
         let path = |name| mount.path().join(format!("{engine}-{name}"));
         let mut small = ring.create(path("small"), Some(5)).unwrap();
         let mut large = ring.create(path("large"), None).unwrap();

@@ -20,8 +20,7 @@ pub fn run(builder: Builder, dir: &Path, seed: u64) {
     println!("seed: {seed}");
     let mut random = Random(seed);
     let ring = builder
-        .buffers(random.pick(&[1, 2, 5, 32, 200]))
-        .buffer_size(random.pick(&[1, 20_000, 256 * KIB, MIB]))
+        .buffers(random.pick(&[1, 2, 5, 32, 200]), random.pick(&[1, 20_000, 256 * KIB, MIB]))
         .preallocation_step(random.pick(&[1, 300_000, 128 << 20]))
         .sync_on_close(random.pick(&[false, true]))
         .build()

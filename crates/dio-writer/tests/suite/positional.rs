@@ -10,7 +10,7 @@ fn threads_fill_a_new_file_out_of_order() {
     let bytes = data(1, 3 * MIB + 100);
     each_engine(|builder, dir| {
         let file = File::create_new(dir.join("f")).unwrap();
-        let ring = builder.buffers(3).build().unwrap();
+        let ring = builder.buffers(3, 1 << 20).build().unwrap();
         let writer = ring.positional(file, "f", Some(bytes.len() as u64)).unwrap();
         assert_eq!(fs::metadata(dir.join("f")).unwrap().len(), bytes.len() as u64);
         thread::scope(|scope| {
@@ -23,7 +23,7 @@ fn threads_fill_a_new_file_out_of_order() {
                 });
             }
         });
-        writer.close().unwrap();
+        writer.close_in_background().unwrap();
         ring.drain().unwrap();
         assert_holds(&dir.join("f"), &bytes);
     });

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use dio_writer::{Choice, Engine, Ring};
+use dio_writer::{Engine, EngineChoice, Ring};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -37,7 +37,7 @@ fn in_child(test: impl Fn()) {
 }
 
 /// Writes files with the automatic choice, and returns it.
-fn choice() -> Choice {
+fn choice() -> EngineChoice {
     let ring = Ring::new().unwrap();
     round_trip(&ring, scratch().path());
     ring.choices().remove(0)
@@ -191,7 +191,8 @@ fn late_failures_name_their_file() {
             each_engine(|builder, dir| {
                 let ring = builder.sync_on_close(sync).build().unwrap();
                 let mut writer = ring.create(dir.join("f"), None).unwrap();
-                let _ = writer.append(&data(1, MIB + 1)).and_then(|()| writer.close());
+                let _ =
+                    writer.append(&data(1, MIB + 1)).and_then(|()| writer.close_in_background());
                 let error = ring.drain().unwrap_err().to_string();
                 assert!(
                     error.starts_with(&format!("could not {action} {:?}", dir.join("f"))),
@@ -241,7 +242,7 @@ fn many_files_fit_a_low_descriptor_limit() {
             for n in 0..200 {
                 let mut writer = ring.create(dir.join(n.to_string()), Some(100)).unwrap();
                 writer.append(&data(n, 100)).unwrap();
-                writer.close().unwrap();
+                writer.close_in_background().unwrap();
             }
             ring.drain().unwrap();
             (0..200).for_each(|n| assert_holds(&dir.join(n.to_string()), &data(n, 100)));
@@ -278,7 +279,7 @@ fn buffers_cost_memory_only_once_used() {
         let bytes = data(1, MIB);
         each_engine(|builder, dir| {
             let before = status_kib("RssAnon");
-            let ring = builder.buffers(256).build().unwrap();
+            let ring = builder.buffers(256, 1 << 20).build().unwrap();
             let mut writer = ring.create(dir.join("f"), None).unwrap();
             for _ in 0..24 {
                 writer.append(&bytes).unwrap();

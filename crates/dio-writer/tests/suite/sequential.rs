@@ -17,7 +17,7 @@ fn lengths_around_every_boundary_whatever_size_was_promised() {
                 let path = dir.join(format!("{len}-{size:?}"));
                 let mut writer = ring.create(&path, size).unwrap();
                 bytes[..len].chunks(33_333).for_each(|chunk| writer.append(chunk).unwrap());
-                writer.close().unwrap();
+                writer.close_in_background().unwrap();
                 written.push((path, len));
             }
         }
@@ -48,7 +48,7 @@ fn an_abort_keeps_what_was_synced_and_spares_the_ring() {
 #[test]
 fn more_open_writers_than_buffers() {
     each_engine(|builder, dir| {
-        let ring = builder.buffers(2).build().unwrap();
+        let ring = builder.buffers(2, 1 << 20).build().unwrap();
         let files: Vec<_> = (0..7).map(|n| (dir.join(n.to_string()), data(n, 1_200_000))).collect();
         let mut writers: Vec<_> =
             files.iter().map(|(path, _)| ring.create(path, None).unwrap()).collect();
@@ -65,13 +65,13 @@ fn more_open_writers_than_buffers() {
 #[test]
 fn writes_outlive_their_threads_and_the_last_handle() {
     each_engine(|builder, dir| {
-        let ring = builder.buffers(12).build().unwrap();
+        let ring = builder.buffers(12, 1 << 20).build().unwrap();
         thread::scope(|scope| {
             for n in 0..3 {
                 let mut writer = ring.create(dir.join(n.to_string()), None).unwrap();
                 scope.spawn(move || {
                     writer.append(&data(n, 8 * MIB + 1)).unwrap();
-                    writer.close().unwrap();
+                    writer.close_in_background().unwrap();
                 });
             }
         });
@@ -138,10 +138,10 @@ fn a_duplicate_descriptor_is_ordinary_again_afterwards() {
 fn settings_are_checked() {
     let builder = Ring::builder;
     for bad in [
-        builder().buffers(0),
-        builder().buffers(usize::MAX),
-        builder().buffer_size(0),
-        builder().buffer_size(usize::MAX),
+        builder().buffers(0, 1 << 20),
+        builder().buffers(usize::MAX, 1 << 20),
+        builder().buffers(32, 0),
+        builder().buffers(32, usize::MAX),
         builder().preallocation_step(0),
     ] {
         assert_eq!(bad.build().unwrap_err().kind(), ErrorKind::InvalidInput);

@@ -12,7 +12,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 #[test]
 fn tasks_on_one_thread_share_a_ring() {
     each_engine(|builder, dir| {
-        let ring = builder.buffers(2).buffer_size(128 * KIB).build().unwrap();
+        let ring = builder.buffers(2, 128 * KIB).build().unwrap();
         let files = [(0, Some(0)), (5000, Some(5000)), (2 * MIB + 1, None), (MIB, Some(1 << 20))];
         block_on(async {
             let mut tasks = tokio::task::JoinSet::new();

@@ -12,6 +12,11 @@ use crate::{LINUX, Place, copiers};
 
 const SIZE: u64 = (2 << 20) + 77;
 
+/// The bytes that went by `method`, and all bytes.
+fn share(tally: Tally, method: Method) -> (u64, u64) {
+    (tally.bytes(method), tally.total())
+}
+
 #[test]
 fn the_cheapest_method_is_used_between_any_two_file_systems() {
     let (places, contents, copier) = (Place::all(), noise(1, SIZE as usize), Copier::automatic());
@@ -26,7 +31,7 @@ fn the_cheapest_method_is_used_between_any_two_file_systems() {
                 (true, false) => Method::CopyFileRange,
                 (false, _) => Method::ReadWrite,
             };
-            assert_eq!(tally, Tally::of(method, SIZE), "{name} to {:?}", to.kind);
+            assert_eq!(share(tally, method), (SIZE, SIZE), "{name} to {:?}", to.kind);
             assert!(to.read(&name) == contents);
         }
     }
@@ -46,7 +51,7 @@ fn a_strict_copier_fails_with_the_reason_and_leaves_nothing() {
             {
                 "does not support"
             } else {
-                assert_eq!(result.unwrap(), Tally::of(method, 10_000));
+                assert_eq!(share(result.unwrap(), method), (10_000, 10_000));
                 fs::remove_file(to.join("copy")).unwrap();
                 continue;
             };
@@ -70,7 +75,7 @@ fn links_are_made_on_request_and_fall_back_if_allowed() {
         source.metadata().unwrap().ino()
     );
     let tally = copier.copy_path(here.join("source"), elsewhere.join("copy")).unwrap();
-    assert_eq!(tally, Tally::of(Method::ReadWrite, 3));
+    assert_eq!(share(tally, Method::ReadWrite), (3, 3));
 
     let other = here.file("other", b"kept");
     assert!(Copier::only(Method::HardLink).copy_file(&source, &other).is_err());

@@ -23,7 +23,7 @@ fn sample() -> (AgeKeys, Vec<u8>, usize) {
 fn a_wrong_key_and_no_key_are_told_apart() {
     let (_, file, _) = sample();
     let wrong = decrypt(&keys_of(&Identity::generate()), &file).unwrap_err();
-    assert!(matches!(age_error(&wrong), AgeError::WrongKey { name } if name == "the file"));
+    assert!(matches!(age_error(&wrong), AgeError::WrongKey { name , .. } if name == "the file"));
     let none = decrypt(&AgeKeys::new(), &file).unwrap_err();
     assert!(matches!(age_error(&none), AgeError::NoIdentity { .. }));
 }

@@ -41,7 +41,7 @@ fn only_an_outline_of_the_manifest_stays_readable() {
     let mut listed = Vec::new();
     let outline = manifest::read(fs::File::open(scratch.join(stored[1])).unwrap(), |file| {
         listed.push(file.clone());
-        Ok::<(), manifest::Error>(())
+        Ok::<(), pgbase_format::Error>(())
     });
     let outline = outline.unwrap();
     assert_eq!((outline.system_identifier(), outline.wal_ranges()), (Some(42), &ranges[..]));

@@ -26,7 +26,7 @@ pub fn encrypt(keys: &dyn Cipher, plain: &[u8]) -> Vec<u8> {
 
 pub fn read_all(mut reader: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    reader.read_to_end(&mut bytes).map_err(|cause| Error::from_io("read", cause))?;
+    reader.read_to_end(&mut bytes).map_err(|cause| Error::io("read", cause))?;
     Ok(bytes)
 }
 

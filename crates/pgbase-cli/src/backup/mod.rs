@@ -8,8 +8,8 @@ pub mod values;
 use std::sync::Arc;
 
 use pgbase::{
-    Backup, BlackholeStore, BlackholeTarget, CancelToken, DirectoryTarget, ManifestOptions, Result,
-    StandbyConfig, Store, StreamTarget, TablespaceMapping, TarTarget, Target,
+    Backup, BlackholeStore, BlackholeTarget, CancelToken, Codec, DirectoryTarget, ManifestOptions,
+    Result, StandbyConfig, Store, StreamTarget, TablespaceMapping, TarTarget, Target,
 };
 
 pub use args::Args;
@@ -25,9 +25,8 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let plan = Plan::new(&args)?;
     let console = Arc::new(Console::new(args.verbose > 0, args.progress));
     let observer = Arc::clone(&console);
-    let mut backup = assemble(&args, &plan, cancel)?
-        .cancel_token(cancel)
-        .observer(move |event| observer.show(event));
+    let mut backup =
+        assemble(&args, &plan)?.cancel_token(cancel).observer(move |event| observer.show(event));
     let manifest = ManifestOptions::new(args.manifest_checksums.unwrap_or_default())
         .with_force_encode(args.manifest_force_encode);
     backup = backup.manifest((!args.no_manifest).then_some(manifest));
@@ -36,19 +35,19 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         backup = backup.standby(StandbyConfig::new());
     }
     if args.no_check {
-        backup = backup.unchecked();
+        backup = backup.skip_checks(true);
     }
     console.show_report(&backup.run()?);
     Ok(())
 }
 
-fn assemble(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<Backup> {
+fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
     let disk = args.disk.options().keep_on_failure(args.no_clean);
     let mappings = args.tablespace_mapping.iter().map(TablespaceMapping::parse);
     let mut mappings = mappings.collect::<Result<Vec<_>, _>>()?;
     let target: Box<dyn Target> = match (&plan.destination, plan.format) {
         (Destination::Server(target), _) => {
-            return Ok(source::server(args, plan, cancel)?.back_up_on_server(target.clone()));
+            return Ok(source::server(args, plan)?.back_up_on_server(target.clone()));
         }
         (Destination::Directory(path), Format::Plain) => {
             let target = DirectoryTarget::new(path).disk(disk);
@@ -74,11 +73,12 @@ fn assemble(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<Backup> {
     if !mappings.is_empty() {
         warn("tablespace mappings apply only to a plain backup in a directory");
     }
-    Ok(Backup::from_boxes(source::any(args, plan, cancel)?, target))
+    Ok(Backup::new(source::any(args, plan)?, target))
 }
 
 fn tar_target(store: impl Store + 'static, plan: &Plan) -> Box<dyn Target> {
-    Box::new(
-        plan.client_compression.iter().cloned().fold(TarTarget::new(store), TarTarget::compression),
-    )
+    let target = TarTarget::new(store);
+    let Some(compression) = plan.client_compression.clone() else { return Box::new(target) };
+    // This gives the stock tool's file names.
+    Box::new(target.compress_wal(compression.codec() == Codec::Gzip).compression(compression))
 }

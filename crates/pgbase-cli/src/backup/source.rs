@@ -1,11 +1,10 @@
 //! The source that the flags of `pgbase backup` describe.
 
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use pgbase::{
-    CancelToken, Checkpoint, LocalSource, Result, ServerSource, Slot, Source, WalMethod,
+    BackupSlot, Checkpoint, LocalSource, PriorManifest, Result, ServerSource, Source, WalMethod,
     WalStreaming,
 };
 
@@ -13,8 +12,8 @@ use super::args::{self, Args, Wal};
 use super::plan::Plan;
 use crate::identity;
 
-pub fn any(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<Box<dyn Source>> {
-    let Some(data_dir) = &args.source_dir else { return Ok(Box::new(server(args, plan, cancel)?)) };
+pub fn any(args: &Args, plan: &Plan) -> Result<Box<dyn Source>> {
+    let Some(data_dir) = &args.source_dir else { return Ok(Box::new(server(args, plan)?)) };
     let source = LocalSource::new(args.connection.config()?, data_dir)
         .checkpoint(checkpoint(args))
         .wal(wal(args, plan))
@@ -22,17 +21,14 @@ pub fn any(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<Box<dyn Sou
         .verify_page_checksums(!args.no_verify_checksums)
         .label(label(args))
         .clone_files(args.clone);
-    let source = match stored_manifest(args, cancel)? {
-        Some(manifest) => source.incremental_from_reader(manifest),
-        None => args.incremental.iter().fold(source, LocalSource::incremental),
-    };
-    let source = args.max_rate.into_iter().fold(source, LocalSource::max_rate);
+    let source = prior(args)?.into_iter().fold(source, LocalSource::incremental);
+    let source = max_rate(args).into_iter().fold(source, LocalSource::max_bytes_per_second);
     let source = args.jobs.into_iter().fold(source, LocalSource::jobs);
     let read_size = args.read_size.map(|kibibytes| usize::from(kibibytes) << 10);
-    Ok(Box::new(read_size.into_iter().fold(source, LocalSource::buffer_size)))
+    Ok(Box::new(read_size.into_iter().fold(source, LocalSource::read_size)))
 }
 
-pub fn server(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<ServerSource> {
+pub fn server(args: &Args, plan: &Plan) -> Result<ServerSource> {
     let source = ServerSource::new(args.connection.config()?)
         .checkpoint(checkpoint(args))
         .wal(wal(args, plan))
@@ -40,17 +36,17 @@ pub fn server(args: &Args, plan: &Plan, cancel: &CancelToken) -> Result<ServerSo
         .verify_page_checksums(!args.no_verify_checksums)
         .label(label(args))
         .mend_incremental(args.mend_incremental);
-    let source = match stored_manifest(args, cancel)? {
-        Some(manifest) => source.incremental_from_reader(manifest),
-        None => args.incremental.iter().fold(source, ServerSource::incremental),
-    };
-    let source = args.max_rate.into_iter().fold(source, ServerSource::max_rate);
+    let source = prior(args)?.into_iter().fold(source, ServerSource::incremental);
+    let source = max_rate(args).into_iter().fold(source, ServerSource::max_bytes_per_second);
     Ok(plan.server_compression.iter().cloned().fold(source, ServerSource::server_compression))
 }
 
-/// The prior manifest, if `-i` names a stored backup and not simply a file.
-fn stored_manifest(args: &Args, cancel: &CancelToken) -> Result<Option<Box<dyn Read + Send>>> {
-    args.incremental.as_ref().map_or(Ok(None), |place| args.storage.prior_manifest(place, cancel))
+fn prior(args: &Args) -> Result<Option<PriorManifest>> {
+    args.incremental.as_ref().map(|place| args.storage.prior_manifest(place)).transpose()
+}
+
+fn max_rate(args: &Args) -> Option<u64> {
+    args.max_rate.map(|kibibytes| u64::from(kibibytes) << 10)
 }
 
 fn checkpoint(args: &Args) -> Checkpoint {
@@ -77,10 +73,10 @@ fn wal(args: &Args, plan: &Plan) -> WalMethod {
 
 fn streaming(args: &Args) -> WalStreaming {
     let slot = match args.slot.clone() {
-        Some(name) if args.create_slot => Slot::Create(name),
-        Some(name) => Slot::Existing(name),
-        None if args.no_slot => Slot::None,
-        None => Slot::Temporary,
+        Some(name) if args.create_slot => BackupSlot::Create(name),
+        Some(name) => BackupSlot::Existing(name),
+        None if args.no_slot => BackupSlot::None,
+        None => BackupSlot::Temporary,
     };
     let interval = Duration::from_secs(args.status_interval.into());
     WalStreaming::new().slot(slot).status_interval((!interval.is_zero()).then_some(interval))

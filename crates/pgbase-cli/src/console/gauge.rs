@@ -83,7 +83,7 @@ impl Gauge {
     pub fn follow(&mut self, event: Event<'_>) {
         match event {
             Event::Started(info) => self.tablespaces = Some((0, info.tablespaces().len() + 1)),
-            Event::Archive(archive) if *archive != Archive::Wal => {
+            Event::Archive(archive) if archive != Archive::Wal => {
                 self.tablespaces.iter_mut().for_each(|(begun, _)| *begun += 1);
             }
             Event::Phase(Phase::Transfer) => self.began = Instant::now(),

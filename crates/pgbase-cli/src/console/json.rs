@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::OnceLock;
 
-use pgbase::{Event, Phase, Report, Tablespace};
+use pgbase::{BackupReport, Event, Tablespace};
 use serde_json::{Value, json};
 
 use super::escape;
@@ -44,22 +44,13 @@ pub(super) fn message(event: &str, text: &str) {
 
 pub(super) fn event(event: Event<'_>) {
     match event {
-        Event::Notice(text) => message("notice", text),
-        Event::Phase(phase) => {
-            let phase = match phase {
-                Phase::Checkpoint => "checkpoint",
-                Phase::Transfer => "transfer",
-                Phase::Check => "check",
-                Phase::Commit => "commit",
-                _ => return,
-            };
-            print(|| json!({ "event": "phase", "phase": phase }));
-        }
+        Event::Notice { message: text, .. } => message("notice", text),
+        Event::Phase(phase) => print(|| json!({ "event": "phase", "phase": phase.to_string() })),
         Event::Started(info) => print(|| {
             json!({
                 "event": "started",
-                "start_lsn": info.start().to_string(),
-                "timeline": info.timeline(),
+                "start_lsn": info.start_lsn().to_string(),
+                "start_timeline": info.start_timeline(),
                 "estimated_bytes": info.estimated_bytes(),
             })
         }),
@@ -90,7 +81,7 @@ fn tablespace(space: &Tablespace) -> Value {
     object
 }
 
-pub(super) fn report(report: &Report) {
+pub(super) fn report(report: &BackupReport) {
     let info = report.info();
     let tablespaces = info.tablespaces().iter().map(tablespace);
     print(|| {
@@ -98,16 +89,16 @@ pub(super) fn report(report: &Report) {
             "event": "report",
             // As text, since many readers would round a 64-bit number.
             "system_identifier": info.system_identifier().map(|it| it.to_string()),
-            "server_version": info.major_version(),
+            "major_version": info.major_version(),
             "start_lsn": report.start_lsn().to_string(),
-            "start_timeline": info.timeline(),
+            "start_timeline": report.start_timeline(),
             "end_lsn": report.end_lsn().to_string(),
-            "end_timeline": report.timeline(),
+            "end_timeline": report.end_timeline(),
             "tablespaces": tablespaces.collect::<Vec<_>>(),
             "bytes": report.bytes(),
             "wal_bytes": report.wal_bytes(),
             "files": report.files(),
-            "files_checked": report.checked().to_string(),
+            "files_checked": report.files_checked().to_string(),
             "wal_checked": report.wal_checked(),
             "durable": report.is_durable(),
             "checkpoint_seconds": report.checkpoint_time().as_secs_f64(),

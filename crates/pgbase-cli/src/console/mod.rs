@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pgbase::{Error, Event, Phase, Report};
+use pgbase::{BackupReport, Error, Event, Phase};
 
 use crate::identity;
 use gauge::Gauge;
@@ -67,8 +67,8 @@ impl Console {
         lock(&self.gauge).follow(event);
         json::event(event);
         match event {
-            Event::Notice(text) => say(text),
-            Event::Warning(text) => warn(text),
+            Event::Notice { message: text, .. } => say(text),
+            Event::Warning { message: text, .. } => warn(text),
             Event::Phase(Phase::Checkpoint) if self.verbose || self.progress => {
                 say("initiating base backup, waiting for checkpoint to complete")
             }
@@ -77,17 +77,19 @@ impl Console {
                 say("checkpoint completed");
                 say(format_args!(
                     "write-ahead log start point: {} on timeline {}",
-                    info.start(),
-                    info.timeline()
+                    info.start_lsn(),
+                    info.start_timeline()
                 ));
             }
-            Event::Received(end) => say(format_args!("write-ahead log end point: {}", end.end())),
+            Event::Received(end) => {
+                say(format_args!("write-ahead log end point: {}", end.end_lsn()))
+            }
             Event::Phase(Phase::Commit) => say("committing the backup"),
             _ => {}
         }
     }
 
-    pub fn show_report(&self, report: &Report) {
+    pub fn show_report(&self, report: &BackupReport) {
         json::report(report);
         if !self.verbose {
             return;
@@ -97,7 +99,7 @@ impl Console {
         }
         let wal = if report.wal_checked() { "record CRCs" } else { "unchecked" };
         let durable = if report.is_durable() { "synced" } else { "not synced" };
-        say(format_args!("files: {}; WAL: {wal}; output: {durable}", report.checked()));
+        say(format_args!("files: {}; WAL: {wal}; output: {durable}", report.files_checked()));
         say(format_args!(
             "checkpoint {:.2} s, transfer {:.2} s, sync {:.2} s",
             report.checkpoint_time().as_secs_f64(),

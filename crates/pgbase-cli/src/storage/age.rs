@@ -27,8 +27,8 @@ impl Keys {
         Ok(Self(keys))
     }
 
-    pub fn wrap(&self, store: Box<dyn Store>, place: &Path) -> Box<dyn Store> {
-        Box::new(AgeStore::new(store, self.0.clone()).location(place.to_string_lossy()))
+    pub fn wrap(&self, store: Box<dyn Store>) -> Box<dyn Store> {
+        Box::new(AgeStore::new(store, self.0.clone()))
     }
 
     pub fn seal(self, target: StreamTarget) -> StreamTarget {

@@ -39,7 +39,7 @@ pub fn open(url: &str, args: &Args, upload: &UploadArgs) -> Result<Box<dyn Store
         store = store.part_size(u64::from(mebibytes) << 20);
     }
     if let Some(parts) = upload.bucket_concurrency {
-        store = store.concurrency(parts);
+        store = store.concurrency(parts.into());
     }
     Ok(Box::new(store))
 }

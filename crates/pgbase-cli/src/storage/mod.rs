@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 use pgbase::{
-    Archive, CancelToken, DirectoryStore, DiskOptions, Error, Result, Store, StoredBackup,
+    Archive, CancelToken, DirectoryStore, DiskOptions, PriorManifest, Result, Store, StoredBackup,
     StreamTarget, names,
 };
 
@@ -52,7 +52,7 @@ impl WriteArgs {
         if !self.encrypts() {
             return Ok(store);
         }
-        Ok(Keys::public(&self.encrypt_to)?.wrap(store, Path::new("")))
+        Ok(Keys::public(&self.encrypt_to)?.wrap(store))
     }
 
     /// Adds encryption, if it was asked for.
@@ -60,13 +60,8 @@ impl WriteArgs {
         if self.encrypts() { Ok(Keys::public(&self.encrypt_to)?.seal(target)) } else { Ok(target) }
     }
 
-    /// The manifest on which an incremental backup builds, or its outline if it is encrypted.
-    /// `place` is a backup or its manifest. `None` means that it is simply a file to read.
-    pub fn prior_manifest(
-        &self,
-        place: &Path,
-        cancel: &CancelToken,
-    ) -> Result<Option<Box<dyn Read + Send>>> {
+    /// The manifest on which an incremental backup builds. `place` is a backup or its manifest.
+    pub fn prior_manifest(&self, place: &Path) -> Result<PriorManifest> {
         let encrypted = format!("{}{}", names::MANIFEST, names::ENCRYPTED_SUFFIX);
         let manifests = [names::MANIFEST, &encrypted, names::MANIFEST_OUTLINE];
         let names_manifest = manifests.iter().any(|name| place.ends_with(name));
@@ -77,24 +72,10 @@ impl WriteArgs {
         };
         let is_beside_outline = (place.ends_with(&encrypted) || !place.exists())
             && backup.join(names::MANIFEST_OUTLINE).exists();
-        if url(backup).is_none() && !(backup == place && place.is_dir()) && !is_beside_outline {
-            return Ok(None);
+        if url(backup).is_none() && !is_beside_outline {
+            return Ok(place.into());
         }
-
-        let store = self.store(backup, DiskOptions::new())?;
-        let stored = store.list(cancel)?;
-        let has = |name: &str| stored.iter().any(|stored| stored == name);
-        let name = if has(names::MANIFEST) {
-            names::MANIFEST
-        } else if has(&encrypted) {
-            names::MANIFEST_OUTLINE
-        } else {
-            return Err(Error::other(format!(
-                "{backup:?} holds no {}: it is not a finished backup with a manifest",
-                names::MANIFEST
-            )));
-        };
-        store.open(name, cancel).map(Some)
+        self.store(backup, DiskOptions::new()).map(PriorManifest::in_store)
     }
 }
 
@@ -142,7 +123,7 @@ impl ReadArgs {
                 None if holds_encrypted_backup(place) => Box::new(DirectoryStore::new(place)),
                 None => return Ok(StoredBackup::directory(place)),
             };
-            Ok(StoredBackup::in_store(keys.wrap(store, place), place.to_string_lossy()))
+            Ok(StoredBackup::in_store(keys.wrap(store)))
         };
         places.iter().map(backup).collect()
     }

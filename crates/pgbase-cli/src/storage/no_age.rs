@@ -17,7 +17,7 @@ impl Keys {
         if files.is_empty() { Ok(Self) } else { Self::public(&[]) }
     }
 
-    pub fn wrap(&self, store: Box<dyn Store>, _: &Path) -> Box<dyn Store> {
+    pub fn wrap(&self, store: Box<dyn Store>) -> Box<dyn Store> {
         store
     }
 

@@ -54,7 +54,7 @@ fn take_both(step: &TakeStep, flags: &str, stock: bool) {
     let (path, mut files) = (step.directory.join("backup_manifest"), Vec::<FileEntry>::new());
     let summary = manifest::read(File::open(&path).unwrap(), |file| {
         files.extend((file.path() != b"tablespace_map").then(|| file.clone()));
-        Ok::<_, manifest::Error>(())
+        Ok::<_, pgbase_format::Error>(())
     });
     let summary = summary.unwrap();
     let mut writer = manifest::Writer::new(Vec::new(), summary.system_identifier());

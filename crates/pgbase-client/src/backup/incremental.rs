@@ -3,9 +3,9 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use pgbase_core::{Error, Result};
+use pgbase_core::{CancelToken, DirectoryStore, Error, Result, Store, names};
 use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileEntry, Summary};
 use pgwire_copy::encode;
@@ -14,17 +14,21 @@ use crate::connection::Reply;
 use crate::{ClientError, Connection, summaries};
 
 /// The manifest of the backup that an incremental one builds on.
+///
+/// The path of a manifest, or of a backup's directory, converts into one. Making one opens nothing.
 pub struct PriorManifest(Origin);
 
 enum Origin {
-    File(PathBuf),
+    Path(PathBuf),
+    Store(Box<dyn Store>),
     Reader(Box<dyn Read + Send>),
 }
 
 impl PriorManifest {
-    /// The manifest at `path`. It is not opened yet.
-    pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self(Origin::File(path.into()))
+    /// The manifest of the backup in `store`. For an encrypted backup, give the store **without** its
+    /// `AgeStore`: the manifest's readable outline is used, so that no secret key is needed.
+    pub fn in_store(store: impl Store + 'static) -> Self {
+        Self(Origin::Store(Box::new(store)))
     }
 
     /// The manifest that `reader` yields.
@@ -36,6 +40,7 @@ impl PriorManifest {
     ///
     /// Fails with a [`ClientError`] if the manifest is damaged or of another cluster than
     /// `system_identifier`, or if the server behind `connection` makes no WAL summaries.
+    #[doc(hidden)]
     pub fn read(
         self,
         connection: &mut Connection,
@@ -55,12 +60,12 @@ impl PriorManifest {
                  set summarize_wal = on, reload the server, and take a new full backup",
             ));
         }
+        let cancel = connection.wire.context().cancel_token();
         match self.0 {
             Origin::Reader(reader) => Ok((reader, "the prior manifest".into())),
-            Origin::File(path) if path.is_dir() => Err(ClientError::refused(format_args!(
-                "the prior manifest {path:?} is a directory; give the backup_manifest file in it"
-            ))),
-            Origin::File(path) => match File::open(&path) {
+            Origin::Store(store) => open_in(&*store, cancel),
+            Origin::Path(path) if path.is_dir() => open_in(&DirectoryStore::new(path), cancel),
+            Origin::Path(path) => match File::open(&path) {
                 Ok(file) => Ok((Box::new(file), format!("the manifest {path:?}"))),
                 Err(cause) => Err(Error::file("open the prior manifest", path, cause)),
             },
@@ -91,13 +96,51 @@ impl PriorManifest {
     }
 }
 
+impl From<PathBuf> for PriorManifest {
+    fn from(path: PathBuf) -> Self {
+        Self(Origin::Path(path))
+    }
+}
+
+impl From<String> for PriorManifest {
+    fn from(path: String) -> Self {
+        PathBuf::from(path).into()
+    }
+}
+
+impl<P: AsRef<Path> + ?Sized> From<&P> for PriorManifest {
+    fn from(path: &P) -> Self {
+        path.as_ref().to_owned().into()
+    }
+}
+
 impl fmt::Debug for PriorManifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Origin::File(path) => f.debug_tuple("PriorManifest").field(path).finish(),
+            Origin::Path(path) => f.debug_tuple("PriorManifest").field(path).finish(),
+            Origin::Store(store) => {
+                f.debug_tuple("PriorManifest").field(&store.location()).finish()
+            }
             Origin::Reader(_) => f.debug_tuple("PriorManifest").finish_non_exhaustive(),
         }
     }
+}
+
+/// The manifest in `store`, or its outline if it is encrypted, and what to call it in messages.
+fn open_in(store: &dyn Store, cancel: &CancelToken) -> Result<(Box<dyn Read + Send>, String)> {
+    let (stored, location) = (store.list(cancel)?, store.location());
+    let has = |suffix| stored.contains(&format!("{}{suffix}", names::MANIFEST));
+    let name = if has("") {
+        names::MANIFEST
+    } else if has(names::ENCRYPTED_SUFFIX) {
+        names::MANIFEST_OUTLINE
+    } else {
+        return Err(ClientError::refused(format_args!(
+            "{location:?} holds no {}: it is not a finished backup with a manifest",
+            names::MANIFEST
+        )));
+    };
+    Ok((store.open(name, cancel)?, format!("the manifest {:?}", Path::new(&location).join(name))))
 }
 
 fn accept(

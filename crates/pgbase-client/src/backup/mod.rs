@@ -6,17 +6,15 @@ mod options;
 mod receive;
 
 use std::fmt;
-use std::io::Read;
-use std::path::PathBuf;
 
 use astreamer::Compression;
 use pgbase_core::{
-    Backup, BackupEnd, BackupInfo, BlackholeTarget, Context, Intake, Layout, Request, Result,
-    Source, StageFactory, Upstream, WalDelivery,
+    Backup, BackupEnd, BackupFormat, BackupInfo, BlackholeTarget, Context, Intake, Result, Source,
+    SourceRequest,
 };
 
 pub use incremental::PriorManifest;
-pub use options::{Checkpoint, ServerTarget, WalMethod};
+pub use options::{Checkpoint, DEFAULT_LABEL, ServerTarget, WalMethod, check_label};
 
 use crate::{BackupWal, ClientError, Config, Connection, Mode};
 use mend::Mending;
@@ -25,7 +23,9 @@ use options::Options;
 /// A running primary or standby, PostgreSQL 13 to 18, backed up over the replication protocol.
 ///
 /// The defaults are `pg_basebackup`'s: a spread checkpoint, WAL streamed under a temporary slot, and
-/// page checksums verified by the server. Its failures are [`ClientError`]s.
+/// page checksums verified by the server. Unlike that, it [mends](Self::mend_incremental) an incremental
+/// backup. Its failures are [`ClientError`]s, and a bad setting fails the backup, not its setter.
+#[must_use]
 pub struct ServerSource {
     config: Config,
     options: Options,
@@ -36,7 +36,6 @@ pub struct ServerSource {
 struct Running {
     connection: Connection,
     wal: Option<BackupWal>,
-    mender: Option<Box<StageFactory>>,
     info: BackupInfo,
 }
 
@@ -70,9 +69,10 @@ impl ServerSource {
         self
     }
 
-    /// Limits the rate of the archives to 32 to 1,048,576 KiB a second. Streamed WAL is not covered.
-    pub fn max_rate(mut self, kibibytes_per_second: u32) -> Self {
-        self.options.max_rate = Some(kibibytes_per_second);
+    /// Limits the rate of the archives to between 32 KiB and 1 GiB a second, rounded down to whole
+    /// KiB. Streamed WAL is not covered.
+    pub fn max_bytes_per_second(mut self, bytes: u64) -> Self {
+        self.options.max_rate = Some(bytes >> 10);
         self
     }
 
@@ -88,24 +88,20 @@ impl ServerSource {
         self
     }
 
-    /// Sends only what changed since the backup whose manifest is at `path`. Needs PostgreSQL 17
-    /// with `summarize_wal` on.
-    pub fn incremental(self, path: impl Into<PathBuf>) -> Self {
-        Self { prior_manifest: Some(PriorManifest::file(path)), ..self }
-    }
-
-    /// The same as [`incremental`](Self::incremental), for a manifest that is not a local file.
-    pub fn incremental_from_reader(self, manifest: impl Read + Send + 'static) -> Self {
-        Self { prior_manifest: Some(PriorManifest::from_reader(manifest)), ..self }
+    /// Sends only what changed since the backup `prior`: its directory, the path of its manifest, or
+    /// another [`PriorManifest`]. Needs PostgreSQL 17 with `summarize_wal` on.
+    pub fn incremental(self, prior: impl Into<PriorManifest>) -> Self {
+        Self { prior_manifest: Some(prior.into()), ..self }
     }
 
     /// Adds to an incremental backup the empty pages that the server leaves out after a table was
-    /// truncated and grew again, in whose place deleted rows would return. Recommended.
+    /// truncated and grew again, in whose place deleted rows would return. On by default, unless
+    /// the server keeps the backup.
     ///
     /// This reads the WAL summaries on an SQL connection to the same server, which needs no special
     /// privilege. The backup fails if a file has a fault that empty pages do not mend.
     pub fn mend_incremental(mut self, mend: bool) -> Self {
-        self.options.mend_incremental = mend;
+        self.options.mend_incremental = Some(mend);
         self
     }
 
@@ -113,12 +109,12 @@ impl ServerSource {
     /// streaming. No data arrives here, so none is checked, and stages are refused.
     pub fn back_up_on_server(mut self, target: ServerTarget) -> Backup {
         self.options.server_target = Some(target);
-        Backup::new(self, BlackholeTarget).unchecked()
+        Backup::new(self, BlackholeTarget).skip_checks(true)
     }
 }
 
 impl Source for ServerSource {
-    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo> {
+    fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
         let options = &self.options;
         options.validate(request)?;
         let mut connection = Connection::open(&self.config, Mode::Replication, context)?;
@@ -126,7 +122,7 @@ impl Source for ServerSource {
         let group_access = connection.has_group_access()?;
         let segment_size = connection.wal_segment_size()?;
         let system_identifier = connection.system_identifier()?;
-        if request.layout() == Layout::Tar {
+        if request.format() == BackupFormat::Tar {
             warn_of_in_place_tablespaces(&mut connection, context);
         }
 
@@ -134,22 +130,15 @@ impl Source for ServerSource {
         let mut mending = None;
         if let Some(manifest) = self.prior_manifest.take() {
             let prior = manifest.upload(&mut connection, system_identifier)?;
-            if options.mend_incremental {
-                mending = Some(Mending::prepare(&connection, prior)?);
-            }
+            mending = match options.mend_incremental {
+                Some(true) => Some(Mending::prepare(&connection, prior)?),
+                None if options.server_target.is_none() => {
+                    Some(Mending::prepare(&connection, prior).map_err(mend::explain_default)?)
+                }
+                _ => None,
+            };
         }
-        let (wal, delivery) = match &options.wal {
-            // Before the checkpoint, so that there is no moment in which its WAL could be recycled.
-            WalMethod::Stream(streaming) => {
-                (Some(BackupWal::reserve(&connection, streaming)?), WalDelivery::Stream)
-            }
-            WalMethod::Fetch => (None, WalDelivery::Fetch),
-            WalMethod::None => (None, WalDelivery::None),
-        };
-        let upstream = request.wants_upstream().then(|| {
-            let slot = wal.as_ref().and_then(BackupWal::permanent_slot);
-            Upstream::new(connection.standby_conninfo()).with_slot(slot.map(String::from))
-        });
+        let (wal, delivery, upstream) = options.wal.reserve(&connection, request)?;
 
         // For the checkpoint, the summarizer and the adding up of files.
         connection.wire.expect_silence(true);
@@ -170,12 +159,12 @@ impl Source for ServerSource {
             .with_upstream(upstream)
             .with_manifest(manifest.map(|manifest| manifest.algorithm()));
         let mender = mending.map(|mending| mending.into_stage(&info)).transpose()?;
-        self.running = Some(Running { connection, wal, mender, info: info.clone() });
-        Ok(info)
+        self.running = Some(Running { connection, wal, info: info.clone() });
+        Ok(info.with_stage(mender))
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
-        let Running { mut connection, wal, info, .. } =
+        let Running { mut connection, wal, info } =
             self.running.ok_or_else(|| ClientError::refused("the backup was not started"))?;
         let sent_here = self.options.server_target.is_none();
         connection.wire.expect_silence(self.options.may_pause_in_the_data());
@@ -184,10 +173,6 @@ impl Source for ServerSource {
             Some(wal) => wal.stream_beside(&info, intake, receive),
             None => receive(),
         }
-    }
-
-    fn stage(&mut self) -> Option<Box<StageFactory>> {
-        self.running.as_mut()?.mender.take()
     }
 }
 

@@ -6,12 +6,25 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use astreamer::Compression;
-use pgbase_core::{Layout, Request, Result};
+use pgbase_core::{BackupFormat, Result, SourceRequest, Upstream, WalDelivery};
 
-use crate::{ClientError, Connection, WalStreaming};
+use crate::{BackupWal, ClientError, Connection, WalStreaming};
 
+/// The label of a backup that was given none.
+pub const DEFAULT_LABEL: &str = "pgbase base backup";
 const LABEL_LIMIT: usize = 1024;
-const RATES: RangeInclusive<u32> = 32..=1 << 20;
+const RATES: RangeInclusive<u64> = 32..=1 << 20;
+
+/// Refuses a label that would damage `backup_label`, into which the server copies it as it is.
+pub fn check_label(label: &[u8]) -> Result<()> {
+    if label.iter().any(|byte| b"\r\n\0".contains(byte)) {
+        return Err(ClientError::refused("the label cannot hold a line break or a zero byte"));
+    }
+    if label.len() > LABEL_LIMIT {
+        return Err(ClientError::refused("the label is longer than 1024 bytes"));
+    }
+    Ok(())
+}
 
 /// How fast the server makes the checkpoint that starts a backup.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -39,6 +52,30 @@ pub enum WalMethod {
 impl Default for WalMethod {
     fn default() -> Self {
         Self::Stream(WalStreaming::new())
+    }
+}
+
+impl WalMethod {
+    /// Holds the WAL of the server that `peer` reached, and says how it will come and how a standby
+    /// follows it. Call this before the checkpoint, so that at no moment can its WAL be recycled.
+    #[doc(hidden)]
+    pub fn reserve(
+        &self,
+        peer: &Connection,
+        request: &SourceRequest,
+    ) -> Result<(Option<BackupWal>, WalDelivery, Option<Upstream>)> {
+        let (wal, delivery) = match self {
+            Self::Stream(streaming) => {
+                (Some(BackupWal::reserve(peer, streaming)?), WalDelivery::Stream)
+            }
+            Self::Fetch => (None, WalDelivery::Fetch),
+            Self::None => (None, WalDelivery::None),
+        };
+        let upstream = request.wants_upstream().then(|| {
+            let slot = wal.as_ref().and_then(BackupWal::permanent_slot);
+            Upstream::new(peer.standby_conninfo()).with_slot(slot.map(String::from))
+        });
+        Ok((wal, delivery, upstream))
     }
 }
 
@@ -72,24 +109,26 @@ pub(super) struct Options {
     pub checkpoint: Checkpoint,
     pub wal: WalMethod,
     pub compression: Option<Compression>,
-    pub max_rate: Option<u32>,
+    /// In KiB a second, as the server takes it.
+    pub max_rate: Option<u64>,
     pub estimate_size: bool,
     pub verify_page_checksums: bool,
-    pub mend_incremental: bool,
+    /// `None` mends wherever that is possible.
+    pub mend_incremental: Option<bool>,
     pub server_target: Option<ServerTarget>,
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
-            label: "pgbase base backup".into(),
+            label: DEFAULT_LABEL.into(),
             checkpoint: Checkpoint::default(),
             wal: WalMethod::default(),
             compression: None,
             max_rate: None,
             estimate_size: true,
             verify_page_checksums: true,
-            mend_incremental: false,
+            mend_incremental: None,
             server_target: None,
         }
     }
@@ -97,19 +136,15 @@ impl Default for Options {
 
 impl Options {
     /// Refuses what no server could do.
-    pub fn validate(&self, request: &Request) -> Result<()> {
-        let problem = if self.label.iter().any(|byte| b"\r\n\0".contains(byte)) {
-            // The server copies the label into backup_label as it is.
-            "the label cannot hold a line break or a zero byte"
-        } else if self.label.len() > LABEL_LIMIT {
-            "the label is longer than 1024 bytes"
-        } else if self.max_rate.is_some_and(|rate| !RATES.contains(&rate)) {
+    pub fn validate(&self, request: &SourceRequest) -> Result<()> {
+        check_label(&self.label)?;
+        let problem = if self.max_rate.is_some_and(|rate| !RATES.contains(&rate)) {
             "the transfer rate is out of range: it must be from 32 kB to 1024 MB per second"
         } else if self.server_target.is_some() && matches!(self.wal, WalMethod::Stream(_)) {
             "WAL cannot be streamed when the server keeps the backup; fetch it, or take none"
         } else if self.server_target.is_some() && request.has_stages() {
             "a backup that the server keeps cannot pass through stages, lose files or become a standby"
-        } else if self.server_target.is_some() && self.mend_incremental {
+        } else if self.server_target.is_some() && self.mend_incremental == Some(true) {
             "a backup that the server keeps cannot be mended"
         } else {
             return Ok(());
@@ -142,10 +177,15 @@ impl Options {
     }
 
     /// The `BASE_BACKUP` command, in the syntax of the server's generation.
-    pub fn command(&self, request: &Request, incremental: bool, major_version: u32) -> Vec<u8> {
+    pub fn command(
+        &self,
+        request: &SourceRequest,
+        incremental: bool,
+        major_version: u32,
+    ) -> Vec<u8> {
         let modern = major_version >= 15;
         let spelled = |new: &'static str, old: &'static str| if modern { new } else { old };
-        let with_map = request.layout() != Layout::Plain || self.server_target.is_some();
+        let with_map = request.format() != BackupFormat::Plain || self.server_target.is_some();
         let flags = [
             (self.estimate_size, "PROGRESS"),
             (self.checkpoint == Checkpoint::Fast, spelled("CHECKPOINT 'fast'", "FAST")),

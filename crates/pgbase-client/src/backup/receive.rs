@@ -31,7 +31,7 @@ pub(super) fn read_start(connection: &mut Connection) -> Result<BackupInfo> {
                         .with_estimated_bytes(estimate),
                 );
             }
-            None => info = info.with_base_estimate(estimate),
+            None => info = info.with_base_estimated_bytes(estimate),
         }
     }
     Ok(info.with_tablespaces(tablespaces))

@@ -23,18 +23,18 @@ use pgbase_core::{CancelToken, Result};
 #[cfg(feature = "tls")]
 pub(crate) use environment::read_file;
 pub use hosts::Endpoint;
-pub use prompt::Prompt;
+pub use prompt::PromptWhen;
 pub(crate) use require_auth::Method;
 #[cfg(feature = "tls")]
 pub(crate) use settings::TlsVersion;
 pub(crate) use settings::{Binding, CertMode, SessionAttrs, Settings, SslMode, TcpOptions};
 
-use crate::{ClientError, Stream};
+use crate::{ClientError, ConnectorStream};
 use environment::Environment;
 use prompt::Prompter;
 use values::Values;
 
-pub(crate) type Connector = Arc<dyn Fn(&Endpoint) -> io::Result<Stream> + Send + Sync>;
+pub(crate) type Connector = Arc<dyn Fn(&Endpoint) -> io::Result<ConnectorStream> + Send + Sync>;
 
 /// Connection settings, under libpq's keywords and with libpq's meanings.
 ///
@@ -96,7 +96,7 @@ impl Config {
     #[must_use]
     pub fn password_prompt(
         mut self,
-        when: Prompt,
+        when: PromptWhen,
         ask: impl Fn(&CancelToken) -> Result<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
         self.prompter = Some(Arc::new(Prompter::new(when, Box::new(ask))));
@@ -131,14 +131,15 @@ impl Config {
     #[must_use]
     pub fn connector(
         mut self,
-        connect: impl Fn(&Endpoint) -> io::Result<Stream> + Send + Sync + 'static,
+        connect: impl Fn(&Endpoint) -> io::Result<ConnectorStream> + Send + Sync + 'static,
     ) -> Self {
         self.connector = Some(Arc::new(connect));
         self
     }
 }
 
-/// Reads `keyword=value` pairs, or a `postgresql://` URI.
+/// Reads `keyword=value` pairs, or a `postgresql://` URI. Fails with [`ClientError::Config`] if
+/// the text is malformed or has an unknown keyword.
 impl FromStr for Config {
     type Err = ClientError;
 

@@ -7,7 +7,7 @@ use pgbase_core::{CancelToken, Result};
 /// When [`Config::password_prompt`](super::Config::password_prompt) asks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Prompt {
+pub enum PromptWhen {
     /// When a server wants a password and none is found elsewhere.
     IfNeeded,
     /// Before the first connection, as `-W` does. The answer outranks every other password.
@@ -17,14 +17,14 @@ pub enum Prompt {
 type Ask = Box<dyn Fn(&CancelToken) -> Result<Vec<u8>> + Send + Sync>;
 
 pub(crate) struct Prompter {
-    pub when: Prompt,
+    pub when: PromptWhen,
     /// Locked while asking, so that two threads do not both ask.
     ask: Mutex<Ask>,
     answer: OnceLock<Vec<u8>>,
 }
 
 impl Prompter {
-    pub(super) fn new(when: Prompt, ask: Ask) -> Self {
+    pub(super) fn new(when: PromptWhen, ask: Ask) -> Self {
         Self { when, ask: Mutex::new(ask), answer: OnceLock::new() }
     }
 

@@ -24,14 +24,14 @@ use pgbase_core::{Context, Error, Result};
 pub(crate) use encryption::{Encryption, Secured};
 pub(crate) use query::only_row;
 pub use row::Row;
-pub use stream::Stream;
+pub use stream::ConnectorStream;
 #[cfg(feature = "tls")]
 pub(crate) use transport::{Patience, Transport};
 pub(crate) use watch::is_timeout;
 pub(crate) use wire::Reply;
 
 use crate::config::Settings;
-use crate::{ClientError, Config, Prompt};
+use crate::{ClientError, Config, PromptWhen};
 use dial::Address;
 use login::Login;
 use wire::Wire;
@@ -84,7 +84,7 @@ impl Connection {
         connect: impl Fn() -> Result<Self>,
     ) -> Result<Self> {
         let prompter = settings.prompter.as_deref();
-        if let Some(prompter) = prompter.filter(|prompter| prompter.when == Prompt::Always) {
+        if let Some(prompter) = prompter.filter(|prompter| prompter.when == PromptWhen::Always) {
             prompter.ask(context.cancel_token())?;
         }
         let lacks_password = |error: &Error| {

@@ -172,9 +172,7 @@ impl Wire {
                     Event::Error(fields) => {
                         return Err(ClientError::Server(ServerError::new(&fields)).into());
                     }
-                    Event::Notice(fields) => {
-                        self.context.emit(pgbase_core::Event::Notice(&fields.to_string()))
-                    }
+                    Event::Notice(fields) => self.context.notice(&fields.to_string()),
                     Event::Parameter { name, value } => {
                         if let Some(name) =
                             KEPT_PARAMETERS.iter().find(|kept| kept.as_bytes() == name)

@@ -13,7 +13,7 @@ use super::finish_line::FinishLine;
 use super::follow::{Consumer, Follower, Item, Position};
 use super::new_slot::NewSlot;
 use super::segments::Segments;
-use super::{Slot, WalStreaming};
+use super::{BackupSlot, WalStreaming};
 use crate::connection::is_timeout;
 use crate::{ClientError, Connection, Mode};
 
@@ -42,25 +42,25 @@ pub struct BackupWal {
 impl BackupWal {
     /// Connects to the server that `peer` reached, and sets up the slot. Call this before the
     /// backup's checkpoint. Blocks, and fails with a [`ClientError`].
-    pub fn reserve(peer: &Connection, streaming: &WalStreaming) -> Result<Self> {
+    pub(crate) fn reserve(peer: &Connection, streaming: &WalStreaming) -> Result<Self> {
         let connection = peer.open_sibling(Mode::Replication)?;
         let mut wal = Self { connection, streaming: streaming.clone(), slot: None, new_slot: None };
         match &streaming.slot {
-            Slot::Temporary => wal.create_temporary_slot()?,
-            Slot::Existing(name) => wal.slot = Some(name.clone()),
-            Slot::Create(name) => {
+            BackupSlot::Temporary => wal.create_temporary_slot()?,
+            BackupSlot::Existing(name) => wal.slot = Some(name.clone()),
+            BackupSlot::Create(name) => {
                 wal.connection.create_slot(name, false)?;
                 wal.slot = Some(name.clone());
             }
-            Slot::None => {}
+            BackupSlot::None => {}
         }
         wal.new_slot = Some(NewSlot::watch(&streaming.slot, peer.wire.context()));
         Ok(wal)
     }
 
     /// The slot's name, if it outlasts the backup.
-    pub fn permanent_slot(&self) -> Option<&str> {
-        self.slot.as_deref().filter(|_| self.streaming.slot != Slot::Temporary)
+    pub(crate) fn permanent_slot(&self) -> Option<&str> {
+        self.slot.as_deref().filter(|_| self.streaming.slot != BackupSlot::Temporary)
     }
 
     fn create_temporary_slot(&mut self) -> Result<()> {
@@ -83,7 +83,11 @@ impl BackupWal {
     ) -> Result<BackupEnd> {
         let cancel = intake.context().cancel_token();
         let new_slot = self.new_slot.take();
-        let start = Position::segment_start(info.timeline(), info.start(), info.wal_segment_size());
+        let start = Position::segment_start(
+            info.start_timeline(),
+            info.start_lsn(),
+            info.wal_segment_size(),
+        );
         let end = FinishLine::new(self.connection.stall_timeout());
         let stored = AtomicU64::new(start.lsn.0);
         let (sender, receiver) = mpsc::sync_channel(QUEUE_LENGTH);
@@ -106,7 +110,7 @@ impl BackupWal {
                 Box::new(|| self.receive(follower, &end, info, intake.context())),
             )?;
             let sent = or_cancel(cancel, send_data).inspect(|sent| {
-                end.set(Position { timeline: sent.timeline(), lsn: sent.end() });
+                end.set(Position { timeline: sent.end_timeline(), lsn: sent.end_lsn() });
             });
             let outcomes = [receiving, storing]
                 .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
@@ -152,7 +156,7 @@ impl BackupWal {
         // Waiting for the server means that the slot is free, or gone, when the backup returns.
         self.connection.wire.set_deadline(Some(Instant::now() + GOODBYE_TIMEOUT));
         if follower.stop(&mut self.connection).is_ok()
-            && let (Slot::Temporary, Some(name)) = (&self.streaming.slot, &self.slot)
+            && let (BackupSlot::Temporary, Some(name)) = (&self.streaming.slot, &self.slot)
         {
             let _dropped_with_the_session_otherwise = self.connection.drop_slot(name);
         }
@@ -187,7 +191,11 @@ impl BackupWal {
 
     fn reconnect(&mut self) -> Result<()> {
         self.connection = self.connection.open_sibling(Mode::Replication)?;
-        if self.streaming.slot == Slot::Temporary { self.create_temporary_slot() } else { Ok(()) }
+        if self.streaming.slot == BackupSlot::Temporary {
+            self.create_temporary_slot()
+        } else {
+            Ok(())
+        }
     }
 }
 

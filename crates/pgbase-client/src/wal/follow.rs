@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pgbase_core::Result;
 use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
-use pgwire_copy::wal::{Decoder, Message, Status};
+use pgwire_copy::wal::{Decoder, Message, Status, Timestamp};
 use pgwire_copy::{Event, encode};
 
 use super::screen::Screen;
@@ -200,7 +200,7 @@ impl<C: Consumer> Follower<C> {
                 };
                 in_message = !chunk.is_last();
                 match decoder.decode(chunk).map_err(from_wire)? {
-                    Some(Message::Data { start, server_end, bytes }) => {
+                    Some(Message::Data { start, server_end, bytes, .. }) => {
                         let expected = Lsn(self.next.lsn.0.wrapping_add(batch.len() as u64));
                         if start != expected.0 || start.checked_add(bytes.len() as u64).is_none() {
                             let problem =
@@ -292,7 +292,9 @@ impl<C: Consumer> Follower<C> {
     fn report(&mut self, connection: &mut Connection, wants_reply: bool) -> Result<()> {
         let mut message = Vec::new();
         let (written, flushed) = self.consumer.progress(self.taken());
-        Status::new(written.0, flushed.0, 0).request_reply(wants_reply).encode(&mut message);
+        Status::new(written.0, flushed.0, 0, Timestamp::now())
+            .with_reply_requested(wants_reply)
+            .encode(&mut message);
         (self.last_status, self.reported_flush) = (Instant::now(), flushed);
         connection.wire.send(&message)
     }

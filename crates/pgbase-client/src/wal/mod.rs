@@ -20,7 +20,7 @@ pub use slot::ReplicationSlot;
 /// The replication slot that keeps the server from removing WAL before it is streamed.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 #[non_exhaustive]
-pub enum Slot {
+pub enum BackupSlot {
     /// One that lasts as long as the backup.
     #[default]
     Temporary,
@@ -34,14 +34,15 @@ pub enum Slot {
 
 /// How WAL is streamed beside a backup.
 #[derive(Debug, Clone)]
+#[must_use]
 pub struct WalStreaming {
-    pub(crate) slot: Slot,
+    pub(crate) slot: BackupSlot,
     status_interval: Option<Duration>,
 }
 
 impl Default for WalStreaming {
     fn default() -> Self {
-        Self { slot: Slot::Temporary, status_interval: Some(Duration::from_secs(10)) }
+        Self { slot: BackupSlot::Temporary, status_interval: Some(Duration::from_secs(10)) }
     }
 }
 
@@ -52,7 +53,7 @@ impl WalStreaming {
     }
 
     /// Sets the slot.
-    pub fn slot(self, slot: Slot) -> Self {
+    pub fn slot(self, slot: BackupSlot) -> Self {
         Self { slot, ..self }
     }
 

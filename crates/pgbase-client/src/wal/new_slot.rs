@@ -2,7 +2,7 @@
 
 use pgbase_core::Context;
 
-use crate::Slot;
+use crate::BackupSlot;
 
 /// Warns, when a transfer fails, of the slot that was created for it: a forgotten slot fills the
 /// server's disk.
@@ -13,8 +13,8 @@ pub(super) struct NewSlot {
 }
 
 impl NewSlot {
-    pub fn watch(slot: &Slot, context: &Context) -> Self {
-        let name = if let Slot::Create(name) = slot { Some(name.clone()) } else { None };
+    pub fn watch(slot: &BackupSlot, context: &Context) -> Self {
+        let name = if let BackupSlot::Create(name) = slot { Some(name.clone()) } else { None };
         Self { name, context: context.clone() }
     }
 

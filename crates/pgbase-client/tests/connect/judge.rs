@@ -96,7 +96,7 @@ impl User {
     pub fn open(&self, conninfo: &str, mode: Mode) -> Result<Connection> {
         let warnings = Arc::clone(&self.warnings);
         let context = Context::new().with_observer(move |event| {
-            if let Event::Warning(text) = event {
+            if let Event::Warning { message: text, .. } = event {
                 warnings.lock().unwrap().push_str(text);
             }
         });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use pgbase_client::{Connection, Mode, Prompt};
+use pgbase_client::{Connection, Mode, PromptWhen};
 use pgbase_core::Context;
 use pgbase_testkit::ScriptedServer;
 
@@ -69,13 +69,13 @@ fn the_prompt_is_used_once_and_only_when_it_should_be() {
     let Some(server) = server() else { return };
     let (user, context) = (User::of(server), Context::new());
     for (conninfo, when, answer, asks, succeeds) in [
-        ("user=postgres", Prompt::IfNeeded, PASSWORD, 0, true),
-        ("user=by_md5", Prompt::IfNeeded, PASSWORD, 1, true),
-        ("user=by_md5", Prompt::IfNeeded, "wrong", 1, false),
-        ("user=by_md5", Prompt::IfNeeded, "", 1, false),
-        ("user=by_md5 password=wrong", Prompt::IfNeeded, PASSWORD, 0, false),
-        ("user=by_md5 password=wrong", Prompt::Always, PASSWORD, 1, true),
-        ("user=postgres", Prompt::Always, "", 1, true),
+        ("user=postgres", PromptWhen::IfNeeded, PASSWORD, 0, true),
+        ("user=by_md5", PromptWhen::IfNeeded, PASSWORD, 1, true),
+        ("user=by_md5", PromptWhen::IfNeeded, "wrong", 1, false),
+        ("user=by_md5", PromptWhen::IfNeeded, "", 1, false),
+        ("user=by_md5 password=wrong", PromptWhen::IfNeeded, PASSWORD, 0, false),
+        ("user=by_md5 password=wrong", PromptWhen::Always, PASSWORD, 1, true),
+        ("user=postgres", PromptWhen::Always, "", 1, true),
     ] {
         let asked = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&asked);

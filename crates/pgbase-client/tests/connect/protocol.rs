@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use pgbase_client::{Config, Connection, Mode, ReceiveWal, Stream};
+use pgbase_client::{Config, Connection, ConnectorStream, Mode, ReceiveWal};
 use pgbase_core::Context;
 use pgbase_format::Lsn;
 use pgbase_testkit::{Scratch, ScriptedServer};
@@ -53,7 +53,7 @@ fn a_keepalive_may_follow_the_end_of_a_timeline() {
     let (config, scratch) = (server.conninfo().parse::<Config>().unwrap(), Scratch::new());
     let receiver = ReceiveWal::new(config.without_environment(), scratch.path()).reconnect(false);
     let report = receiver.stop_after(Lsn(0x10_0018)).run().unwrap();
-    assert_eq!(report.end(), Some((2, Lsn(0x10_0020))));
+    assert_eq!(report.end_timeline().zip(report.end_lsn()), Some((2, Lsn(0x10_0020))));
 }
 
 /// A socket whose keepalives went unanswered says so once, and then seems closed.
@@ -84,7 +84,7 @@ fn a_connection_that_tcp_gave_up_is_reported_as_timed_out() {
     for on_write in [false, true] {
         let config = "user=postgres sslmode=disable".parse::<Config>().unwrap();
         let config = config.without_environment().connector(move |_| {
-            Ok(Stream::with_timeouts(GivenUp { on_write, error: Some(timed_out()) }))
+            Ok(ConnectorStream::with_timeouts(GivenUp { on_write, error: Some(timed_out()) }))
         });
         let error = Connection::open(&config, Mode::Sql, &Context::new()).unwrap_err();
         assert_has(&error.to_string(), &timed_out().to_string());

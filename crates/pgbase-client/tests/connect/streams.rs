@@ -4,24 +4,24 @@ use std::io::{self, Read};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Mutex, mpsc};
 
-use pgbase_client::{Config, Connection, Mode, Stream};
+use pgbase_client::{Config, Connection, ConnectorStream, Mode};
 use pgbase_core::{CancelToken, Context, Error};
 use pgbase_testkit::{Certificate, Postgres};
 
 use crate::judge::assert_has;
 
-type Wrap = fn(TcpStream) -> io::Result<Stream>;
+type Wrap = fn(TcpStream) -> io::Result<ConnectorStream>;
 
 const KINDS: &[Wrap] = &[
     |socket| Ok(socket.into()),
-    |socket| Ok(Stream::from_halves(socket.try_clone()?, socket)),
-    |socket| socket.set_nonblocking(true).map(|()| Stream::with_timeouts(socket)),
+    |socket| Ok(ConnectorStream::from_halves(socket.try_clone()?, socket)),
+    |socket| socket.set_nonblocking(true).map(|()| ConnectorStream::with_timeouts(socket)),
     #[cfg(feature = "tokio")]
     asynchronous,
 ];
 
 #[cfg(feature = "tokio")]
-fn asynchronous(socket: TcpStream) -> io::Result<Stream> {
+fn asynchronous(socket: TcpStream) -> io::Result<ConnectorStream> {
     use tokio::runtime::{Builder, Handle};
 
     static RUNTIME: std::sync::LazyLock<Handle> = std::sync::LazyLock::new(|| {
@@ -32,7 +32,7 @@ fn asynchronous(socket: TcpStream) -> io::Result<Stream> {
     });
     socket.set_nonblocking(true)?;
     let _entered = RUNTIME.enter();
-    Ok(Stream::from_tokio(tokio::net::TcpStream::from_std(socket)?))
+    Ok(ConnectorStream::from_tokio(tokio::net::TcpStream::from_std(socket)?))
 }
 
 fn through(port: u16, wrap: Wrap, settings: &str) -> Config {

@@ -71,7 +71,7 @@ impl Destinations {
     /// Does for a file that cannot be given to the ring, such as a hard link, what closing it there
     /// would: syncs it, unless the options leave that to the commit or ask for none.
     pub fn sync_file(&self, file: &File, name: &Path) -> Result<()> {
-        match self.options.sync {
+        match self.options.synced_by() {
             Some(SyncMethod::Fsync) => {
                 file.sync_all().map_err(|cause| Error::file("sync", name, cause))
             }
@@ -132,7 +132,7 @@ impl Destinations {
         self.ring.drain()?;
         let cancel = self.context.cancel_token().clone();
         for claim in &self.claims {
-            match self.options.sync {
+            match self.options.synced_by() {
                 Some(SyncMethod::Fsync) => astreamer::sync_directories(claim.path(), &cancel)?,
                 Some(method) => astreamer::sync_tree(claim.path(), method, &cancel)?,
                 None => {}
@@ -156,7 +156,7 @@ impl Destinations {
     }
 
     fn sync_each(&self, directories: BTreeSet<PathBuf>) -> Result<()> {
-        match self.options.sync {
+        match self.options.synced_by() {
             Some(_) => directories.iter().try_for_each(astreamer::sync_path),
             None => Ok(()),
         }

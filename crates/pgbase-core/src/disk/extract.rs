@@ -1,6 +1,7 @@
 //! Unpacks one tar archive, durably or not at all.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::fs::{self, DirBuilder, File};
 use std::io::Read;
 use std::ops::Range;
@@ -12,17 +13,71 @@ use astreamer::{Error, Extractor, Member, MemberSink, Result, SyncMethod, TarPar
 
 use super::claim::remove_entry;
 use super::{DiskOptions, absolute};
-use crate::{Context, Receipt, lock, names};
+use crate::{CancelToken, Context, Event, Receipt, Task, lock, names};
 
 /// The topmost paths below the root that did not exist before the run.
 type Created = Arc<Mutex<HashSet<PathBuf>>>;
 
-/// Unpacks a tar archive into `directory`, finding its compression from its content. Blocks.
+/// Unpacks one tar archive into a directory, finding its compression from its content.
 ///
 /// The directory is created if need be and may hold other files, but none is replaced and nothing is
 /// written outside it. `global/pg_control` gets its name last, so that half a cluster cannot boot.
 /// After a failure, what was created is removed.
-pub fn extract(
+#[must_use = "an extraction does nothing until it is run or spawned"]
+pub struct Extract {
+    archive: Box<dyn Read + Send>,
+    directory: PathBuf,
+    disk: DiskOptions,
+    context: Context,
+}
+
+impl Extract {
+    /// Describes the extraction of `archive` into `directory`. Nothing is read or created yet.
+    pub fn new(archive: impl Read + Send + 'static, directory: impl Into<PathBuf>) -> Self {
+        let (archive, directory) = (Box::new(archive), directory.into());
+        Self { archive, directory, disk: DiskOptions::new(), context: Context::new() }
+    }
+
+    /// Sets how files are written and synced.
+    pub fn disk(self, disk: DiskOptions) -> Self {
+        Self { disk, ..self }
+    }
+
+    /// Sets the function that receives warnings. The extraction waits for it, so it must not panic
+    /// or wait for the extraction.
+    pub fn observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        Self { context: self.context.with_observer(observer), ..self }
+    }
+
+    /// Makes `cancel` stop the extraction, though not in the middle of a read of the archive.
+    pub fn cancel_token(self, cancel: &CancelToken) -> Self {
+        Self { context: self.context.with_cancel_token(cancel), ..self }
+    }
+
+    /// Extracts, blocking until the files are durable or have been removed. Needs no runtime.
+    ///
+    /// Fails with the variant of [`Error`] for a damaged archive, an unsafe member, a failed read
+    /// or write, or a cancellation.
+    pub fn run(self) -> Result<Receipt> {
+        extract(self.archive, &self.directory, &self.disk, &self.context)
+    }
+
+    /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
+    pub fn spawn(self) -> Task<Receipt> {
+        Task::spawn(self.context.cancel_token().clone(), move || self.run())
+    }
+}
+
+impl fmt::Debug for Extract {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Extract")
+            .field("directory", &self.directory)
+            .field("disk", &self.disk)
+            .finish_non_exhaustive()
+    }
+}
+
+fn extract(
     archive: impl Read,
     directory: &Path,
     options: &DiskOptions,
@@ -70,7 +125,7 @@ fn unpack(
     chain.finish()?;
     ring.drain()?;
 
-    if options.sync == Some(SyncMethod::Fsync) {
+    if options.synced_by() == Some(SyncMethod::Fsync) {
         let created = lock(created);
         let is_directory = |path: &&PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
         created
@@ -80,7 +135,7 @@ fn unpack(
         let new = created.iter().map(PathBuf::as_path).chain(missing.iter().copied());
         let parents: HashSet<_> = new.filter_map(Path::parent).collect();
         parents.into_iter().try_for_each(astreamer::sync_path)?;
-    } else if let Some(method) = options.sync {
+    } else if let Some(method) = options.synced_by() {
         astreamer::sync_tree(root, method, cancel)?;
     }
     cancel.check()?;
@@ -89,7 +144,9 @@ fn unpack(
             (root.join(names::unfinished(names::CONTROL_FILE)), root.join(names::CONTROL_FILE));
         fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
         lock(created).insert(to.clone());
-        to.parent().filter(|_| options.sync.is_some()).map_or(Ok(()), astreamer::sync_path)?;
+        to.parent()
+            .filter(|_| options.synced_by().is_some())
+            .map_or(Ok(()), astreamer::sync_path)?;
     }
     Ok(options.receipt(&ring))
 }

@@ -10,7 +10,7 @@ use astreamer::{CancelToken, Error, Result, SyncMethod};
 use dio_writer::{Engine, Ring};
 
 pub use destinations::Destinations;
-pub use extract::extract;
+pub use extract::Extract;
 
 use crate::Receipt;
 
@@ -22,12 +22,14 @@ const SMALL_FILES_SYNCED_ALONE: u64 = 2048;
 /// By default the engine is chosen for each file system, everything is synced, a failed run removes
 /// what it wrote, and the buffers take at most 32 MiB.
 #[derive(Debug, Clone)]
+#[must_use]
 pub struct DiskOptions {
     engine: Option<Engine>,
     buffers: Option<(usize, usize)>,
-    sync: Option<SyncMethod>,
     /// `None` once a sync of each file has been asked for.
     batch_after: Option<u64>,
+    sync_method: SyncMethod,
+    skip_sync: bool,
     keep_on_failure: bool,
 }
 
@@ -36,8 +38,9 @@ impl Default for DiskOptions {
         Self {
             engine: None,
             buffers: None,
-            sync: Some(SyncMethod::Fsync),
             batch_after: Some(SMALL_FILES_SYNCED_ALONE),
+            sync_method: SyncMethod::Fsync,
+            skip_sync: false,
             keep_on_failure: false,
         }
     }
@@ -49,13 +52,14 @@ impl DiskOptions {
         Self::default()
     }
 
-    /// Forces a write engine; the run fails if it cannot be had. `None` leaves the choice to
+    /// Forces a write engine; the run fails if it cannot be had. By default the choice is left to
     /// `DIO_WRITER_ENGINE`, and then to each file system.
-    pub fn engine(self, engine: Option<Engine>) -> Self {
-        Self { engine, ..self }
+    pub fn engine(self, engine: Engine) -> Self {
+        Self { engine: Some(engine), ..self }
     }
 
-    /// Sets the number and size of the write buffers, which all files of a run share.
+    /// Sets the number and size of the write buffers, which all files of a run share. A bad value
+    /// fails the run, not this call.
     pub fn buffers(self, count: usize, bytes_each: usize) -> Self {
         Self { buffers: Some((count, bytes_each)), ..self }
     }
@@ -67,12 +71,12 @@ impl DiskOptions {
     /// which spares other programs that write to the same file system.
     pub fn sync_method(self, method: SyncMethod) -> Self {
         let batch_after = (method == SyncMethod::Syncfs).then_some(0);
-        Self { sync: Some(method), batch_after, ..self }
+        Self { sync_method: method, batch_after, ..self }
     }
 
     /// Syncs nothing, so that a power loss can destroy a backup that was reported as complete.
-    pub fn no_sync(self) -> Self {
-        Self { sync: None, ..self }
+    pub fn skip_sync(self, skip: bool) -> Self {
+        Self { skip_sync: skip, ..self }
     }
 
     /// Leaves a failed run's files for inspection. They neither verify nor boot.
@@ -81,19 +85,20 @@ impl DiskOptions {
     }
 
     /// How the output is made durable, if it is.
+    #[doc(hidden)]
     pub fn synced_by(&self) -> Option<SyncMethod> {
-        self.sync
+        (!self.skip_sync).then_some(self.sync_method)
     }
 
     fn receipt(&self, ring: &Ring) -> Receipt {
-        let receipt = if self.sync.is_some() { Receipt::durable() } else { Receipt::not_durable() };
+        let receipt = if self.skip_sync { Receipt::not_durable() } else { Receipt::durable() };
         receipt.with_engines(ring.choices())
     }
 
     fn ring(&self, cancel: &CancelToken) -> Result<Ring> {
         let cancel = cancel.clone();
         let mut builder = Ring::builder()
-            .sync_on_close(self.sync.is_some())
+            .sync_on_close(!self.skip_sync)
             .cancel_when(move || cancel.is_cancelled());
         if let Some(singles) = self.batch_after {
             builder = builder.batch_small_files_after(singles);
@@ -102,7 +107,7 @@ impl DiskOptions {
             builder = builder.engine(engine);
         }
         if let Some((count, bytes_each)) = self.buffers {
-            builder = builder.buffers(count).buffer_size(bytes_each);
+            builder = builder.buffers(count, bytes_each);
         }
         Ok(builder.build()?)
     }

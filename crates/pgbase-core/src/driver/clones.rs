@@ -46,7 +46,7 @@ impl Clones {
             return Ok(None);
         };
         let member = Member::file(path, size).with_mtime(mtime);
-        let file = target.read_back(&archive, member.as_path())?;
+        let file = target.read_back(archive, member.as_path())?;
         let ledger = self.ledger.as_deref();
         let algorithm = ledger.and_then(|ledger| digest::algorithm_for(lock(ledger).algorithm()));
         let (file, hasher) = (Arc::new(file), algorithm.map(Hasher::new));

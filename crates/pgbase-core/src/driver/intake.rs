@@ -9,14 +9,14 @@ use std::sync::{Arc, Mutex};
 use astreamer::{Blackhole, ByteSink, Filter, Flush, Member, MemberSink, Result, TarParser, Tee};
 use pgbase_format::manifest::ChecksumAlgorithm;
 
-use super::Settings;
 use super::clones::ClonedFile;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
 use super::wal::WalAudit;
+use super::{Settings, guard};
 use crate::stage::Excluder;
 use crate::{
-    Archive, BackupEnd, BackupInfo, CheckError, Checked, Context, Event, Layout, Target,
+    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, Target,
     WalDelivery, lock, names,
 };
 
@@ -71,7 +71,8 @@ pub(super) struct Verdict {
 
 /// The driver's side of a [`Source`](crate::Source): it gives out the sinks that take a backup.
 ///
-/// Several threads may use it at once. Each archive is begun once, as bytes or as members.
+/// Several threads may use it at once. Each archive is begun once, as bytes or as members. Its
+/// methods and sinks block as the stages, the target and the observer do.
 pub struct Intake<'a> {
     info: &'a BackupInfo,
     target: &'a dyn Target,
@@ -120,10 +121,11 @@ impl<'a> Intake<'a> {
                 None => Ok(parser),
             }
         };
-        let untouched = !self.settings.may_change(archive) && self.target.layout() == Layout::Tar;
-        let raw = if untouched { self.target.raw(&archive, codec)? } else { None };
+        let untouched =
+            !self.settings.may_change(archive) && self.target.format() == BackupFormat::Tar;
+        let raw = if untouched { self.target.tar(archive, codec)? } else { None };
         let chain = match raw {
-            None => unpack(self.chain(archive, true, self.target.members(&archive)?)?)?,
+            None => unpack(self.chain(archive, true, self.target.members(archive)?)?)?,
             Some(raw) if codec.is_some() && !self.must_see_members() => raw,
             // The stored bytes are the source's; a decoded copy is checked beside them.
             Some(raw) => {
@@ -136,7 +138,7 @@ impl<'a> Intake<'a> {
     /// Begins `archive` as members. Fails if it was not announced, or if a stage or the target fails.
     pub fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         self.open(archive)?;
-        let chain = self.chain(archive, true, self.target.members(&archive)?)?;
+        let chain = self.chain(archive, true, self.target.members(archive)?)?;
         Ok(Box::new(self.track(archive, true, chain)))
     }
 
@@ -146,7 +148,7 @@ impl<'a> Intake<'a> {
     /// The sink is for regular files below directories that the first sink was given, apart from the
     /// control file and the files at the top of the data directory. Finish it before the first.
     pub fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
-        let Some(last) = self.target.more_members(&archive)? else { return Ok(None) };
+        let Some(last) = self.target.more_members(archive)? else { return Ok(None) };
         match lock(&self.archives).get_mut(&archive) {
             Some(ArchiveState::Open(others)) => *others += 1,
             _ => return Err(CheckError::UnexpectedArchive(archive).into()),
@@ -157,11 +159,13 @@ impl<'a> Intake<'a> {
     /// Opens a [clone](BackupInfo::with_clones) whose sink is finished, the largest first, so that the
     /// source can read it on threads of its own and check it in the same pass. `None` when none is
     /// left. The driver reads those that the source leaves.
+    #[doc(hidden)]
     pub fn next_clone(&self) -> Result<Option<ClonedFile<'_>>> {
         self.manifest.clones.as_ref().map_or(Ok(None), |clones| clones.next(self.target))
     }
 
-    /// Begins the source's manifest, which may come before, between or after the archives.
+    /// Begins the source's manifest, which may come before, between or after the archives. The sink
+    /// can fail with [`CheckError::ManifestTooLarge`].
     pub fn manifest(&self) -> Box<dyn ByteSink> {
         self.manifest.receive()
     }
@@ -175,6 +179,7 @@ impl<'a> Intake<'a> {
     /// Says that `archive` went elsewhere, as it does when a server writes its own backup.
     ///
     /// Fails unless the target keeps nothing, so that no target commits part of a backup.
+    #[doc(hidden)]
     pub fn sent_elsewhere(&self, archive: Archive) -> Result<()> {
         if self.target.keeps_data() {
             return Err(CheckError::UnfinishedArchive(archive).into());
@@ -193,7 +198,7 @@ impl<'a> Intake<'a> {
             Some(state @ ArchiveState::Announced) => *state = ArchiveState::Open(0),
             _ => return Err(CheckError::UnexpectedArchive(archive).into()),
         }
-        self.context().emit(Event::Archive(&archive));
+        self.context().emit(Event::Archive(archive));
         Ok(())
     }
 
@@ -201,7 +206,7 @@ impl<'a> Intake<'a> {
         Tracked { archive, first_sink, archives: Arc::clone(&self.archives), chain }
     }
 
-    /// Builds, from its end: meter, WAL check, digests, the stages, digests again, `last`.
+    /// Builds, from its end: meter, digests, the stages, WAL check, digests again, `last`.
     fn chain(
         &self,
         archive: Archive,
@@ -216,7 +221,10 @@ impl<'a> Intake<'a> {
             ),
             None => self.manifest.record_stored(archive, last),
         };
-        if archive == Archive::Base && self.target.layout() == Layout::Plain {
+        if let Some(wal) = &self.wal {
+            chain = wal.watch(archive, chain);
+        }
+        if archive == Archive::Base && self.target.format() == BackupFormat::Plain {
             // A server rebuilds its links from the map, and so would write into the source's tablespaces.
             let dropped = self.manifest.dropped_map_flag();
             let keep = move |member: &Member| {
@@ -233,14 +241,13 @@ impl<'a> Intake<'a> {
             chain = standby.stage(self.info, self.context(), chain)?;
         }
         let place = StageContext { archive, first_sink, info: self.info, context: self.context() };
-        for factory in self.settings.stages.iter().rev() {
-            chain = factory(&place, chain)?;
+        if !self.settings.stages.is_empty() {
+            chain = guard::around(archive, self.settings.check, chain, |next| {
+                self.settings.stages.iter().rev().try_fold(next, |next, stage| stage(&place, next))
+            })?;
         }
         chain = self.excluder.stage(archive, chain);
         chain = self.manifest.record_received(archive, chain);
-        if let Some(wal) = &self.wal {
-            chain = wal.watch(archive, chain);
-        }
         Ok(self.meter.watch(archive, chain))
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Hasher, Kind, Member, MemberSink, Result, read_range};
+use astreamer::{Hasher, Member, MemberKind, MemberSink, Result, read_range};
 use pgbase_format::WalSegmentSize;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
@@ -115,7 +115,7 @@ pub(super) struct Recorder {
     archive: Archive,
     prefix: String,
     segment_size: WalSegmentSize,
-    algorithm: Option<astreamer::Algorithm>,
+    algorithm: Option<astreamer::DigestAlgorithm>,
     file: Option<Member>,
     hasher: Option<Hasher>,
 }
@@ -135,7 +135,7 @@ impl Recorder {
 impl MemberSink for Recorder {
     fn begin(&mut self, member: &Member) -> Result<()> {
         let is_segment = segment_in(self.archive, member, self.segment_size).is_some();
-        if member.kind() == Kind::File && !is_segment {
+        if member.kind() == MemberKind::File && !is_segment {
             self.file = Some(member.clone());
             self.hasher = self.algorithm.map(Hasher::new);
         }

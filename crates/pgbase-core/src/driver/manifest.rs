@@ -43,7 +43,7 @@ impl CheckedManifest {
 impl ManifestKeeper {
     pub fn new(info: &BackupInfo, settings: &Settings) -> Self {
         let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
-        let wanted = settings.manifest.map(|options| options.algorithm());
+        let wanted = settings.manifest.as_ref().map(|options| options.algorithm());
         let may_differ = settings.has_stages() || info.manifest() != wanted;
         let stored = wanted.filter(|_| may_differ).map(ledger);
         Self {
@@ -193,7 +193,8 @@ fn require_same_ends(
     info: &BackupInfo,
     end: &BackupEnd,
 ) -> Result<(), CheckError> {
-    let (first, last) = ((info.timeline(), info.start()), (end.timeline(), end.end()));
+    let (first, last) =
+        ((info.start_timeline(), info.start_lsn()), (end.end_timeline(), end.end_lsn()));
     let differs = |(timeline, lsn)| CheckError::Position { timeline, lsn };
     ranges.iter().find(|range| (range.timeline, range.start) == first).ok_or(differs(first))?;
     ranges.iter().find(|range| (range.timeline, range.end) == last).ok_or(differs(last))?;

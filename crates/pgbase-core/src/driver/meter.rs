@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use astreamer::{Kind, Member, MemberSink, Result};
+use astreamer::{Member, MemberKind, MemberSink, Result};
 
 use crate::{Archive, Context, Event, Progress, lock};
 
@@ -113,7 +113,7 @@ impl Counter {
 
 impl MemberSink for Counter {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        self.files += u64::from(member.kind() == Kind::File);
+        self.files += u64::from(member.kind() == MemberKind::File);
         let padding = member.size().wrapping_neg() % TAR_BLOCK;
         self.count(TAR_BLOCK + padding)?;
         self.next.begin(member)

@@ -1,6 +1,7 @@
 //! The one driver: it assembles the chains, checks what passed, and commits or aborts.
 
 mod clones;
+mod guard;
 mod intake;
 mod ledger;
 mod manifest;
@@ -11,6 +12,7 @@ mod wal;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::time::Instant;
 
 use astreamer::{CancelToken, MemberSink, Result};
@@ -19,19 +21,29 @@ pub use clones::ClonedFile;
 pub use intake::{Intake, StageContext};
 
 use crate::{
-    Archive, Context, Event, Exclusion, ManifestOptions, Phase, Report, Request, Source,
-    StandbyConfig, Target, Task,
+    Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
+    SourceRequest, StandbyConfig, Target, Task,
 };
 
 /// Puts a stage ahead of the rest of a chain. See [`Backup::stage`].
 pub type StageFactory =
     dyn Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> + Send + Sync;
 
+/// A stage in a value that can be cloned.
+#[derive(Clone)]
+pub(crate) struct SharedStage(pub Arc<StageFactory>);
+
+impl fmt::Debug for SharedStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stage").finish_non_exhaustive()
+    }
+}
+
 /// What the user chose, apart from the two ends.
 struct Settings {
     context: Context,
     exclusions: Vec<Exclusion>,
-    stages: Vec<Box<StageFactory>>,
+    stages: Vec<Arc<StageFactory>>,
     standby: Option<StandbyConfig>,
     manifest: Option<ManifestOptions>,
     check: bool,
@@ -64,11 +76,6 @@ pub struct Backup {
 impl Backup {
     /// Describes a backup. Nothing is opened or created yet.
     pub fn new(source: impl Source + 'static, target: impl Target + 'static) -> Self {
-        Self::from_boxes(Box::new(source), Box::new(target))
-    }
-
-    /// The same as [`new`](Self::new), for a source and target that are chosen at run time.
-    pub fn from_boxes(source: Box<dyn Source>, target: Box<dyn Target>) -> Self {
         let manifest = Some(ManifestOptions::default());
         let settings = Settings {
             context: Context::new(),
@@ -78,7 +85,7 @@ impl Backup {
             manifest,
             check: true,
         };
-        Self { source, target, settings }
+        Self { source: Box::new(source), target: Box::new(target), settings }
     }
 
     /// Adds a stage after those added before. `factory` is called once for each archive, the WAL's
@@ -86,7 +93,13 @@ impl Backup {
     /// With a parallel source it is called again for each further sink of an archive, so a stage
     /// that adds members must ask [`StageContext::is_first_sink`].
     ///
-    /// If a stage changes, adds or drops files, the stored manifest describes the result.
+    /// Paths are relative to the archive, so a WAL segment looks like a file at the top of the data
+    /// directory; see [`Archive::path_prefix`].
+    ///
+    /// If a stage changes, adds or drops files, the stored manifest describes the result. The backup
+    /// fails with a [`StageError`](crate::StageError) if a stage does not finish the rest of its
+    /// chain, or drops `backup_label`, `global/pg_control` or `PG_VERSION`. The WAL is checked as it
+    /// leaves the stages. [`skip_checks`](Self::skip_checks) lifts the last two rules.
     pub fn stage(
         mut self,
         factory: impl Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>>
@@ -94,7 +107,7 @@ impl Backup {
         + Sync
         + 'static,
     ) -> Self {
-        self.settings.stages.push(Box::new(factory));
+        self.settings.stages.push(Arc::new(factory));
         self
     }
 
@@ -118,8 +131,10 @@ impl Backup {
         self
     }
 
-    /// Sets the function that receives progress, notices and warnings. It is called from the
-    /// backup's threads, which wait for it.
+    /// Sets the function that receives progress, notices and warnings. It is called from several of
+    /// the backup's threads at once, which wait for it. It must not panic or wait for the backup.
+    ///
+    /// The [`Phase`]s are `Checkpoint`, `Transfer`, `Check` and `Commit`.
     pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         self.settings.context = self.settings.context.with_observer(observer);
         self
@@ -137,9 +152,10 @@ impl Backup {
         self
     }
 
-    /// Turns off the checks of files and WAL, so that damage in transit goes unnoticed.
-    pub fn unchecked(mut self) -> Self {
-        self.settings.check = false;
+    /// Turns off the checks of files and WAL, so that damage in transit goes unnoticed, as does a
+    /// [`stage`](Self::stage) that drops what a cluster needs.
+    pub fn skip_checks(mut self, skip: bool) -> Self {
+        self.settings.check = !skip;
         self
     }
 
@@ -148,7 +164,7 @@ impl Backup {
     /// Fails with the first error of the source, a stage or the target, with a
     /// [`CheckError`](crate::CheckError), or with [`Error::Cancelled`](crate::Error::Cancelled).
     /// If one of the parts panics, the target is aborted before the panic goes on.
-    pub fn run(self) -> Result<Report> {
+    pub fn run(self) -> Result<BackupReport> {
         let Self { source, mut target, mut settings } = self;
         let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &mut settings)));
         if !matches!(outcome, Ok(Ok(_)))
@@ -160,7 +176,7 @@ impl Backup {
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
-    pub fn spawn(self) -> Task<Report> {
+    pub fn spawn(self) -> Task<BackupReport> {
         Task::spawn(self.settings.context.cancel_token().clone(), move || self.run())
     }
 }
@@ -181,7 +197,7 @@ fn drive(
     mut source: Box<dyn Source>,
     target: &mut dyn Target,
     settings: &mut Settings,
-) -> Result<Report> {
+) -> Result<BackupReport> {
     let context = &settings.context.clone();
     let enter = |phase| {
         context.cancel_token().check()?;
@@ -193,18 +209,18 @@ fn drive(
     target.prepare(context)?;
 
     let began = enter(Phase::Checkpoint)?;
-    let manifest = settings.manifest.or(settings.check.then(ManifestOptions::default));
+    let manifest = settings.manifest.clone().or(settings.check.then(ManifestOptions::default));
     let standby = settings.standby.as_ref();
-    let request = Request {
-        layout: target.layout(),
+    let request = SourceRequest {
+        format: target.format(),
         manifest,
         has_stages: settings.has_stages(),
         wants_upstream: standby.is_some_and(StandbyConfig::needs_sources_upstream),
         can_clone: target.can_clone() && settings.stages.is_empty(),
     };
-    let info = source.start(&request, context)?;
+    let mut info = source.start(&request, context)?;
     standby.map_or(Ok(()), |standby| standby.validate(&info))?;
-    settings.stages.splice(..0, source.stage());
+    settings.stages.splice(..0, info.stage.take().map(|stage| stage.0));
     context.emit(Event::Started(&info));
     target.begin(&info)?;
 
@@ -220,7 +236,7 @@ fn drive(
 
     let commit_began = enter(Phase::Commit)?;
     let receipt = target.commit()?;
-    Ok(Report {
+    Ok(BackupReport {
         info,
         end,
         bytes: totals.bytes,

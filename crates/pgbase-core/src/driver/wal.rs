@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Kind, Member, MemberSink, Result, Tee, read_range};
+use astreamer::{Member, MemberKind, MemberSink, Result, Tee, read_range};
 use pgbase_format::{WalCheck, WalRange, WalSegment, WalSegmentSize};
 
 use crate::{Archive, BackupInfo, CheckError, WalDelivery, lock, names};
@@ -20,7 +20,7 @@ pub(super) fn segment_in(
         Archive::Wal => member.path(),
         Archive::Tablespace(_) => return None,
     };
-    WalSegment::parse(name, size).filter(|_| member.kind() == Kind::File)
+    WalSegment::parse(name, size).filter(|_| member.kind() == MemberKind::File)
 }
 
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use astreamer::{Filter, Kind, Member, MemberSink, Result};
+use astreamer::{Filter, Member, MemberKind, MemberSink, Result};
 use glob::{MatchOptions, Pattern};
 
 use crate::{Archive, Context, StageError, names};
@@ -143,7 +143,7 @@ impl Excluder {
         let (excluder, prefix) = (self.clone(), archive.path_prefix());
         let keep = move |member: &Member| {
             let path = format!("{prefix}{}", String::from_utf8_lossy(member.path()));
-            Ok(!excluder.drops(&path, member.kind() == Kind::Directory)?)
+            Ok(!excluder.drops(&path, member.kind() == MemberKind::Directory)?)
         };
         Box::new(Filter::fallible(keep, next))
     }

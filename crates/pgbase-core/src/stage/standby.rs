@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::time::SystemTime;
 
-use astreamer::{Error, Kind, Member, MemberSink, Result, read_range, send_bytes};
+use astreamer::{Error, Member, MemberKind, MemberSink, Result, read_range, send_bytes};
 
 use crate::{BackupInfo, Context, StageError, names};
 
@@ -188,7 +188,7 @@ impl MemberSink for Configurer {
         if !is_signal && member.path() != names::AUTO_CONFIGURATION.as_bytes() {
             return self.next.begin(member);
         }
-        if member.kind() != Kind::File || member.size() > CONFIGURATION_LIMIT {
+        if member.kind() != MemberKind::File || member.size() > CONFIGURATION_LIMIT {
             let cause = std::io::Error::other("it is not a regular file of at most 16 MiB");
             return Err(Error::file("set up the standby in", member.as_path(), cause));
         }

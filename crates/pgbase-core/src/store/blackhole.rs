@@ -1,6 +1,7 @@
 //! A store that keeps nothing.
 
 use std::io::{ErrorKind, Read};
+use std::path::PathBuf;
 
 use astreamer::{Blackhole, ByteSink, CancelToken, Error, Result};
 
@@ -13,6 +14,10 @@ use crate::{BackupInfo, Context, Receipt};
 pub struct BlackholeStore;
 
 impl Store for BlackholeStore {
+    fn location(&self) -> String {
+        "blackhole".into()
+    }
+
     fn prepare(&mut self, _: &Context) -> Result<()> {
         Ok(())
     }
@@ -31,6 +36,10 @@ impl Store for BlackholeStore {
 
     fn abort(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     fn list(&self, _: &CancelToken) -> Result<Vec<String>> {

@@ -14,6 +14,7 @@ use crate::{BackupInfo, Context, DiskOptions, Receipt, TargetError};
 ///
 /// Until commit, each name ends in `.partial`.
 #[derive(Debug)]
+#[must_use]
 pub struct DirectoryStore {
     path: PathBuf,
     options: DiskOptions,
@@ -50,6 +51,10 @@ fn require_plain_name(name: &str) -> Result<()> {
 }
 
 impl Store for DirectoryStore {
+    fn location(&self) -> String {
+        self.path.to_string_lossy().into()
+    }
+
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.destinations = Some(Destinations::claim(&self.path, &self.options, context)?);
         Ok(())

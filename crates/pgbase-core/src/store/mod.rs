@@ -19,6 +19,9 @@ use crate::{BackupInfo, Context, Receipt};
 /// [`create`](Self::create) from any threads, and [`commit`](Self::commit); after a failure at any
 /// point, [`abort`](Self::abort). Reading needs none of these. Every method may block.
 pub trait Store: Send + Sync {
+    /// What messages call it, such as its directory or URL. Holds no secret.
+    fn location(&self) -> String;
+
     /// Reserves the store for one run, and refuses if it already holds a backup. Keep `context` if
     /// anything will wait.
     fn prepare(&mut self, context: &Context) -> Result<()>;
@@ -35,15 +38,17 @@ pub trait Store: Send + Sync {
     fn commit(&mut self) -> Result<Receipt>;
 
     /// Removes what this run created and nothing else. All its sinks have been dropped.
+    ///
+    /// It can come without `prepare`, or after one that refused the place, whose contents must then
+    /// stay. Its error only becomes a warning.
     fn abort(&mut self) -> Result<()>;
 
     /// The local directories that it writes in. None may lie inside the source's. A store that wraps
     /// another must forward the call.
-    fn directories(&self) -> Vec<PathBuf> {
-        Vec::new()
-    }
+    fn directories(&self) -> Vec<PathBuf>;
 
-    /// The names of the committed objects.
+    /// The names of the committed objects, in no promised order. Those that an unfinished run left
+    /// may be among them. A store that does not exist is an error, where the store can tell.
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>>;
 
     /// Reads a committed object. One that is absent gives an [`Error::Io`](crate::Error::Io) of the
@@ -53,6 +58,10 @@ pub trait Store: Send + Sync {
 
 /// For a store that is chosen at run time.
 impl<S: Store + ?Sized> Store for Box<S> {
+    fn location(&self) -> String {
+        (**self).location()
+    }
+
     fn prepare(&mut self, context: &Context) -> Result<()> {
         (**self).prepare(context)
     }
@@ -88,6 +97,7 @@ impl<S: Store + ?Sized> Store for Box<S> {
 
 /// An object that is about to be written.
 #[derive(Debug, Clone, Copy)]
+#[must_use]
 pub struct NewObject<'a> {
     name: &'a str,
     estimated_bytes: Option<u64>,

@@ -1,8 +1,10 @@
 //! A target that keeps nothing.
 
+use std::path::PathBuf;
+
 use astreamer::{Blackhole, ByteSink, MemberSink, Result};
 
-use super::{Layout, Target};
+use super::{BackupFormat, Target};
 use crate::{Archive, BackupInfo, Context, Receipt};
 
 /// Discards every member. The stages and checks run as usual, so this tests a source and shows its
@@ -11,8 +13,8 @@ use crate::{Archive, BackupInfo, Context, Receipt};
 pub struct BlackholeTarget;
 
 impl Target for BlackholeTarget {
-    fn layout(&self) -> Layout {
-        Layout::Plain
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Plain
     }
 
     fn prepare(&mut self, _: &Context) -> Result<()> {
@@ -23,12 +25,16 @@ impl Target for BlackholeTarget {
         Ok(())
     }
 
-    fn members(&self, _: &Archive) -> Result<Box<dyn MemberSink>> {
+    fn members(&self, _: Archive) -> Result<Box<dyn MemberSink>> {
         Ok(Box::new(Blackhole))
     }
 
-    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+    fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
         self.members(archive).map(Some)
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     fn manifest(&self, _: u64) -> Result<Box<dyn ByteSink>> {

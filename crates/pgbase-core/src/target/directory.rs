@@ -9,10 +9,10 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{ByteSink, Error, Extractor, Kind, Member, MemberSink, Result};
+use astreamer::{ByteSink, Error, Extractor, Member, MemberKind, MemberSink, Result};
 use fileclone::{Copier, Method};
 
-use super::{Layout, TablespaceMapping, Target};
+use super::{BackupFormat, TablespaceMapping, Target};
 use crate::disk::Destinations;
 use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
 
@@ -22,6 +22,7 @@ use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, Targ
 /// source, which on the source's host is refused. Until commit, `global/pg_control` and the
 /// manifest have other names, so an unfinished backup neither verifies nor boots.
 #[derive(Debug)]
+#[must_use]
 pub struct DirectoryTarget {
     path: PathBuf,
     options: DiskOptions,
@@ -106,12 +107,12 @@ impl DirectoryTarget {
         made.map_err(|cause| Error::file("create", path, cause))
     }
 
-    fn directory_of(&self, archive: &Archive) -> Result<PathBuf, TargetError> {
+    fn directory_of(&self, archive: Archive) -> Result<PathBuf, TargetError> {
         let root = self.destinations()?.root();
         Ok(match archive {
             Archive::Base => root.into(),
             Archive::Tablespace(oid) => {
-                self.tablespaces.get(oid).ok_or(TargetError::NotBegun)?.clone()
+                self.tablespaces.get(&oid).ok_or(TargetError::NotBegun)?.clone()
             }
             Archive::Wal => {
                 self.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY))
@@ -119,17 +120,17 @@ impl DirectoryTarget {
         })
     }
 
-    fn sink(&self, archive: &Archive, copier: Option<&Copier>) -> Result<Box<dyn MemberSink>> {
+    fn sink(&self, archive: Archive, copier: Option<&Copier>) -> Result<Box<dyn MemberSink>> {
         let mut data = self.unpacker(&self.directory_of(archive)?)?;
         if let Some(copier) = copier {
             data.extractor = data.extractor.copy_with(copier.clone(), drop).live_sources();
         }
-        if *archive != Archive::Base {
+        if archive != Archive::Base {
             return Ok(Box::new(data));
         }
         Ok(Box::new(BaseRouter {
             data,
-            wal: self.unpacker(&self.directory_of(&Archive::Wal)?)?,
+            wal: self.unpacker(&self.directory_of(Archive::Wal)?)?,
             route: Route::Nowhere,
             announced: self.announced.clone(),
             context: self.context.clone(),
@@ -144,8 +145,8 @@ impl DirectoryTarget {
 }
 
 impl Target for DirectoryTarget {
-    fn layout(&self) -> Layout {
-        Layout::Plain
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Plain
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
@@ -187,11 +188,11 @@ impl Target for DirectoryTarget {
         self.destinations()?.set_cluster_mode(mode)
     }
 
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         self.sink(archive, None)
     }
 
-    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+    fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
         self.sink(archive, self.copier.as_ref()).map(Some)
     }
 
@@ -199,7 +200,7 @@ impl Target for DirectoryTarget {
         true
     }
 
-    fn read_back(&self, archive: &Archive, path: &Path) -> Result<File> {
+    fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
         let path = self.directory_of(archive)?.join(path);
         File::open(&path).map_err(|cause| Error::file("open", path, cause))
     }
@@ -305,7 +306,7 @@ impl MemberSink for BaseRouter {
         if path == names::WAL_DIRECTORY.as_bytes() {
             return Ok(());
         }
-        if member.kind() == Kind::Symlink
+        if member.kind() == MemberKind::Symlink
             && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
         {
             self.check_link(member)?;

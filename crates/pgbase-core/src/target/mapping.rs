@@ -26,7 +26,8 @@ impl TablespaceMapping {
         Err(TargetError::InvalidMapping { mapping, reason })
     }
 
-    /// Reads `OLD=NEW`, in which `\=` stands for a `=` that is part of a path.
+    /// Reads `OLD=NEW`, in which `\=` stands for a `=` that is part of a path. Fails with
+    /// [`TargetError::InvalidMapping`] unless it is two absolute paths.
     pub fn parse(text: impl AsRef<OsStr>) -> Result<Self, TargetError> {
         let text = text.as_ref();
         let mut sides = Vec::new();

@@ -20,10 +20,10 @@ pub use tar::TarTarget;
 
 use crate::{Archive, BackupInfo, Context, Receipt};
 
-/// How a target keeps a backup, which decides how its tablespaces are found again.
+/// How a backup is kept, which decides how its tablespaces are found again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Layout {
+pub enum BackupFormat {
     /// As a data directory with links to its tablespaces. It never gets a `tablespace_map`.
     Plain,
     /// As separate archives, with a `tablespace_map` that says where they came from.
@@ -38,7 +38,7 @@ pub enum Layout {
 /// drops all sinks and calls [`abort`](Self::abort). Every method may block.
 pub trait Target: Send + Sync {
     /// How the backup is kept.
-    fn layout(&self) -> Layout;
+    fn format(&self) -> BackupFormat;
 
     /// Reserves the destination, before the source does any work. Keep `context` if anything will
     /// wait.
@@ -48,14 +48,17 @@ pub trait Target: Send + Sync {
     fn begin(&mut self, info: &BackupInfo) -> Result<()>;
 
     /// Begins `archive` as members.
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>>;
+    ///
+    /// Those of [`Archive::Wal`] may come before `pg_wal` has come in the base archive. Paths are
+    /// not vetted, so refuse absolute ones and `..`, or write through an [`Extractor`](astreamer::Extractor).
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>>;
 
     /// Gives one more sink for an archive that was begun with [`members`](Self::members), or `None`,
     /// the default, if the archive takes its members in one stream.
     ///
     /// Such a sink gets only regular files, below directories that the first sink was given. It is
     /// used beside the first, on another thread, and is finished before it.
-    fn more_members(&self, archive: &Archive) -> Result<Option<Box<dyn MemberSink>>> {
+    fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
         let _ = archive;
         Ok(None)
     }
@@ -63,24 +66,24 @@ pub trait Target: Send + Sync {
     /// Whether the target can keep clones. If a backup then [asks for them](BackupInfo::clones), the
     /// sinks from [`more_members`](Self::more_members) clone each file that comes by `data_from`, cut
     /// or padded to its member's size, and [`read_back`](Self::read_back) opens it.
+    #[doc(hidden)]
     fn can_clone(&self) -> bool {
         false
     }
 
     /// Opens the cloned member `path` of `archive`, once its sink is finished.
-    fn read_back(&self, archive: &Archive, path: &Path) -> Result<File> {
+    #[doc(hidden)]
+    fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
         let _ = archive;
         Err(Error::file("read back", path, std::io::ErrorKind::Unsupported))
     }
 
     /// The local directories that it was told to write in. None may lie inside the source's.
-    fn directories(&self) -> Vec<PathBuf> {
-        Vec::new()
-    }
+    fn directories(&self) -> Vec<PathBuf>;
 
     /// Offers `archive` as the source's own tar stream, compressed with `codec`. On `None`, the
     /// default, it comes through [`members`](Self::members).
-    fn raw(&self, archive: &Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
+    fn tar(&self, archive: Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
         let _ = (archive, codec);
         Ok(None)
     }
@@ -88,14 +91,75 @@ pub trait Target: Send + Sync {
     /// Begins the manifest, of `size` bytes, once all archives are finished and checked.
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>>;
 
-    /// Makes the backup durable and only then usable.
+    /// Makes the backup durable and only then usable. The driver does not look at the cancel token
+    /// meanwhile, and calls [`abort`](Self::abort) after an error.
     fn commit(&mut self) -> Result<Receipt>;
 
     /// Removes what this run created and nothing else.
+    ///
+    /// It can come without `prepare`, or after one that refused the destination, whose contents must
+    /// then stay. Its error only becomes a warning.
     fn abort(&mut self) -> Result<()>;
 
     /// Whether anything is kept. Only a target that says no can stand in when archives go elsewhere.
+    #[doc(hidden)]
     fn keeps_data(&self) -> bool {
         true
+    }
+}
+
+/// For a target that is chosen at run time.
+#[deny(clippy::missing_trait_methods)]
+impl<T: Target + ?Sized> Target for Box<T> {
+    fn format(&self) -> BackupFormat {
+        T::format(self)
+    }
+
+    fn prepare(&mut self, context: &Context) -> Result<()> {
+        T::prepare(self, context)
+    }
+
+    fn begin(&mut self, info: &BackupInfo) -> Result<()> {
+        T::begin(self, info)
+    }
+
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
+        T::members(self, archive)
+    }
+
+    fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        T::more_members(self, archive)
+    }
+
+    fn can_clone(&self) -> bool {
+        T::can_clone(self)
+    }
+
+    fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
+        T::read_back(self, archive, path)
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        T::directories(self)
+    }
+
+    fn tar(&self, archive: Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
+        T::tar(self, archive, codec)
+    }
+
+    fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
+        T::manifest(self, size)
+    }
+
+    fn commit(&mut self) -> Result<Receipt> {
+        T::commit(self)
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        T::abort(self)
+    }
+
+    fn keeps_data(&self) -> bool {
+        T::keeps_data(self)
     }
 }

@@ -26,7 +26,7 @@ impl Output {
         action: &'static str,
         cancel: &CancelToken,
     ) -> Result<Self> {
-        let (pipe, mut reader) = astreamer::pipe(cancel.clone());
+        let (pipe, mut reader) = astreamer::pipe(cancel);
         let (sender, receiver) = mpsc::channel();
         std::thread::Builder::new()
             .name("pgbase-output".into())

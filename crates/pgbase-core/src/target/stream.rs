@@ -15,7 +15,7 @@ use astreamer::{
 };
 
 use super::output::Output;
-use super::{Layout, Target};
+use super::{BackupFormat, Target};
 use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, lock, names};
 
 /// A control file is 8 KiB in every version.
@@ -27,6 +27,7 @@ const CONTROL_FILE_LIMIT: u64 = 1 << 20;
 /// `global/pg_control`, the end of the archive and the end of its compression are written only at
 /// commit, so what an unfinished run wrote neither verifies nor boots. Streamed WAL waits in a
 /// nameless temporary file, and is appended at commit too.
+#[must_use]
 pub struct StreamTarget {
     writer: Mutex<Option<Box<dyn Write + Send>>>,
     /// What is being tried when the writer fails, for the message.
@@ -75,7 +76,8 @@ impl StreamTarget {
         Ok(Self { action: "write to standard output", ..Self::new(file) })
     }
 
-    /// Compresses the stream. Without this, it gets the codec that the source used, if any.
+    /// Compresses the stream. Without this, it gets the codec that the source used, if any. A bad
+    /// setting fails the backup, not this call.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
@@ -108,8 +110,8 @@ impl StreamTarget {
 }
 
 impl Target for StreamTarget {
-    fn layout(&self) -> Layout {
-        Layout::Tar
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Tar
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
@@ -144,9 +146,9 @@ impl Target for StreamTarget {
         Ok(())
     }
 
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
-        if *archive != Archive::Wal {
-            return Ok(Box::new(self.appender(*archive)?));
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
+        if archive != Archive::Wal {
+            return Ok(Box::new(self.appender(archive)?));
         }
         let spool = self.wal_spool.as_ref().ok_or(TargetError::NotBegun)?;
         let spool = spool.try_clone().map_err(|cause| self.spool_failed(cause))?;

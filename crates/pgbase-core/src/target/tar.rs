@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use astreamer::{ByteSink, Codec, Compression, MemberSink, Result, TarWriter};
 
-use super::{Layout, Target};
+use super::{BackupFormat, Target};
 use crate::{Archive, BackupInfo, Context, NewObject, Receipt, Store, TargetError, names};
 
 /// Writes each archive as a tar file, and the manifest beside them, to a [`Store`].
@@ -12,10 +12,11 @@ use crate::{Archive, BackupInfo, Context, NewObject, Receipt, Store, TargetError
 /// Archives that the source compressed stay as they came, unless a stage or another
 /// [`compression`](Self::compression) makes it necessary to pack them again.
 #[derive(Debug)]
+#[must_use]
 pub struct TarTarget<S> {
     store: S,
     compression: Option<Compression>,
-    compress_wal: Option<bool>,
+    compress_wal: bool,
     context: Context,
     info: Option<BackupInfo>,
 }
@@ -23,41 +24,39 @@ pub struct TarTarget<S> {
 impl<S: Store> TarTarget<S> {
     /// A target that writes to `store`.
     pub fn new(store: S) -> Self {
-        Self { store, compression: None, compress_wal: None, context: Context::new(), info: None }
+        Self { store, compression: None, compress_wal: true, context: Context::new(), info: None }
     }
 
-    /// Compresses the archives here, on the client.
+    /// Compresses the archives here, on the client. A bad setting fails the backup, not this call.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
 
-    /// Says whether that compression covers streamed WAL. By default only gzip does, which gives the
-    /// same file names as `pg_basebackup`.
+    /// Says whether that compression covers streamed WAL, as it does by default. `pg_basebackup`
+    /// compresses that only with gzip.
     pub fn compress_wal(self, compress_wal: bool) -> Self {
-        Self { compress_wal: Some(compress_wal), ..self }
+        Self { compress_wal, ..self }
     }
 
     fn info(&self) -> Result<&BackupInfo, TargetError> {
         self.info.as_ref().ok_or(TargetError::NotBegun)
     }
 
-    fn compression_for(&self, archive: &Archive) -> Result<Option<Compression>> {
+    fn compression_for(&self, archive: Archive) -> Result<Option<Compression>> {
         let own = self.compression.clone();
         Ok(match archive {
-            Archive::Wal => {
-                own.filter(|own| self.compress_wal.unwrap_or(own.codec() == Codec::Gzip))
-            }
+            Archive::Wal => own.filter(|_| self.compress_wal),
             _ => own.or(self.info()?.recompression()),
         })
     }
 
-    fn create(&self, archive: &Archive, codec: Option<Codec>) -> Result<Box<dyn ByteSink>> {
-        let estimate = self.info()?.estimate_for(archive);
+    fn create(&self, archive: Archive, codec: Option<Codec>) -> Result<Box<dyn ByteSink>> {
+        let estimate = self.info()?.estimated_bytes_of(archive);
         self.store.create(&NewObject::new(&archive.file_name(codec)).with_estimated_bytes(estimate))
     }
 
     /// A sink for an uncompressed tar stream.
-    fn pack(&self, archive: &Archive) -> Result<Box<dyn ByteSink>> {
+    fn pack(&self, archive: Archive) -> Result<Box<dyn ByteSink>> {
         let Some(compression) = self.compression_for(archive)? else {
             return self.create(archive, None);
         };
@@ -67,8 +66,8 @@ impl<S: Store> TarTarget<S> {
 }
 
 impl<S: Store> Target for TarTarget<S> {
-    fn layout(&self) -> Layout {
-        Layout::Tar
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Tar
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
@@ -83,7 +82,7 @@ impl<S: Store> Target for TarTarget<S> {
         self.store.begin(&info.clone().with_compression(stored))
     }
 
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         Ok(Box::new(TarWriter::new(self.pack(archive)?)))
     }
 
@@ -91,7 +90,7 @@ impl<S: Store> Target for TarTarget<S> {
         self.store.directories()
     }
 
-    fn raw(&self, archive: &Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
+    fn tar(&self, archive: Archive, codec: Option<Codec>) -> Result<Option<Box<dyn ByteSink>>> {
         match (codec, &self.compression) {
             (None, _) => self.pack(archive).map(Some),
             (Some(_), None) => self.create(archive, codec).map(Some),

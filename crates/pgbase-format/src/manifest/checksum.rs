@@ -63,9 +63,9 @@ impl FromStr for ChecksumAlgorithm {
             [Self::None, Self::Crc32c, Self::Sha224, Self::Sha256, Self::Sha384, Self::Sha512];
         all.into_iter().find(|algorithm| algorithm.name().eq_ignore_ascii_case(name)).ok_or_else(
             || {
-                let problem =
+                let reason =
                     format!("{} is not one of {}", quote(name), all.map(Self::name).join(", "));
-                Error::invalid("checksum algorithm", problem)
+                Error::invalid("checksum algorithm", reason)
             },
         )
     }
@@ -88,9 +88,9 @@ impl Checksum {
     /// Fails unless they are as many as `algorithm` gives.
     pub fn new(algorithm: ChecksumAlgorithm, bytes: &[u8]) -> Result<Self> {
         if bytes.len() != algorithm.size() {
-            let problem =
+            let reason =
                 format!("{algorithm} takes {} bytes, not {}", algorithm.size(), bytes.len());
-            return Err(Error::invalid("checksum", problem));
+            return Err(Error::invalid("checksum", reason));
         }
         let mut checksum = Self { algorithm, ..Self::NONE };
         checksum.bytes[..bytes.len()].copy_from_slice(bytes);

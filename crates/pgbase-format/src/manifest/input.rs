@@ -37,8 +37,8 @@ impl<'r> Input<'r> {
         self.lines.all.size - (self.end - self.start) as u64
     }
 
-    pub(super) fn invalid(&self, problem: impl Display) -> Error {
-        invalid_at(self.offset(), problem)
+    pub(super) fn invalid(&self, reason: impl Display) -> Error {
+        invalid_at(self.offset(), reason)
     }
 
     /// Takes `token` if it is next.
@@ -79,8 +79,8 @@ impl<'r> Input<'r> {
         serde_json::from_slice(&self.buffer[start..self.start]).map_err(|error| {
             // The parser's line and column count from the start of this value, and would mislead.
             let text = error.to_string();
-            let problem = text.rsplit_once(" at line ").map_or(&*text, |(problem, _)| problem);
-            invalid_at(offset, problem[..problem.floor_char_boundary(300)].escape_debug())
+            let reason = text.rsplit_once(" at line ").map_or(&*text, |(reason, _)| reason);
+            invalid_at(offset, reason[..reason.floor_char_boundary(300)].escape_debug())
         })
     }
 
@@ -138,8 +138,8 @@ impl<'r> Input<'r> {
     }
 }
 
-pub(super) fn invalid_at(offset: u64, problem: impl Display) -> Error {
-    Error::invalid(WHAT, format!("at byte {offset}: {problem}"))
+pub(super) fn invalid_at(offset: u64, reason: impl Display) -> Error {
+    Error::invalid(WHAT, format!("at byte {offset}: {reason}"))
 }
 
 /// A search for the end of a value, which goes on where it stopped when more bytes come.

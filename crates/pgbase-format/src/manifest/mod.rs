@@ -1,7 +1,7 @@
 //! The `backup_manifest` file: version 1 (PostgreSQL 13 to 16) and version 2 (17 and later).
 //!
 //! [`read`] and [`Writer`] both stream, so their memory does not depend on the number of files. For that reason
-//! neither notices a path that is listed twice; a [`FileList`] does.
+//! neither notices a path that is listed twice.
 
 mod checksum;
 mod input;
@@ -13,12 +13,11 @@ mod writer;
 use std::fmt;
 
 pub use checksum::{Checksum, ChecksumAlgorithm};
+#[doc(hidden)]
 pub use list::{FileList, ListedFile};
 pub use reader::{Summary, read};
 pub use writer::Writer;
 
-#[doc(no_inline)]
-pub use crate::Error;
 use crate::error::quote;
 
 const WHAT: &str = "backup manifest";

@@ -94,7 +94,7 @@ impl<'r> Parser<'r> {
             if self.in_files && next_element(&mut self.input, self.file_count == Some(0))? {
                 let offset = self.input.offset();
                 let fields: FileFields = self.input.object()?;
-                fields.store(&mut self.file).map_err(|problem| invalid_at(offset, problem))?;
+                fields.store(&mut self.file).map_err(|reason| invalid_at(offset, reason))?;
                 self.file_count = self.file_count.map(|count| count + 1);
                 return Ok(Some(&self.file));
             }

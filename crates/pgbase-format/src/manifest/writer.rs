@@ -54,8 +54,7 @@ impl<W: Write> Writer<W> {
     /// A path that is empty, holds a NUL or is over [`MAX_PATH`](super::MAX_PATH) is refused, and the writer stays
     /// usable. Once the output has failed, [`finish`](Self::finish) fails too.
     pub fn add(&mut self, file: &FileEntry) -> io::Result<()> {
-        check_path(&file.path)
-            .map_err(|problem| io::Error::new(ErrorKind::InvalidInput, problem))?;
+        check_path(&file.path).map_err(|reason| io::Error::new(ErrorKind::InvalidInput, reason))?;
         let batch = &mut self.batch;
         batch.extend_from_slice(if self.has_files { b",\n" } else { b"\n" });
         self.has_files = true;

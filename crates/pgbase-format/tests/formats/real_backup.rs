@@ -67,7 +67,7 @@ fn every_versions_backup_is_read_and_its_manifest_reproduced() {
             panic!("{summary:?}")
         };
         assert_eq!(
-            (label.timeline(), label.start(), label.incremental_from()),
+            (label.start_timeline(), label.start_lsn(), label.incremental_from()),
             (1, range.start, None)
         );
         assert_eq!(label.checkpoint(), control.checkpoint());
@@ -133,7 +133,7 @@ fn assert_tablespace_map_matches_the_server(cluster: &Cluster, scratch: &Scratch
         cluster.sql("select oid from pg_tablespace where spcname = 'odd'").trim().parse().unwrap();
     let entries = [tablespace_map::Entry::new(oid, location.as_os_str().as_bytes()).unwrap()];
     assert_eq!(tablespace_map::parse(&text, major).unwrap(), entries, "version {major}");
-    assert_eq!(tablespace_map::write(&entries, major).unwrap(), text, "version {major}");
+    assert_eq!(tablespace_map::encode(&entries, major).unwrap(), text, "version {major}");
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn incremental_files_and_labels_agree_with_pg_combinebackup() {
             .arg(&combined)
             .run();
 
-        assert_eq!(label(&step).incremental_from(), Some((1, label(&full).start())));
+        assert_eq!(label(&step).incremental_from(), Some((1, label(&full).start_lsn())));
         assert_eq!(label(&step).without_incremental(), label(&combined).as_bytes());
 
         let (mut empty, mut blocks) = (0, 0);

@@ -59,7 +59,7 @@ fn histories_split_ranges_and_refuse_disorder() {
 fn damaged_labels_are_refused() {
     let text = "START WAL LOCATION: 0/2000028 (file 000000030000000000000002)\nCHECKPOINT LOCATION: 0/2000080\n\
                 LABEL: mine\nSTART TIMELINE: 3\n";
-    assert_eq!(BackupLabel::parse(text.as_bytes()).unwrap().timeline(), 3);
+    assert_eq!(BackupLabel::parse(text.as_bytes()).unwrap().start_timeline(), 3);
     assert!((0..text.len()).all(|end| BackupLabel::parse(&text.as_bytes()[..end]).is_err()));
     for (from, to, complaint) in [
         ("mine", "mine\nSTART TIMELINE: 3", "more than one START TIMELINE"),
@@ -79,7 +79,8 @@ fn tablespace_maps_round_trip_or_are_refused() {
         [Entry::new(1, "/a\\\nb\\\\c").unwrap(), Entry::new(u32::MAX, *b"/\xff \r").unwrap()];
     for major in [13, 14] {
         assert_eq!(
-            tablespace_map::parse(&tablespace_map::write(&entries, major).unwrap(), major).unwrap(),
+            tablespace_map::parse(&tablespace_map::encode(&entries, major).unwrap(), major)
+                .unwrap(),
             entries
         );
         for text in ["1 /a", "1 /a\\\n", "1\n", "1 \n", "x /a\n", "1 /a\n1 /b\n", "4294967296 /a\n"]
@@ -87,7 +88,7 @@ fn tablespace_maps_round_trip_or_are_refused() {
             assert!(tablespace_map::parse(text.as_bytes(), major).is_err(), "{text}");
         }
     }
-    assert!(tablespace_map::write(&[Entry::new(1, "/a\\").unwrap()], 13).is_err());
+    assert!(tablespace_map::encode(&[Entry::new(1, "/a\\").unwrap()], 13).is_err());
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl Reader {
         let memory = vec![0; buffer_size + ALIGNMENT];
         let start = memory.as_ptr().align_offset(ALIGNMENT).min(ALIGNMENT);
         let throttle =
-            |limit: &RateLimit| Throttle::new(limit.clone(), cancel.clone(), Box::new(Blackhole));
+            |limit: &RateLimit| Throttle::new(limit.clone(), cancel, Box::new(Blackhole));
         Self {
             memory,
             buffer: start..start + buffer_size,

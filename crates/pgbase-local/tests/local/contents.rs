@@ -62,7 +62,7 @@ fn lists_what_the_server_lists(major: u32) {
     let seen = Arc::clone(&warnings);
     let backup = Backup::new(source(&server), directory(&ours, &spaces("ours")));
     let backup = backup.observer(move |event| {
-        if let Event::Warning(text) = event {
+        if let Event::Warning { message: text, .. } = event {
             seen.lock().unwrap().push(text.to_owned());
         }
     });

@@ -51,7 +51,7 @@ fn no_deleted_row_comes_back() {
     for mend in [false, true] {
         let path = scratch.join(format!("mend-{mend}"));
         let source = ServerSource::new(config(&server)).checkpoint(Checkpoint::Fast);
-        let source = source.incremental(full.join("backup_manifest")).mend_incremental(mend);
+        let source = if mend { source } else { source.mend_incremental(false) }.incremental(&full);
         Backup::new(source, directory(&path, &[])).run().unwrap();
         let rows = rows_after_combining(&server, &[&full, &path]);
         // A server that has been put right needs no mending.
@@ -83,8 +83,8 @@ fn histories_that_the_server_gets_wrong() {
             Backup::new(source, directory(&step.directory, &step.tablespaces)).run().unwrap();
         });
         chain.assert_combines(scratch.path(), |step| {
-            let combine =
-                Combine::new(step.inputs.clone(), &step.output).disk(DiskOptions::new().no_sync());
+            let combine = Combine::new(step.inputs.clone(), &step.output)
+                .disk(DiskOptions::new().skip_sync(true));
             let mappings =
                 step.tablespaces.iter().map(|(old, new)| TablespaceMapping::new(old, new).unwrap());
             mappings.fold(combine, Combine::map_tablespace).run().unwrap();

@@ -61,7 +61,8 @@ fn survives_writes_and_ddl(major: u32) {
     server.sql("ALTER TABLE pgbench_tellers SET TABLESPACE space");
     let data = scratch.join("data");
     // Slowed, so that much happens between the listing and the last file.
-    let backup = Backup::new(source(&server).max_rate(30 << 10), directory(&data, &spaces));
+    let backup =
+        Backup::new(source(&server).max_bytes_per_second(30 << 20), directory(&data, &spaces));
     let report = under_churn(&server, || backup.run().unwrap());
     assert!(report.wal_checked() && !data.join("tablespace_map").exists());
     let least = report.bytes() as f64 / f64::from(30 << 20) * 0.7;
@@ -95,7 +96,7 @@ fn a_standby_is_backed_up_across_a_promotion_upstream_but_not_its_own() {
         }
     });
     let report = backup.run().unwrap();
-    assert_eq!((report.info().timeline(), report.timeline()), (1, 2));
+    assert_eq!((report.info().start_timeline(), report.end_timeline()), (1, 2));
     postgres.verify_backup(&data).unwrap();
     std::fs::remove_file(data.join("standby.signal")).unwrap();
     postgres.boot(&data).assert_pgbench_consistent();

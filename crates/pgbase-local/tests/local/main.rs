@@ -37,7 +37,7 @@ fn discard(source: LocalSource) -> Backup {
 }
 
 fn directory(path: &Path, tablespaces: &[(PathBuf, PathBuf)]) -> DirectoryTarget {
-    let target = DirectoryTarget::new(path).disk(DiskOptions::new().no_sync());
+    let target = DirectoryTarget::new(path).disk(DiskOptions::new().skip_sync(true));
     let mappings = tablespaces.iter().map(|(from, to)| TablespaceMapping::new(from, to).unwrap());
     mappings.fold(target, DirectoryTarget::map_tablespace)
 }

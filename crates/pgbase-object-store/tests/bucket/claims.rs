@@ -136,7 +136,7 @@ fn a_claim_that_cannot_be_removed_does_not_spoil_the_backup() {
     let (prefix, warning) = (server.prefix(), Arc::new(Mutex::new(String::new())));
     let seen = Arc::clone(&warning);
     let context = Context::new().with_observer(move |event| {
-        if let Event::Warning(text) = event {
+        if let Event::Warning { message: text, .. } = event {
             *seen.lock().unwrap() += text;
         }
     });

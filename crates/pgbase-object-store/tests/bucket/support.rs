@@ -16,7 +16,7 @@ pub fn store(prefix: &S3Prefix<'_>, port: u16) -> BucketStore {
 }
 
 pub fn info() -> BackupInfo {
-    BackupInfo::new(Lsn(1), 1).with_base_estimate(Some(1))
+    BackupInfo::new(Lsn(1), 1).with_base_estimated_bytes(Some(1))
 }
 
 pub fn start(store: &mut BucketStore, context: &Context) -> Result<()> {
@@ -42,7 +42,7 @@ pub fn back_up(mut store: BucketStore, context: &Context, objects: &[(&str, &[u8
 
 pub fn read_all(mut reader: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    reader.read_to_end(&mut bytes).map_err(|cause| Error::from_io("read", cause))?;
+    reader.read_to_end(&mut bytes).map_err(|cause| Error::io("read", cause))?;
     Ok(bytes)
 }
 

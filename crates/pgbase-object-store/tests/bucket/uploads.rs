@@ -1,6 +1,6 @@
 //! Writing: parts, back-pressure, retries, and what a failure leaves.
 
-use std::num::NonZeroU16;
+use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -173,7 +173,7 @@ fn a_writer_waits_while_its_parts_are_in_flight() {
     });
     let (prefix, cancel, taken) = (server.prefix(), CancelToken::new(), AtomicUsize::new(0));
     let mut store =
-        store(&prefix, proxy.port()).part_size(5 << 20).concurrency(NonZeroU16::new(3).unwrap());
+        store(&prefix, proxy.port()).part_size(5 << 20).concurrency(NonZeroUsize::new(3).unwrap());
     start(&mut store, &Context::new().with_cancel_token(&cancel)).unwrap();
     let mut sink = store.create(&NewObject::new("base.tar")).unwrap();
     std::thread::scope(|scope| {
@@ -215,7 +215,7 @@ fn only_an_archive_that_certainly_cannot_fit_is_refused() {
     let (prefix, warnings) = (server.prefix(), Arc::new(AtomicUsize::new(0)));
     let counter = Arc::clone(&warnings);
     let context = Context::new().with_observer(move |event| {
-        counter.fetch_add(matches!(event, Event::Warning(_)).into(), SeqCst);
+        counter.fetch_add(matches!(event, Event::Warning { .. }).into(), SeqCst);
     });
     let mut store = store(&prefix, server.port());
     store.prepare(&context).unwrap();
@@ -224,7 +224,9 @@ fn only_an_archive_that_certainly_cannot_fit_is_refused() {
     };
     store.begin(&with(40 << 40)).unwrap();
     assert_eq!(warnings.load(SeqCst), 0);
-    store.begin(&with(60 << 40).with_codec(Some(Codec::Zstd))).unwrap();
+    store
+        .begin(&with(60 << 40).with_compression(Some(astreamer::Compression::new(Codec::Zstd))))
+        .unwrap();
     store.begin(&with(60 << 40).with_incremental(true)).unwrap();
     assert_eq!(warnings.load(SeqCst), 2);
     let error = store.begin(&with(60 << 40)).unwrap_err();

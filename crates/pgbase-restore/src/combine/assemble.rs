@@ -40,10 +40,10 @@ pub(super) struct Assembler<'a> {
 
 pub(super) fn copier_for(method: CopyMethod) -> Copier {
     match method {
-        CopyMethod::Automatic | CopyMethod::Link => Copier::automatic(),
+        CopyMethod::Automatic | CopyMethod::HardLink => Copier::automatic(),
         CopyMethod::Clone => Copier::only(Method::Clone),
         CopyMethod::CopyFileRange => Copier::only(Method::CopyFileRange),
-        CopyMethod::Copy => Copier::only(Method::ReadWrite),
+        CopyMethod::ReadWrite => Copier::only(Method::ReadWrite),
     }
 }
 
@@ -56,7 +56,7 @@ impl Assembler<'_> {
         buffer: &mut [u8],
     ) -> Result<(CombinedBytes, Checksum)> {
         let (path, size) = (&self.destinations.root().join(as_path(&recipe.path)), recipe.size);
-        let linked = self.method == CopyMethod::Link && is_linkable(&recipe);
+        let linked = self.method == CopyMethod::HardLink && is_linkable(&recipe);
         let made = if let Some(original) = recipe.original().filter(|_| linked) {
             linkat(CWD, &original.path, CWD, path, AtFlags::SYMLINK_FOLLOW)
                 .map_err(|cause| transfer_failed("link", &original.path, path, cause))?;
@@ -103,14 +103,14 @@ impl Assembler<'_> {
         while !reader.is_done() {
             self.meter.advance(writer.fill(|room| reader.read(room))? as u64);
         }
-        writer.close()?;
+        writer.close_in_background()?;
         reader.finish()
     }
 
     /// Clones the base in one piece, with the blocks that will be replaced, or for want of a base
     /// the first run. Gives what was cloned, or nothing if this file has to be copied.
     fn clone_first(&self, recipe: &Recipe, file: &File, path: &Path) -> Result<Option<Run>> {
-        let layer = recipe.layers().next().filter(|_| self.method != CopyMethod::Copy);
+        let layer = recipe.layers().next().filter(|_| self.method != CopyMethod::ReadWrite);
         let Some(layer @ Layer { runs, .. }) = layer else { return Ok(None) };
         let (Some(&first), Some(last)) = (runs.first(), runs.last()) else { return Ok(None) };
         let span = if recipe.base.is_some() { Run::in_place(first.to..last.end()) } else { first };
@@ -191,7 +191,7 @@ impl Assembler<'_> {
         grown.map_err(|cause| Error::file("set the length of", path, cause))?;
         let writer = self.destinations.ring().positional(file, path, None)?;
         write(&writer)?;
-        Ok(writer.close()?)
+        Ok(writer.close_in_background()?)
     }
 }
 

@@ -32,11 +32,11 @@ impl<'a> Forecast<'a> {
 
     /// Fails, as the real run would, if a forced method does not work.
     pub fn of(&self, recipe: &Recipe) -> Result<CombinedBytes> {
-        let linked = self.method == CopyMethod::Link && is_linkable(recipe);
+        let linked = self.method == CopyMethod::HardLink && is_linkable(recipe);
         let (method, action, forced) = match self.method {
-            CopyMethod::Copy => return Ok(CombinedBytes::with_cloned(recipe.size, 0)),
+            CopyMethod::ReadWrite => return Ok(CombinedBytes::with_cloned(recipe.size, 0)),
             CopyMethod::CopyFileRange => (Method::CopyFileRange, "copy", true),
-            CopyMethod::Link if linked => (Method::HardLink, "link", true),
+            CopyMethod::HardLink if linked => (Method::HardLink, "link", true),
             other => (Method::Clone, "clone", other == CopyMethod::Clone),
         };
         let mut cloned = 0;

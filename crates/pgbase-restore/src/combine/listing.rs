@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use astreamer::{OpenWriter, SinkWriter};
 use pgbase_core::disk::Destinations;
-use pgbase_core::{Error, Result, names};
+use pgbase_core::{Error, ManifestOptions, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
 
 use super::chain::is_wal;
@@ -20,12 +20,17 @@ use crate::parallel::lock;
 pub(super) struct Listing {
     /// `None` if there is to be no manifest.
     algorithm: Option<ChecksumAlgorithm>,
+    force_encode: bool,
     files: Mutex<FileList>,
 }
 
 impl Listing {
-    pub fn new(algorithm: Option<ChecksumAlgorithm>) -> Self {
-        Self { algorithm, files: Mutex::new(FileList::new()) }
+    pub fn new(options: Option<&ManifestOptions>) -> Self {
+        Self {
+            algorithm: options.map(ManifestOptions::algorithm),
+            force_encode: options.is_some_and(ManifestOptions::force_encode),
+            files: Mutex::new(FileList::new()),
+        }
     }
 
     /// The checksum that `path` needs. WAL has checksums of its own, and manifests leave it out.
@@ -48,8 +53,9 @@ impl Listing {
             self.add(name.as_bytes(), contents.len() as u64, &summer.finish()?);
         }
         // A sink's own error names the file, and may be a cancellation.
-        let unwritable = |cause: io::Error| Error::from_io("write the manifest", cause);
-        let mut writer = manifest::Writer::new(output, source.system_identifier());
+        let unwritable = |cause: io::Error| Error::io("write the manifest", cause);
+        let mut writer = manifest::Writer::new(output, source.system_identifier())
+            .force_encode(self.force_encode);
         for file in lock(&self.files).iter() {
             writer.add(&file.to_entry()).map_err(unwritable)?;
         }

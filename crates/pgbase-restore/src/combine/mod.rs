@@ -23,8 +23,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pgbase_core::{CancelToken, Context, DiskOptions, Event, Result, TablespaceMapping, Task};
-use pgbase_format::manifest::ChecksumAlgorithm;
+use pgbase_core::{
+    CancelToken, Context, DiskOptions, Event, ManifestOptions, Result, TablespaceMapping, Task,
+};
 
 pub use error::CombineError;
 #[cfg(any(fuzzing, clippy))]
@@ -47,10 +48,10 @@ pub enum CopyMethod {
     /// Uses `copy_file_range`, or fails where it does not work.
     CopyFileRange,
     /// Reads and writes, so that the output shares nothing with the inputs.
-    Copy,
+    ReadWrite,
     /// Makes hard links to unchanged files, or fails where it cannot, and treats the others as
     /// [`Automatic`](Self::Automatic) does. **A server started in the output damages the inputs.**
-    Link,
+    HardLink,
 }
 
 type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
@@ -74,7 +75,7 @@ pub struct Combine {
     output: PathBuf,
     mappings: Vec<TablespaceMapping>,
     method: CopyMethod,
-    manifest: Option<ChecksumAlgorithm>,
+    manifest: Option<ManifestOptions>,
     disk: DiskOptions,
     jobs: Option<NonZeroUsize>,
     dry_run: bool,
@@ -95,7 +96,7 @@ impl Combine {
             output: output.into(),
             mappings: Vec::new(),
             method: CopyMethod::default(),
-            manifest: Some(ChecksumAlgorithm::default()),
+            manifest: Some(ManifestOptions::default()),
             disk: DiskOptions::new(),
             jobs: None,
             dry_run: false,
@@ -134,12 +135,12 @@ impl Combine {
         Self { method, ..self }
     }
 
-    /// Sets the checksums of the output's manifest, or with `None` writes no manifest. The default
+    /// Sets how the output's manifest is written, or with `None` writes none. The default
     /// is CRC-32C, whatever the inputs have.
     ///
     /// An input whose checksum cannot be carried over is read whole and checked, cloned or not.
-    pub fn manifest(self, checksums: Option<ChecksumAlgorithm>) -> Self {
-        Self { manifest: checksums, ..self }
+    pub fn manifest(self, manifest: Option<ManifestOptions>) -> Self {
+        Self { manifest, ..self }
     }
 
     /// Sets how files are written and synced.
@@ -150,6 +151,8 @@ impl Combine {
     /// Sets how many files are worked on at once: by default one for each core, from 8 to 16, and
     /// fewer if the limit on open files is too low for the chain's length. Of a tar backup, at most
     /// 2 archives are read at once by default.
+    ///
+    /// More than 256 count as 256.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {
         Self { jobs: Some(jobs), ..self }
     }
@@ -163,8 +166,10 @@ impl Combine {
         Self { dry_run, ..self }
     }
 
-    /// Sets the function that receives progress and warnings. It is called from the combine's
-    /// threads, which wait for it.
+    /// Sets the function that receives progress and warnings. It is called from several of the
+    /// combine's threads at once, which wait for it. It must not panic or wait for the combine.
+    ///
+    /// The [`Phase`](pgbase_core::Phase)s are `Transfer` and `Commit`, in place after `Check`.
     pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         self.context = self.context.with_observer(observer);
         self

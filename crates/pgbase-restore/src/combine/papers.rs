@@ -136,7 +136,7 @@ impl Known {
         let starts_at = |start| manifest.wal_ranges().iter().any(|range| range.start == start);
         let what = if self.control.as_ref().is_some_and(|it| it.system_identifier() != identifier) {
             "system identifier"
-        } else if self.label.as_ref().is_some_and(|label| !starts_at(label.start())) {
+        } else if self.label.as_ref().is_some_and(|label| !starts_at(label.start_lsn())) {
             "start in the WAL"
         } else {
             return Ok(());
@@ -147,7 +147,7 @@ impl Known {
     /// The timeline and place where the backup starts, by its label or else by its manifest.
     fn start(&self, backup: &Files) -> Option<(u32, Lsn)> {
         if let Some(label) = &self.label {
-            return Some((label.timeline(), label.start()));
+            return Some((label.start_timeline(), label.start_lsn()));
         }
         let manifest = backup.manifest.as_ref().filter(|it| it.system_identifier().is_some())?;
         let first = manifest.wal_ranges().iter().min_by_key(|it| (it.start, it.timeline))?;
@@ -200,10 +200,10 @@ fn check_follows((first, known): Side<'_>, (second, next): Side<'_>) -> Result<(
         None if next_start >= start => return Ok(()),
         Some(from) if from == (timeline, start) => return Ok(()),
         Some((wanted, _)) if next_start > start && wanted != timeline => {
-            CombineError::Timeline { earlier, later, wanted, found: timeline }
+            CombineError::Timeline { earlier, later, expected: wanted, actual: timeline }
         }
         Some((_, wanted)) if next_start > start => {
-            CombineError::Gap { earlier, later, wanted, found: start }
+            CombineError::Gap { earlier, later, expected: wanted, actual: start }
         }
         _ => CombineError::OutOfOrder { earlier, later },
     })

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use dio_writer::Choice;
+use dio_writer::EngineChoice;
 use pgbase_core::{Context, Event, Progress, Receipt};
 
 use super::chain::as_path;
@@ -108,7 +108,7 @@ impl CombineReport {
     }
 
     /// The write engine for each file system, with the reason for it.
-    pub fn engines(&self) -> &[Choice] {
+    pub fn engines(&self) -> &[EngineChoice] {
         self.receipt.engines()
     }
 }

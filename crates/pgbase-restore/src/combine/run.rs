@@ -114,7 +114,8 @@ impl<'a> Run<'a> {
         tree.file_paths().for_each(|path| layout.own(path, destinations));
         context.emit(Event::Phase(Phase::Transfer));
 
-        let (method, cancel, listing) = (*method, context.cancel_token(), Listing::new(*manifest));
+        let (method, cancel, listing) =
+            (*method, context.cancel_token(), Listing::new(manifest.as_ref()));
         let copier = copier_for(method);
         let assembler = Assembler { method, copier, layout, destinations, meter, cancel };
         self.for_each_file(|recipe, buffer| {

@@ -124,7 +124,7 @@ impl<'a> Run<'a> {
             return Err(error);
         }
         lock(&self.damaged).push(*archive);
-        self.audit.report(Problem::Archive { path: name.into(), cause: cause_of(&error) })
+        self.audit.report(Problem::Archive { path: name.into(), reason: cause_of(&error) })
     }
 
     /// The jobs of an uncompressed archive, found as they are asked for.

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use astreamer::Algorithm;
+use astreamer::DigestAlgorithm;
 use pgbase_core::{CancelToken, Error, Event, Progress, Result, digest, names};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::problem::as_path;
-use super::{Problem, Settings, Unsound, VerifyReport, WalPlace};
+use super::{Problem, Settings, VerifyError, VerifyReport, WalPlace};
 use crate::BackupFormat;
 use crate::index::ManifestIndex;
 use crate::parallel::lock;
@@ -26,6 +26,7 @@ pub(super) struct Audit {
     control_file: OnceLock<ControlFile>,
     findings: Mutex<Findings>,
     files: AtomicU64,
+    listed_bytes: AtomicU64,
     checksummed_files: AtomicU64,
     bytes: AtomicU64,
     total_bytes: u64,
@@ -47,6 +48,7 @@ impl Audit {
             control_file: OnceLock::new(),
             findings: Mutex::default(),
             files: AtomicU64::new(0),
+            listed_bytes: AtomicU64::new(0),
             checksummed_files: AtomicU64::new(0),
             bytes: AtomicU64::new(0),
             total_bytes: 0,
@@ -82,7 +84,7 @@ impl Audit {
                 handler(&problem);
             }
             findings.count += 1;
-            if findings.problems.len() < Unsound::MAX_PROBLEMS {
+            if findings.problems.len() < VerifyError::MAX_PROBLEMS {
                 findings.problems.push(problem);
             }
         }
@@ -98,6 +100,7 @@ impl Audit {
             }
             Some(file) => {
                 self.files.fetch_add(1, Relaxed);
+                self.listed_bytes.fetch_add(file.size(), Relaxed);
                 return Ok(Some(file));
             }
         };
@@ -135,7 +138,7 @@ impl Audit {
     }
 
     /// How to check the file's contents, or `None` if they are not to be read.
-    pub fn algorithm_for(&self, file: ListedFile<'_>) -> Option<Algorithm> {
+    pub fn algorithm_for(&self, file: ListedFile<'_>) -> Option<DigestAlgorithm> {
         digest::algorithm_for(file.checksum().algorithm()).filter(|_| self.settings.checksums)
     }
 
@@ -151,7 +154,7 @@ impl Audit {
     /// Takes the start of the control file. Even an ignored one says how to read the WAL.
     pub fn check_control_file(&self, bytes: &[u8]) -> Result<()> {
         let problem = match ControlFile::parse(bytes) {
-            Err(error) => Some(Problem::ControlFile { cause: error.to_string() }),
+            Err(error) => Some(Problem::ControlFile { reason: error.to_string() }),
             Ok(parsed) => {
                 let control_file = parsed.system_identifier();
                 self.control_file.get_or_init(|| parsed);
@@ -203,11 +206,12 @@ impl Audit {
         }
         if count > 0 {
             problems.sort_by(|a, b| a.path().cmp(&b.path()));
-            return Err(Unsound { problems, count }.into());
+            return Err(VerifyError { problems, count }.into());
         }
         Ok(VerifyReport {
             format,
             files: self.files.load(Relaxed),
+            bytes: self.listed_bytes.load(Relaxed),
             checksummed_files: self.checksummed_files.load(Relaxed),
             checksummed_bytes: self.bytes.load(Relaxed),
             wal_checked: self.settings.wal != WalPlace::Unchecked

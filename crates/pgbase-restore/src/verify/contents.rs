@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Algorithm, Hasher};
+use astreamer::{DigestAlgorithm, Hasher};
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use pgbase_core::{CancelToken, Error, Result, digest};
 use pgbase_format::manifest::{Checksum, ListedFile};
@@ -48,7 +48,7 @@ impl Buffer {
             let buffer =
                 &mut self.0[start..][..(range.end - offset).min(READ_SIZE as u64) as usize];
             match file.read_at(buffer, offset) {
-                Ok(0) => return Err(Error::ShortSource { end: offset, expected: range.end }),
+                Ok(0) => return Err(Error::short_source(offset, range.end)),
                 Ok(length) => {
                     consume(&buffer[..length])?;
                     offset += length as u64;
@@ -71,7 +71,7 @@ pub(super) struct Reader {
 /// A file of the manifest whose size is right, and where its contents are.
 struct Extent<'a> {
     listed: ListedFile<'a>,
-    algorithm: Algorithm,
+    algorithm: DigestAlgorithm,
     holder: Arc<Path>,
     start: u64,
     sum: Mutex<Sum>,
@@ -100,7 +100,7 @@ pub(super) fn pieces<'a>(
 ) -> impl Iterator<Item = Piece<'a>> + Send + use<'a> {
     audit.algorithm_for(listed).into_iter().flat_map(move |algorithm| {
         let size = listed.size();
-        let step = if algorithm == Algorithm::Crc32c { PIECE_SIZE } else { u64::MAX };
+        let step = if algorithm == DigestAlgorithm::Crc32c { PIECE_SIZE } else { u64::MAX };
         let count = size.div_ceil(step).max(1);
         let sum = Mutex::new(Sum { crc: 0, pieces_left: count, failed: false });
         let extent =

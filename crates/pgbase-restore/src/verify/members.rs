@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Hasher, Kind, Member, MemberSink, read_range};
+use astreamer::{Hasher, Member, MemberKind, MemberSink, read_range};
 use pgbase_core::{Archive, Result, digest, names};
 use pgbase_format::ControlFile;
 
@@ -69,7 +69,7 @@ impl Inspector {
         if let (Some(wal), Some(name)) = (&self.wal, wal::name_in(self.archive, member)) {
             self.in_segment = lock(wal).begin(audit, name, member.size());
         }
-        if member.kind() == Kind::File && path == names::CONTROL_FILE.as_bytes() {
+        if member.kind() == MemberKind::File && path == names::CONTROL_FILE.as_bytes() {
             self.control_file = Some(Vec::new());
         }
         let needed = self.in_segment || self.control_file.is_some();
@@ -77,7 +77,7 @@ impl Inspector {
         if audit.ignores(path) {
             return Ok(otherwise);
         }
-        if member.kind() != Kind::File {
+        if member.kind() != MemberKind::File {
             // Unpacked, it would take the file's place.
             if audit.manifest.find(path).is_some() {
                 audit.excuse_file(path);

@@ -20,7 +20,7 @@ use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names
 
 use audit::Audit;
 pub use problem::Problem;
-pub use report::{Unsound, VerifyReport};
+pub use report::{VerifyError, VerifyReport};
 
 use crate::index::ManifestIndex;
 use crate::{BackupFormat, StoredBackup, parallel};
@@ -42,12 +42,12 @@ type ProblemHandler = dyn Fn(&Problem) + Send + Sync;
 /// A backup with a problem gives an error, so `Ok` always means that it passed.
 ///
 /// ```no_run
-/// use pgbase_restore::{Unsound, Verify};
+/// use pgbase_restore::{VerifyError, Verify};
 ///
 /// match Verify::new("/backups/monday").run() {
 ///     Ok(report) => println!("{} files are as the manifest says", report.files()),
-///     Err(error) => match error.downcast_ref::<Unsound>() {
-///         Some(unsound) => unsound.problems().iter().for_each(|problem| println!("{problem}")),
+///     Err(error) => match error.downcast_ref::<VerifyError>() {
+///         Some(failed) => failed.problems().iter().for_each(|problem| println!("{problem}")),
 ///         None => println!("could not verify: {error}"),
 ///     },
 /// }
@@ -56,6 +56,7 @@ type ProblemHandler = dyn Fn(&Problem) + Send + Sync;
 pub struct Verify {
     backup: StoredBackup,
     manifest: Option<PathBuf>,
+    skip_wal: bool,
     settings: Settings,
 }
 
@@ -88,7 +89,7 @@ impl Verify {
             stop_at_first_problem: false,
             jobs: parallel::default_jobs(),
         };
-        Self { backup: backup.into(), manifest: None, settings }
+        Self { backup: backup.into(), manifest: None, skip_wal: false, settings }
     }
 
     /// Reads the manifest from this file, and not from the backup.
@@ -115,24 +116,25 @@ impl Verify {
     }
 
     /// Leaves the WAL unchecked, as a backup that was taken without it needs.
-    pub fn skip_wal(mut self) -> Self {
-        self.settings.wal = WalPlace::Unchecked;
-        self
+    pub fn skip_wal(self, skip: bool) -> Self {
+        Self { skip_wal: skip, ..self }
     }
 
     /// Compares only the files' presence and sizes, so that damage inside them goes unnoticed.
-    pub fn skip_checksums(mut self) -> Self {
-        self.settings.checksums = false;
+    pub fn skip_checksums(mut self, skip: bool) -> Self {
+        self.settings.checksums = !skip;
         self
     }
 
     /// Ends the check at the first problem, which is then the only one reported.
-    pub fn stop_at_first_problem(mut self) -> Self {
-        self.settings.stop_at_first_problem = true;
+    pub fn stop_at_first_problem(mut self, stop: bool) -> Self {
+        self.settings.stop_at_first_problem = stop;
         self
     }
 
     /// Sets how many threads read. The default is one for each core, and at most 16.
+    ///
+    /// More than 256 count as 256.
     pub fn jobs(mut self, jobs: NonZeroUsize) -> Self {
         self.settings.jobs = jobs;
         self
@@ -145,8 +147,10 @@ impl Verify {
         self
     }
 
-    /// Sets the function that receives progress and warnings. It is called from the check's
-    /// threads, which wait for it.
+    /// Sets the function that receives progress and warnings. It is called from several of the
+    /// check's threads at once, which wait for it. It must not panic or wait for the check.
+    ///
+    /// The only [`Phase`] is `Check`.
     pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         self.settings.context = self.settings.context.with_observer(observer);
         self
@@ -160,11 +164,14 @@ impl Verify {
 
     /// Checks the backup, blocking until that is done. Needs no runtime.
     ///
-    /// Fails with [`Unsound`] if there is any [`Problem`]. If the check cannot be made, it fails
+    /// Fails with [`VerifyError`] if there is any [`Problem`]. If the check cannot be made, it fails
     /// with a [`ManifestError`](crate::ManifestError), with [`Error::Io`] for a backup or manifest
     /// that cannot be opened, or with [`Error::Cancelled`].
     pub fn run(self) -> Result<VerifyReport> {
-        let Self { backup, manifest, settings } = self;
+        let Self { backup, manifest, skip_wal, mut settings } = self;
+        if skip_wal {
+            settings.wal = WalPlace::Unchecked;
+        }
         let cancel = settings.context.cancel_token();
         let format = backup.format()?;
         let manifest = match &manifest {
@@ -195,6 +202,7 @@ impl fmt::Debug for Verify {
             .field("backup", &self.backup)
             .field("manifest", &self.manifest)
             .field("wal", &self.settings.wal)
+            .field("skip_wal", &self.skip_wal)
             .field("checksums", &self.settings.checksums)
             .field("jobs", &self.settings.jobs)
             .finish_non_exhaustive()

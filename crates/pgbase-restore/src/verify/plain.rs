@@ -73,7 +73,7 @@ fn measure(audit: &Audit, root: &Path, listed: ListedFile<'_>) -> Result<Option<
 
 fn unreadable(path: &[u8], cause: &io::Error) -> Problem {
     let path = if path.is_empty() { b"." } else { path };
-    Problem::Unreadable { path: as_path(path).into(), cause: cause.to_string() }
+    Problem::Unreadable { path: as_path(path).into(), reason: cause.to_string() }
 }
 
 /// Finds the backup's files, through symbolic links too, and makes jobs of them.

@@ -18,36 +18,47 @@ use pgbase_format::manifest::Checksum;
 pub enum Problem {
     /// The manifest lists a file that the backup lacks.
     #[error("{path:?} is present in the manifest but not on disk")]
+    #[non_exhaustive]
     Missing { path: PathBuf },
     /// The backup has a file that the manifest does not list.
     #[error("{path:?} is present on disk but not in the manifest")]
+    #[non_exhaustive]
     Extra { path: PathBuf },
     /// A file has another size than the manifest says.
     #[error("{path:?} has size {actual} on disk but size {expected} in the manifest")]
+    #[non_exhaustive]
     Size { path: PathBuf, expected: u64, actual: u64 },
     /// A file has other contents than the manifest says.
     #[error("checksum mismatch for file {path:?}: it has {actual}, the manifest says {expected}")]
+    #[non_exhaustive]
     Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
     /// The archives hold a file twice, or the backup holds an archive under two names.
     #[error("{path:?} occurs twice in the backup")]
+    #[non_exhaustive]
     Duplicate { path: PathBuf },
     /// There is a device, socket or pipe; or an archive has a link or directory in a file's place.
     #[error("{path:?} is not a regular file")]
+    #[non_exhaustive]
     NotAFile { path: PathBuf },
     /// A file or directory could not be read.
-    #[error("could not read {path:?}: {cause}")]
-    Unreadable { path: PathBuf, cause: String },
+    #[error("could not read {path:?}: {reason}")]
+    #[non_exhaustive]
+    Unreadable { path: PathBuf, reason: String },
     /// An archive is damaged, cut short or unreadable. Its files past that point are not reported.
-    #[error("could not read the archive {path:?}: {cause}")]
-    Archive { path: PathBuf, cause: String },
+    #[error("could not read the archive {path:?}: {reason}")]
+    #[non_exhaustive]
+    Archive { path: PathBuf, reason: String },
     /// A tar backup has a file that is neither an archive nor the manifest.
     #[error("file {path:?} is not expected in a tar format backup")]
+    #[non_exhaustive]
     NotAnArchive { path: PathBuf },
     /// `global/pg_control` does not match its own CRC, or is not one of PostgreSQL 13 to 18.
-    #[error("{:?}: {cause}", names::CONTROL_FILE)]
-    ControlFile { cause: String },
+    #[error("{:?}: {reason}", names::CONTROL_FILE)]
+    #[non_exhaustive]
+    ControlFile { reason: String },
     /// The manifest is another cluster's.
     #[error("manifest system identifier is {manifest}, but control file has {control_file}")]
+    #[non_exhaustive]
     SystemIdentifier { manifest: u64, control_file: u64 },
     /// WAL that a restore must replay is missing or damaged. Only the first fault on each timeline
     /// is reported, since replay would end there.
@@ -55,6 +66,7 @@ pub enum Problem {
     Wal(WalFault),
     /// A WAL segment that a restore needs has the wrong size.
     #[error("WAL segment {segment} has size {actual}, but the cluster's have size {expected}")]
+    #[non_exhaustive]
     WalSize { segment: String, expected: u64, actual: u64 },
 }
 
@@ -79,7 +91,7 @@ impl Problem {
     }
 
     pub(super) fn unreadable(path: impl Into<PathBuf>, error: &Error) -> Self {
-        Self::Unreadable { path: path.into(), cause: cause_of(error) }
+        Self::Unreadable { path: path.into(), reason: cause_of(error) }
     }
 }
 

@@ -12,6 +12,7 @@ use crate::BackupFormat;
 pub struct VerifyReport {
     pub(super) format: BackupFormat,
     pub(super) files: u64,
+    pub(super) bytes: u64,
     pub(super) checksummed_files: u64,
     pub(super) checksummed_bytes: u64,
     pub(super) wal_checked: bool,
@@ -28,7 +29,12 @@ impl VerifyReport {
         self.files
     }
 
-    /// How many of those were compared by checksum. The others were compared only by size,
+    /// Their total size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// How many of those files were compared by checksum. The others were compared only by size,
     /// because checksums were skipped or the manifest has none.
     pub fn checksummed_files(&self) -> u64 {
         self.checksummed_files
@@ -47,13 +53,13 @@ impl VerifyReport {
 
 /// A backup has problems. Get it with [`Error::downcast_ref`].
 #[derive(Debug, Clone)]
-pub struct Unsound {
+pub struct VerifyError {
     /// Never empty.
     pub(super) problems: Vec<Problem>,
     pub(super) count: u64,
 }
 
-impl Unsound {
+impl VerifyError {
     /// The most problems that are kept. [`Verify::on_problem`](super::Verify::on_problem) gets all.
     pub const MAX_PROBLEMS: usize = 10_000;
 
@@ -68,7 +74,7 @@ impl Unsound {
     }
 }
 
-impl fmt::Display for Unsound {
+impl fmt::Display for VerifyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.count {
             1 => write!(f, "the backup has a problem: {}", self.problems[0]),
@@ -77,10 +83,10 @@ impl fmt::Display for Unsound {
     }
 }
 
-impl std::error::Error for Unsound {}
+impl std::error::Error for VerifyError {}
 
-impl From<Unsound> for Error {
-    fn from(error: Unsound) -> Self {
+impl From<VerifyError> for Error {
+    fn from(error: VerifyError) -> Self {
         Self::other(error)
     }
 }

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Kind, Member, MemberSink, read_range};
+use astreamer::{Member, MemberKind, MemberSink, read_range};
 use pgbase_core::{Archive, Error, Result, names};
 use pgbase_format::{WalCheck, WalFaultKind, WalSegment, WalSegmentSize};
 
@@ -67,7 +67,7 @@ pub(super) fn name_in(archive: Archive, member: &Member) -> Option<&[u8]> {
         Archive::Wal => member.path(),
         _ => names::below(names::WAL_DIRECTORY, member.path())?,
     };
-    (member.kind() == Kind::File && is_segment_name(name)).then_some(name)
+    (member.kind() == MemberKind::File && is_segment_name(name)).then_some(name)
 }
 
 /// A check that is given segments in order.
@@ -143,7 +143,7 @@ pub(super) fn check_directory(audit: &Audit, directory: &Path, buffer: &mut Buff
     {
         Ok(segments) => segments,
         Err(cause) => {
-            let problem = Problem::Unreadable { path: directory.into(), cause: cause.to_string() };
+            let problem = Problem::Unreadable { path: directory.into(), reason: cause.to_string() };
             return audit.report(problem);
         }
     };
@@ -230,7 +230,7 @@ fn check_through_spool(
         Ok(()) => {}
         Err(error @ (Error::Cancelled | Error::Io { action: SPOOLING, .. })) => return Err(error),
         Err(error) => {
-            return audit.report(Problem::Archive { path: name.into(), cause: cause_of(&error) });
+            return audit.report(Problem::Archive { path: name.into(), reason: cause_of(&error) });
         }
     }
     let (mut replay, mut buffer) = (Replay::new(origin), Buffer::new());

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Codec, Member};
-use pgbase_core::{Archive, CancelToken, DiskOptions, Error, TablespaceMapping, TargetError};
+use pgbase_core::{
+    Archive, CancelToken, DiskOptions, Error, ManifestOptions, TablespaceMapping, TargetError,
+};
 use pgbase_format::manifest::ChecksumAlgorithm::{self, Crc32c, Sha256};
 use pgbase_restore::{Combine, CombineError, CopyMethod, StoredBackup};
 use pgbase_testkit::{Scratch, noise};
@@ -43,7 +45,7 @@ fn random_mixed_chains_match_the_model() {
             }
         }
         let (out, algorithm) = (scratch.join("out"), algorithms[seed as usize * 3 / 2 % 5]);
-        let run = || combine(&backups, &out).manifest(Some(algorithm));
+        let run = || combine(&backups, &out).manifest(Some(ManifestOptions::new(algorithm)));
         let forecast = run().dry_run(true).run().unwrap();
         assert!(!out.exists());
         let report = run().run().unwrap();
@@ -75,7 +77,7 @@ fn each_object_of_a_store_is_opened_once_however_it_is_split() {
         let packed = pack_all(&backups, codec);
         let stored = packed.iter().map(|directory| {
             let store = Watched { directory: directory.clone(), opened: opened.clone(), piece };
-            StoredBackup::in_store(store, "somewhere")
+            StoredBackup::in_store(store)
         });
         Combine::new(stored, home.join("out"))
             .disk(DiskOptions::new().buffers(4, 256 << 10))
@@ -117,7 +119,7 @@ fn a_tablespace_needs_an_empty_place_and_its_archive() {
     }
     fs::remove_file(backups[0].join("7.tar")).unwrap();
     let error = mapped_to(&scratch.join("space"), false);
-    assert!(matches!(cause(&error), CombineError::Missing { path } if path.ends_with(TABLE)));
+    assert!(matches!(cause(&error), CombineError::Missing { path , .. } if path.ends_with(TABLE)));
     fs::remove_file(backups[2].join("7.tar")).unwrap();
     assert!(mapped_to(&scratch.join("space"), false).to_string().contains("no archive for"));
 }
@@ -150,7 +152,7 @@ fn one_damaged_byte_of_a_file_never_reaches_the_output() {
                     damaged[offset] ^= 1;
                     fs::write(backup.join(&name), damaged).unwrap();
                     let packed = pack(backup, None);
-                    let run = combine(&backups, &out).manifest(Some(output));
+                    let run = combine(&backups, &out).manifest(Some(ManifestOptions::new(output)));
                     let is_needed = backup == &plain[2]
                         || !["PG_VERSION", "base/1/dropped"].contains(&&*name)
                             && (backup, &*name) != (&plain[0], "base/1/13");
@@ -220,7 +222,7 @@ fn a_chain_that_does_not_fit_is_refused_before_any_older_archive_is_read() {
         let opened = Arc::new(Mutex::new(Vec::new()));
         let stored = order.iter().map(|&index| {
             let (directory, opened) = (packed[index].clone(), opened.clone());
-            StoredBackup::in_store(Watched { directory, opened, piece: usize::MAX }, "it")
+            StoredBackup::in_store(Watched { directory, opened, piece: usize::MAX })
         });
         let error = Combine::new(stored, scratch.join("out")).run().unwrap_err();
         assert_eq!(opened.lock().unwrap().len(), order.len() + archives_read, "{error}");
@@ -321,7 +323,7 @@ fn what_cannot_apply_is_refused_and_a_cancelled_run_leaves_nothing() {
     let scratch = Scratch::new();
     let (mut backups, out) = (write_chain(&sample(), scratch.path()), scratch.join("out"));
     backups[1] = pack(&backups[1], Some(Codec::Zstd));
-    for method in [CopyMethod::Clone, CopyMethod::CopyFileRange, CopyMethod::Link] {
+    for method in [CopyMethod::Clone, CopyMethod::CopyFileRange, CopyMethod::HardLink] {
         let error = combine(&backups, &out).method(method).run().unwrap_err();
         assert!(
             matches!(cause(&error), CombineError::NotPlain { backup, .. } if *backup == backups[1])

@@ -37,7 +37,7 @@ fn a_misfit_names_the_two_backups() {
     assert_refused(&[a(), b(), a()], &[1, 2], |it| matches!(it, LaterIsFull { .. }));
     assert_refused(&[b(), c()], &[0], |it| matches!(it, FirstIsIncremental { .. }));
     assert_refused(&[a(), Draft { timeline: 2, ..b() }, c()], &[1, 2], |it| {
-        matches!(it, Timeline { wanted: 1, found: 2, .. })
+        matches!(it, Timeline { expected: 1, actual: 2, .. })
     });
     assert_refused(&[a(), b(), Draft { system_identifier: 9, ..c() }], &[1, 2], |it| {
         matches!(it, DifferentClusters { earlier_value: 7001, later_value: 9, .. })

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use pgbase_core::ManifestOptions;
 use pgbase_format::manifest::ChecksumAlgorithm::{self, Crc32c, Sha224, Sha256, Sha384, Sha512};
 use pgbase_restore::CombineError;
 use pgbase_testkit::Scratch;
@@ -21,7 +22,11 @@ fn any_algorithms_in_give_any_algorithm_out() {
             let (backups, out) = (write_chain(&drafts, place), place.join("out"));
             for output in [NONE, Crc32c, Sha224, Sha256, Sha384, Sha512] {
                 for &method in methods {
-                    combine(&backups, &out).method(method).manifest(Some(output)).run().unwrap();
+                    combine(&backups, &out)
+                        .method(method)
+                        .manifest(Some(ManifestOptions::new(output)))
+                        .run()
+                        .unwrap();
                     let case = format!("{inputs:?} to {output} by {method:?}");
                     assert_output(&out, &expected(&drafts), output, &case);
                     fs::remove_dir_all(&out).unwrap();
@@ -61,7 +66,9 @@ fn backups_without_manifests() {
 
     fs::remove_file(backups[2].join("backup_manifest")).unwrap();
     let error = combine(&backups, &scratch.join("bare")).run().unwrap_err();
-    assert!(matches!(cause(&error), CombineError::NoManifest { backup } if *backup == backups[2]));
+    assert!(
+        matches!(cause(&error), CombineError::NoManifest { backup , .. } if *backup == backups[2])
+    );
     combine(&backups, &scratch.join("bare")).manifest(None).run().unwrap();
     assert!(read_tree(&scratch.join("bare")) == expected(&sample()));
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::num::NonZeroUsize;
 
+use pgbase_core::ManifestOptions;
 use pgbase_format::manifest::ChecksumAlgorithm::{self, Crc32c, Sha256};
 use pgbase_restore::{CombineError, CopyMethod};
 use pgbase_testkit::{FileSystem, Mount, Scratch};
@@ -40,7 +41,9 @@ fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
                     turn += 1;
                     for &method in methods.iter().skip(turn % stride).step_by(stride) {
                         let case = format!("{method:?}, byte {offset} of {:?}", backup.join(&name));
-                        let run = combine(&backups, &out).method(method).manifest(Some(output));
+                        let run = combine(&backups, &out)
+                            .method(method)
+                            .manifest(Some(ManifestOptions::new(output)));
                         if let Err(error) = run.jobs(NonZeroUsize::MIN).run() {
                             assert!(error.to_string().contains(&name), "{case}: {error}");
                             assert!(!out.exists(), "{case}: something is left");
@@ -50,7 +53,7 @@ fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
                         let (files, verifies) = judge(&out, output);
                         assert!(!verifies || files == expected, "{case}: wrong data verifies");
                         assert!(
-                            verifies || method != CopyMethod::Copy,
+                            verifies || method != CopyMethod::ReadWrite,
                             "{case}: read, not checked"
                         );
                         carried += usize::from(!verifies);
@@ -88,7 +91,9 @@ fn an_output_without_checksums_gets_checked_inputs() {
         let (path, sound) = (backups[0].join(name), fs::read(backups[0].join(name)).unwrap());
         fs::write(&path, [&[!sound[0]], &sound[1..]].concat()).unwrap();
         for manifest in [None, Some(ChecksumAlgorithm::None)] {
-            let error = combine(&backups, &xfs.path().join("out")).manifest(manifest).run();
+            let error = combine(&backups, &xfs.path().join("out"))
+                .manifest(manifest.map(ManifestOptions::new))
+                .run();
             let error = error.unwrap_err();
             assert!(
                 matches!(cause(&error), CombineError::Checksum { path: it, .. } if *it == path)
@@ -105,7 +110,7 @@ fn a_lost_or_resized_file_is_named() {
     for name in ["b0/base/1/12", "b1/base/1/13", "b1/base/1/INCREMENTAL.12", "b2/notes"] {
         let (file, sound) = (scratch.join(name), fs::read(scratch.join(name)).unwrap());
         fs::write(&file, &sound[1..]).unwrap();
-        let error = combine(&backups, &out).method(CopyMethod::Link).run().unwrap_err();
+        let error = combine(&backups, &out).method(CopyMethod::HardLink).run().unwrap_err();
         assert!(
             matches!(cause(&error), CombineError::Size { path, .. } if *path == file),
             "{error}"
@@ -113,7 +118,7 @@ fn a_lost_or_resized_file_is_named() {
         fs::remove_file(&file).unwrap();
         let error = combine(&backups, &out).run().unwrap_err();
         assert!(
-            matches!(cause(&error), CombineError::Missing { path } if *path == file),
+            matches!(cause(&error), CombineError::Missing { path , .. } if *path == file),
             "{error}"
         );
         assert!(!out.exists());

@@ -72,8 +72,8 @@ fn an_output_that_is_taken_or_inside_an_input_is_refused() {
 fn success_survives_a_power_cut() {
     use CopyMethod::*;
     for (kind, options, methods) in [
-        (FileSystem::Xfs, &["nouuid"][..], &[Clone, Link][..]),
-        (FileSystem::Ext4, &[], &[Copy, CopyFileRange, Link]),
+        (FileSystem::Xfs, &["nouuid"][..], &[Clone, HardLink][..]),
+        (FileSystem::Ext4, &[], &[ReadWrite, CopyFileRange, HardLink]),
     ] {
         for &method in methods {
             let Some(mount) = Mount::new(kind, 16) else { return };

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
-use pgbase_core::{DiskOptions, Error, Event, Phase, TablespaceMapping, TargetError};
+use pgbase_core::{
+    DiskOptions, Error, Event, ManifestOptions, Phase, TablespaceMapping, TargetError,
+};
 use pgbase_format::manifest::ChecksumAlgorithm::{Crc32c, Sha256};
 use pgbase_restore::{Combine, CombineError, CopyMethod};
 use pgbase_testkit::{Run, Scratch, noise};
@@ -17,7 +19,7 @@ use crate::support::*;
 use crate::tablespaces::move_out;
 
 pub fn in_place(backups: &[PathBuf]) -> Combine {
-    Combine::in_place(backups).disk(DiskOptions::new().no_sync())
+    Combine::in_place(backups).disk(DiskOptions::new().skip_sync(true))
 }
 
 /// Copies `backup` as hard links.
@@ -44,7 +46,8 @@ fn random_chains_match_the_model_and_spare_hard_links() {
         let mut others = backups[1..].to_vec();
         others.extend((seed % 3 == 0).then(|| twin(&backups[0])));
         let (before, algorithm) = (fingerprint(&others), if seed == 7 { Sha256 } else { Crc32c });
-        let report = in_place(&backups).manifest(Some(algorithm)).run().unwrap();
+        let report =
+            in_place(&backups).manifest(Some(ManifestOptions::new(algorithm))).run().unwrap();
         let expected = expected(&drafts);
         assert_output(&backups[0], &expected, algorithm, &format!("seed {seed}"));
         assert_eq!(
@@ -119,7 +122,7 @@ fn what_is_unsafe_or_cannot_apply_is_refused() {
     assert!(matches!(cause(&refused(&backups[1..])), FirstIsIncremental { .. }));
     assert!(matches!(cause(&refused(&backups[..1])), NotInPlace { .. }));
     assert!(matches!(cause(&refused(&[full.clone(), pack(&second, None)])), NotPlain { .. }));
-    let linking = in_place(&backups).method(CopyMethod::Link);
+    let linking = in_place(&backups).method(CopyMethod::HardLink);
     assert!(matches!(cause(&refusal(linking, &backups)), NotInPlace { .. }));
 
     for (name, words) in [("postmaster.opts", "a server has run"), ("base/1/mine", "move it away")]
@@ -154,7 +157,7 @@ fn two_runs_cannot_share_a_directory() {
     in_place(&backups).observer(observer).run().unwrap();
     let errors = errors.lock().unwrap();
     assert_eq!(
-        errors.iter().filter(|it| matches!(cause(it), CombineError::Busy { .. })).count(),
+        errors.iter().filter(|it| matches!(cause(it), CombineError::Locked { .. })).count(),
         3
     );
     assert_output(&backups[0], &expected(&sample()), Crc32c, "contested");

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_core::{CancelToken, Error};
+use pgbase_core::{CancelToken, Error, ManifestOptions};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::ChecksumAlgorithm::{Crc32c, Sha256};
 use pgbase_restore::{Combine, CombineError, ManifestError, Verify};
@@ -162,7 +162,8 @@ fn only_the_same_sound_chain_finishes_the_job() {
 fn a_version_1_journal_is_read() {
     let scratch = Scratch::new();
     let ((backups, expected), space) = (with_tablespaces(scratch.path()), scratch.join("space"));
-    let mut ordinary = combine(&backups, &scratch.join("out")).manifest(Some(Sha256));
+    let mut ordinary =
+        combine(&backups, &scratch.join("out")).manifest(Some(ManifestOptions::new(Sha256)));
     for oid in [7, 9] {
         let [old, new] = ["b2.pg_tblspc", "out"].map(|name| scratch.join(format!("{name}-{oid}")));
         ordinary = ordinary.map_tablespace(pgbase_core::TablespaceMapping::new(old, new).unwrap());

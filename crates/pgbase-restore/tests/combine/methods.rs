@@ -58,7 +58,7 @@ fn cloning_reads_and_stores_only_what_changed() {
         assert!(stored < 4 << 20, "{kind:?}: stored {stored}");
         assert_output(&out, &expected(&drafts), Crc32c, "cloned");
 
-        let copy = combine(&backups, &mount.path().join("copy")).method(CopyMethod::Copy);
+        let copy = combine(&backups, &mount.path().join("copy")).method(CopyMethod::ReadWrite);
         assert_eq!(copy.run().unwrap().bytes().cloned(), 0);
         assert!(free_before - free() >= 4090 * BLOCK as u64, "{kind:?}: the copy shares blocks");
     }
@@ -87,7 +87,7 @@ fn a_chain_may_span_file_systems() {
         }
     }
     for dry_run in [false, true] {
-        let forced = combine(&far, &xfs.path().join("out")).method(CopyMethod::Link);
+        let forced = combine(&far, &xfs.path().join("out")).method(CopyMethod::HardLink);
         let error = forced.dry_run(dry_run).run().unwrap_err();
         assert!(matches!(cause(&error), CombineError::Transfer { action: "link", .. }), "{error}");
     }
@@ -105,7 +105,7 @@ fn only_unchanged_files_are_linked_and_only_on_request() {
         names.filter(|name| out.join(name).metadata().unwrap().nlink() > 1).collect::<Vec<_>>()
     };
     assert_eq!(shared(CopyMethod::Automatic), [""; 0]);
-    assert_eq!(shared(CopyMethod::Link), ["PG_VERSION", "base/1/12", "base/1/empty", "notes"]);
+    assert_eq!(shared(CopyMethod::HardLink), ["PG_VERSION", "base/1/12", "base/1/empty", "notes"]);
 }
 
 #[test]

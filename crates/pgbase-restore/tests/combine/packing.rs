@@ -84,6 +84,14 @@ impl Read for Trickle {
 }
 
 impl Store for Watched {
+    fn location(&self) -> String {
+        "watched".into()
+    }
+
+    fn directories(&self) -> Vec<std::path::PathBuf> {
+        Vec::new()
+    }
+
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>> {
         DirectoryStore::new(&self.directory).list(cancel)
     }

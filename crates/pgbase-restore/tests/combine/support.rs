@@ -211,7 +211,7 @@ pub fn judge(output: &Path, algorithm: ChecksumAlgorithm) -> (Contents, bool) {
     let note = |file: &FileEntry| {
         let path = String::from_utf8(file.path().into()).unwrap();
         assert!(listed.insert(path, (file.size(), file.checksum())).is_none());
-        Ok::<_, manifest::Error>(())
+        Ok::<_, pgbase_format::Error>(())
     };
     manifest::read(&text[..], note).unwrap();
     let found = files.iter().filter(|(path, _)| !path.starts_with("pg_wal/"));
@@ -231,7 +231,7 @@ pub fn assert_output(output: &Path, expected: &Contents, algorithm: ChecksumAlgo
 
 /// A combine that does not wait for the disk, and whose buffers are quick to set up.
 pub fn combine(backups: &[PathBuf], output: &Path) -> Combine {
-    Combine::new(backups, output).disk(DiskOptions::new().no_sync().buffers(4, 256 << 10))
+    Combine::new(backups, output).disk(DiskOptions::new().skip_sync(true).buffers(4, 256 << 10))
 }
 
 /// Runs `combine`, and gives its warnings.
@@ -240,7 +240,7 @@ pub fn warnings_of(combine: Combine) -> String {
     let warnings = Arc::new(Mutex::new(String::new()));
     let sink = Arc::clone(&warnings);
     let observer = move |event: Event<'_>| {
-        if let Event::Warning(text) = event {
+        if let Event::Warning { message: text, .. } = event {
             sink.lock().unwrap().extend([text, "\n"]);
         }
     };
@@ -257,10 +257,10 @@ pub fn cause(error: &Error) -> &CombineError {
 pub fn in_each_place(test: impl Fn(&Path, &[CopyMethod])) {
     use CopyMethod::*;
     let in_kernel = cfg!(all(target_os = "linux", not(pgbase_portable))).then_some(CopyFileRange);
-    let methods: Vec<_> = [Automatic, Copy, Link].into_iter().chain(in_kernel).collect();
+    let methods: Vec<_> = [Automatic, ReadWrite, HardLink].into_iter().chain(in_kernel).collect();
     test(Scratch::new().path(), &methods);
     if let Some(xfs) = Mount::new(FileSystem::Xfs, 300) {
-        test(xfs.path(), &[Automatic, Clone, Link]);
+        test(xfs.path(), &[Automatic, Clone, HardLink]);
     }
 }
 

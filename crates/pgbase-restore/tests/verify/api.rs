@@ -28,7 +28,7 @@ fn stopping_at_the_first_problem_reports_one_and_leaves_the_callers_token_alone(
     let copy = shared.plain.twin();
     copy.sh("touch a b c; rm marked");
     let (cancel, (sender, received)) = (CancelToken::new(), mpsc::channel());
-    let verify = copy.verify().cancel_token(&cancel).stop_at_first_problem();
+    let verify = copy.verify().cancel_token(&cancel).stop_at_first_problem(true);
     let found = problems(verify.on_problem(move |problem| sender.send(problem.clone()).unwrap()));
     assert_eq!(found.len(), 1);
     assert_eq!(received.try_iter().collect::<Vec<_>>(), found);

@@ -9,7 +9,7 @@ use crate::support::{Copy, MARK, edit, find, findings, shared};
 
 /// The same backup, read by position and as a stream.
 fn both_ways(copy: &Copy) -> [Verify; 2] {
-    [copy.verify(), Verify::new(StoredBackup::in_store(DirectoryStore::new(&copy.path), "store"))]
+    [copy.verify(), Verify::new(StoredBackup::in_store(DirectoryStore::new(&copy.path)))]
 }
 
 #[test]

@@ -65,10 +65,11 @@ fn all_problems_are_reported_with_their_figures() {
     edit(copy.join("marked"), |bytes| bytes.push(0));
     let size = MARK.len() as u64;
     let found = problems(copy.verify());
-    assert_eq!(found[0], Problem::Missing { path: "base/1/PG_VERSION".into() });
+    assert!(matches!(&found[0], Problem::Missing { path, .. } if path == "base/1/PG_VERSION"));
     assert!(matches!(&found[1], Problem::Unreadable { path, .. } if path == "base/loop"));
-    assert_eq!(found[2], Problem::Size { path: "marked".into(), expected: size, actual: size + 1 });
-    assert_eq!(found[3..], [Problem::Extra { path: odd_name.into() }]);
+    assert!(matches!(&found[2], Problem::Size { path, expected, actual, .. }
+        if path == "marked" && (*expected, *actual) == (size, size + 1)));
+    assert!(matches!(&found[3..], [Problem::Extra { path, .. }] if path == odd_name));
     assert!(found[3].to_string().starts_with(r#""odd\n\xFF""#), "{}", found[3]);
 }
 
@@ -108,7 +109,8 @@ fn every_checksum_algorithm_finds_damage() {
             assert_eq!(verify().run().unwrap().checksummed_files(), 0);
         } else {
             assert_eq!(findings(verify()), ["Checksum marked"], "{algorithm}");
-            assert_eq!(verify().skip_checksums().run().unwrap().checksummed_bytes(), 0);
+            let report = verify().skip_checksums(true).run().unwrap();
+            assert!(report.checksummed_bytes() == 0 && report.bytes() > 0, "{report:?}");
         }
     }
 }
@@ -123,7 +125,7 @@ fn the_control_file_must_be_sound_and_the_manifests_own() {
         bytes[header.unwrap() * 512 + 512 + 40] ^= 1;
     });
     for copy in [&plain, &tar] {
-        assert_eq!(findings(copy.verify().skip_checksums()), ["ControlFile global/pg_control"]);
+        assert_eq!(findings(copy.verify().skip_checksums(true)), ["ControlFile global/pg_control"]);
         assert!(!shared.stock_passes(copy, "-s -n"));
     }
 
@@ -131,7 +133,7 @@ fn the_control_file_must_be_sound_and_the_manifests_own() {
     let copy = shared.plain.twin();
     let control_file = fs::read(other.data_dir().join("global/pg_control")).unwrap();
     edit(copy.join("global/pg_control"), |bytes| *bytes = control_file);
-    let found = findings(copy.verify().skip_checksums().skip_wal());
+    let found = findings(copy.verify().skip_checksums(true).skip_wal(true));
     assert_eq!(found, ["SystemIdentifier global/pg_control"]);
     assert!(!shared.stock_passes(&copy, "-s -n"));
 }

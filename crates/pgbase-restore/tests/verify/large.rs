@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crc_fast::crc32_iscsi;
 use pgbase_format::manifest::{Checksum, FileEntry, Writer};
-use pgbase_restore::{ManifestError, Unsound, Verify};
+use pgbase_restore::{ManifestError, Verify, VerifyError};
 use pgbase_testkit::{Run, Scratch, clean_command, noise};
 
 use crate::support::findings;
@@ -38,8 +38,9 @@ fn a_file_that_threads_share_is_checked_in_every_part() {
 
     for (directory, holder, start) in [(&plain, "large", 0), (&tar, "base.tar", 512)] {
         write_manifest(directory.path(), entries.clone());
-        let verify =
-            |jobs: usize| Verify::new(directory.path()).skip_wal().jobs(jobs.try_into().unwrap());
+        let verify = |jobs: usize| {
+            Verify::new(directory.path()).skip_wal(true).jobs(jobs.try_into().unwrap())
+        };
         for jobs in [1, 5] {
             let bytes = verify(jobs).run().unwrap().checksummed_bytes();
             assert_eq!(bytes, (contents.len() + 2 * PIECE) as u64);
@@ -55,18 +56,18 @@ fn a_file_that_threads_share_is_checked_in_every_part() {
 
 #[test]
 fn problems_past_the_limit_are_counted_and_handed_over_but_not_kept() {
-    let (directory, count) = (Scratch::new(), Unsound::MAX_PROBLEMS + 5);
+    let (directory, count) = (Scratch::new(), VerifyError::MAX_PROBLEMS + 5);
     let entry = |number: usize| FileEntry::new(number.to_string(), 0, 0, Checksum::NONE);
     write_manifest(directory.path(), (0..count).map(entry));
     let handled = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&handled);
-    let verify = Verify::new(directory.path()).skip_wal().on_problem(move |_| {
+    let verify = Verify::new(directory.path()).skip_wal(true).on_problem(move |_| {
         counter.fetch_add(1, Relaxed);
     });
     let error = verify.run().unwrap_err();
-    let unsound = error.downcast_ref::<Unsound>().unwrap();
+    let unsound = error.downcast_ref::<VerifyError>().unwrap();
     assert_eq!((unsound.count(), handled.load(Relaxed)), (count as u64, count));
-    assert_eq!(unsound.problems().len(), Unsound::MAX_PROBLEMS);
+    assert_eq!(unsound.problems().len(), VerifyError::MAX_PROBLEMS);
 }
 
 #[test]
@@ -88,5 +89,5 @@ fn a_manifest_cannot_lead_outside_the_backup() {
     let backup = scratch.server_dir("backup");
     fs::write(scratch.join("outside"), "").unwrap();
     write_manifest(&backup, [FileEntry::new("../outside", 0, 0, Checksum::NONE)]);
-    assert_eq!(findings(Verify::new(&backup).skip_wal()), ["Missing ../outside"]);
+    assert_eq!(findings(Verify::new(&backup).skip_wal(true)), ["Missing ../outside"]);
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use pgbase_format::{WalRange, WalSegmentSize, manifest};
-use pgbase_restore::{Problem, Unsound, Verify};
+use pgbase_restore::{Problem, Verify, VerifyError};
 use pgbase_testkit::{Cluster, Postgres, Run, Scratch, clean_command};
 
 pub const SEGMENT: u64 = 1 << 20;
@@ -77,7 +77,7 @@ pub fn find(haystack: &[u8], needle: &[u8]) -> usize {
 #[track_caller]
 pub fn problems(verify: Verify) -> Vec<Problem> {
     let error = verify.run().expect_err("the backup should have failed");
-    let unsound = error.downcast_ref::<Unsound>().unwrap_or_else(|| panic!("{error}"));
+    let unsound = error.downcast_ref::<VerifyError>().unwrap_or_else(|| panic!("{error}"));
     unsound.problems().to_vec()
 }
 

@@ -37,7 +37,7 @@ fn wal_in_a_directory() {
     copy.sh("mkdir pg_wal");
     assert_eq!(only_fault(copy.verify()), WalFaultKind::MissingSegment);
     assert!(!shared.stock_passes(&copy, ""));
-    assert!(!copy.verify().skip_wal().run().unwrap().wal_checked());
+    assert!(!copy.verify().skip_wal(true).run().unwrap().wal_checked());
     let verify = || copy.verify().wal_directory(&elsewhere);
     assert!(verify().run().unwrap().wal_checked());
 
@@ -52,8 +52,12 @@ fn wal_in_a_directory() {
         bytes[24] ^= 1;
         bytes.pop();
     });
-    let expected = Problem::WalSize { segment: name, expected: SEGMENT, actual: SEGMENT - 1 };
-    assert_eq!(problems(verify()), [expected]);
+    let found = problems(verify());
+    assert!(
+        matches!(&found[..], [Problem::WalSize { segment, expected: SEGMENT, actual, .. }]
+        if *segment == name && *actual == SEGMENT - 1),
+        "{found:?}"
+    );
 }
 
 #[test]
@@ -63,7 +67,7 @@ fn wal_in_its_own_archive() {
     copy.sh("mkdir ../wal; tar -xf pg_wal.tar -C ../wal");
     damage_in(&copy, "pg_wal.tar", "");
     assert_eq!(only_fault(copy.verify()), WalFaultKind::RecordChecksum);
-    copy.verify().skip_wal().run().unwrap();
+    copy.verify().skip_wal(true).run().unwrap();
     copy.verify().wal_directory(copy.scratch.join("wal")).run().unwrap();
     fs::remove_file(copy.join("pg_wal.tar")).unwrap();
     assert_eq!(only_fault(copy.verify()), WalFaultKind::MissingSegment);

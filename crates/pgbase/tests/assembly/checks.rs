@@ -1,6 +1,6 @@
 //! What the driver refuses to commit, shown by replaying one real backup with faults added.
 
-use pgbase::stream::{Collect, Filter, Inject, TarParser, TarWriter};
+use pgbase::astreamer::{Collect, Filter, Inject, TarParser, TarWriter};
 use pgbase::*;
 use pgbase_testkit::{Cluster, Postgres, Scratch};
 
@@ -29,7 +29,7 @@ fn with_file(replay: &Replay, path: &str, contents: &[u8]) -> Replay {
 fn every_kind_of_mismatch_fails_the_backup_before_commit() {
     let Some(postgres) = Postgres::newest() else { return };
     let good = Replay::record(source(&Cluster::new(&postgres)));
-    let start = (good.info.start().0 % good.info.wal_segment_size().bytes()) as usize;
+    let start = (good.info.start_lsn().0 % good.info.wal_segment_size().bytes()) as usize;
     let without_version = |next| {
         Box::new(Filter::new(|member: &Member| member.path() != b"PG_VERSION", next)) as Next
     };
@@ -45,11 +45,11 @@ fn every_kind_of_mismatch_fails_the_backup_before_commit() {
         }),
         (
             &|| with_file(&good, "stray", b""),
-            |error| matches!(error, CheckError::Extra { path } if path == "stray"),
+            |error| matches!(error, CheckError::Extra { path , .. } if path == "stray"),
         ),
         (
             &|| with_base_through(&good, without_version),
-            |error| matches!(error, CheckError::Missing { path } if path == "PG_VERSION"),
+            |error| matches!(error, CheckError::Missing { path , .. } if path == "PG_VERSION"),
         ),
         (&|| good.edited(|objects| drop(objects.remove("backup_manifest"))), |error| {
             matches!(error, CheckError::NoManifest)
@@ -83,9 +83,11 @@ fn every_kind_of_mismatch_fails_the_backup_before_commit() {
         assert!(store.pending.lock().unwrap().is_empty());
     }
 
-    let report =
-        Backup::new(with_file(&good, "stray", b""), BlackholeTarget).unchecked().run().unwrap();
-    assert_eq!((report.checked(), report.wal_checked()), (Checked::Unchecked, false));
+    let report = Backup::new(with_file(&good, "stray", b""), BlackholeTarget)
+        .skip_checks(true)
+        .run()
+        .unwrap();
+    assert_eq!((report.files_checked(), report.wal_checked()), (Checked::Unchecked, false));
 }
 
 #[test]
@@ -96,6 +98,6 @@ fn a_source_without_a_manifest_gets_one_written() {
     replay.info = replay.info.with_manifest(None);
     let scratch = Scratch::new();
     let report = Backup::new(replay, DirectoryTarget::new(scratch.join("data"))).run().unwrap();
-    assert_eq!((report.checked(), report.wal_checked()), (Checked::Unchecked, true));
+    assert_eq!((report.files_checked(), report.wal_checked()), (Checked::Unchecked, true));
     postgres.verify_backup(scratch.join("data")).unwrap();
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
-use pgbase::{Context, DiskOptions};
+use pgbase::Extract;
 use pgbase_testkit::Scratch;
 
 /// An archive that breaks off after somebody else has made a directory.
@@ -19,7 +19,6 @@ impl Read for Interrupted {
 fn a_failed_extraction_leaves_what_others_put_in_the_directories_that_it_made() {
     let scratch = Scratch::new();
     let (ours, theirs) = (scratch.join("new/ours"), scratch.join("new/theirs"));
-    pgbase::extract(Interrupted(theirs.clone()), &ours, &DiskOptions::new(), &Context::new())
-        .unwrap_err();
+    Extract::new(Interrupted(theirs.clone()), &ours).run().unwrap_err();
     assert!(theirs.exists() && !ours.exists());
 }

@@ -3,11 +3,13 @@
 mod cancelling;
 mod checks;
 mod extracting;
+mod faulty_stages;
 mod incremental;
 mod memory;
 mod own_parts;
 mod receive_wal;
 mod standby;
+mod threads;
 mod wal_stream;
 
 use pgbase::{Checkpoint, ServerSource};

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use pgbase::stream::{Flush, pump, read_range};
+use pgbase::astreamer::{pump, read_range};
 use pgbase::*;
 
 pub type Objects = Arc<Mutex<BTreeMap<String, Vec<u8>>>>;
@@ -40,6 +41,14 @@ impl ByteSink for Upload {
 }
 
 impl Store for MemoryStore {
+    fn location(&self) -> String {
+        "memory".into()
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     fn prepare(&mut self, _: &Context) -> Result<()> {
         Ok(())
     }
@@ -92,7 +101,7 @@ impl Replay {
         Self {
             store,
             info: report.info().clone(),
-            end: BackupEnd::new(report.end_lsn(), report.timeline()),
+            end: BackupEnd::new(report.end_lsn(), report.end_timeline()),
         }
     }
 
@@ -106,7 +115,7 @@ impl Replay {
 }
 
 impl Source for Replay {
-    fn start(&mut self, _: &Request, _: &Context) -> Result<BackupInfo> {
+    fn start(&mut self, _: &SourceRequest, _: &Context) -> Result<BackupInfo> {
         Ok(self.info.clone())
     }
 
@@ -117,7 +126,7 @@ impl Source for Replay {
                 Some((archive, _)) => intake.tar(archive)?,
                 None => intake.manifest(),
             };
-            pump(self.store.open(&name, cancel)?, &mut *sink, cancel)?;
+            pump(self.store.open(&name, cancel)?, &mut sink, cancel)?;
             sink.finish()?;
         }
         Ok(self.end)

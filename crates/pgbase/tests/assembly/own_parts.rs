@@ -2,7 +2,7 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pgbase::stream::{Filter, Inject, Kind};
+use pgbase::astreamer::{Filter, Inject, MemberKind};
 use pgbase::*;
 use pgbase_testkit::{Cluster, Postgres, Scratch};
 
@@ -27,7 +27,7 @@ fn own_stage_store_and_source_make_a_backup_that_boots_beside_its_source() {
             }
             let counter = Arc::clone(&counter);
             let count = move |member: &Member| {
-                counter.fetch_add((member.kind() == Kind::File).into(), Ordering::Relaxed);
+                counter.fetch_add((member.kind() == MemberKind::File).into(), Ordering::Relaxed);
                 Ok(())
             };
             hook(count, next)
@@ -36,10 +36,10 @@ fn own_stage_store_and_source_make_a_backup_that_boots_beside_its_source() {
         .unwrap();
     assert_eq!(report.files(), Some(files.load(Ordering::Relaxed)));
     assert!(report.files() > Some(500) && report.wal_checked() && !report.is_durable());
-    assert_eq!(report.checked(), Checked::Checksums);
+    assert_eq!(report.files_checked(), Checked::Checksums);
 
     // The stored archive has a tablespace_map that names the source's directory.
-    let end = BackupEnd::new(report.end_lsn(), report.timeline());
+    let end = BackupEnd::new(report.end_lsn(), report.end_timeline());
     let replay = Replay { store, info: report.info().clone(), end };
     for checked in [true, false] {
         let scratch = Scratch::new();
@@ -47,7 +47,7 @@ fn own_stage_store_and_source_make_a_backup_that_boots_beside_its_source() {
         let target = DirectoryTarget::new(&data)
             .map_tablespace(TablespaceMapping::new(&location, &moved).unwrap());
         let restore = Backup::new(replay.clone(), target);
-        assert!(if checked { restore } else { restore.unchecked() }.run().unwrap().is_durable());
+        assert!(restore.skip_checks(!checked).run().unwrap().is_durable());
         assert!(!data.join("tablespace_map").exists());
         postgres.verify_backup(&data).unwrap();
 

@@ -29,7 +29,7 @@ fn a_stalled_disk_keeps_the_connection_and_acknowledges_nothing() {
     };
     let scratch = Scratch::new();
     let receive = receiver(&cluster, &scratch).slot("archive").sync(WalSync::Immediate);
-    let task = receive.wal_observer(stall).spawn();
+    let task = receive.on_wal_event(stall).spawn();
     cluster.sql("CREATE TABLE filler AS SELECT 1");
     cluster.wait_for("SELECT restart_lsn IS NOT NULL FROM pg_replication_slots");
     let sender = cluster.sql("SELECT pid FROM pg_stat_replication");
@@ -52,7 +52,7 @@ fn a_stalled_disk_keeps_the_connection_and_acknowledges_nothing() {
     cluster.wait_for(&format!("SELECT flush_lsn >= '{end}' FROM pg_stat_replication"));
     task.cancel_token().cancel();
     let report = task.join().unwrap();
-    assert!(report.end() >= Some((1, end.parse().unwrap())), "{report:?}");
+    assert!(report.end_lsn() >= Some(end.parse().unwrap()), "{report:?}");
     let paths: Vec<_> = stalled_at.into_iter().chain(finished).map(|(path, _)| path).collect();
     assert!(paths.len() >= 42 && paths.iter().all(|path| path.is_file()));
     assert_eq!(report.segments(), paths.len() as u64);
@@ -65,6 +65,6 @@ fn a_run_that_is_stopped_before_it_starts_is_no_failure() {
     let Some(postgres) = Postgres::newest() else { return };
     let (cluster, scratch, cancel) = (Cluster::new(&postgres), Scratch::new(), CancelToken::new());
     cancel.cancel();
-    assert_eq!(receiver(&cluster, &scratch).cancel_token(&cancel).run().unwrap().end(), None);
+    assert_eq!(receiver(&cluster, &scratch).cancel_token(&cancel).run().unwrap().end_lsn(), None);
     assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
 }

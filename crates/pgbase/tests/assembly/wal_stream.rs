@@ -28,7 +28,7 @@ fn with_sinks_stalled(cluster: &Cluster, meanwhile: impl FnOnce()) -> Vec<String
             hook(wait, next)
         })
         .observer(move |event| {
-            if let Event::Warning(text) = event {
+            if let Event::Warning { message: text, .. } = event {
                 heard.lock().unwrap().push(text.to_owned());
             }
         })

@@ -57,7 +57,7 @@ pub fn sweep(rig: &Rig) {
     let piped = || Backup::new(rig.server(), StreamTarget::new(std::io::sink())).spawn();
     drop_often(rig, "stream", piped, || {});
 
-    let disk = || DiskOptions::new().no_sync();
+    let disk = || DiskOptions::new().skip_sync(true);
     drop_often(rig, "combine", || Combine::new(chain, out).disk(disk()).spawn(), absent_or_whole);
     drop_often(rig, "restore", || Combine::new([tar], out).disk(disk()).spawn(), absent_or_whole);
     let in_place = || Combine::in_place([out, &chain[1]]).disk(disk()).spawn();

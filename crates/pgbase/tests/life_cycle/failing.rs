@@ -54,7 +54,8 @@ fn fail_each_call<T: Send>(
 
 /// Verify gives what it cannot read to its handler, as one problem among others.
 fn names_the_cause(error: &Error) -> bool {
-    error.to_string().contains(&Tripped.to_string()) || error.downcast_ref::<Unsound>().is_some()
+    error.to_string().contains(&Tripped.to_string())
+        || error.downcast_ref::<VerifyError>().is_some()
 }
 
 pub fn sweep_backups(rig: &Rig) {
@@ -86,7 +87,7 @@ pub fn sweep_backups(rig: &Rig) {
 pub fn sweep_the_rest(rig: &Rig) {
     let absent = || assert!(!rig.out.exists(), "output was left");
     let stored = |wire: &Tripwire| {
-        StoredBackup::in_store(wire.around("store", DirectoryStore::new(&rig.tar)), "own")
+        StoredBackup::in_store(wire.around("store", DirectoryStore::new(&rig.tar)))
     };
     let verify = |wire: &Tripwire| Verify::new(stored(wire)).observer(wire.observer()).spawn();
     fail_each_call(rig, "verify", verify, absent);
@@ -111,7 +112,7 @@ pub fn sweep_the_rest(rig: &Rig) {
         let name = |event: WalEvent<'_>| {
             if let WalEvent::Segment { .. } = event { "segment" } else { "stream" }
         };
-        receiver.wal_observer(move |event| wire.notify(name(event))).spawn()
+        receiver.on_wal_event(move |event| wire.notify(name(event))).spawn()
     };
     fail_each_call(rig, "receivewal", receive, || {
         assert!(!rig.out.join("pgbase_receivewal.tmp").exists())

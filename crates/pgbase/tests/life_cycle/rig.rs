@@ -58,11 +58,11 @@ impl Rig {
 
     /// With the default engine, whose threads and rings are the point.
     pub fn directory(&self) -> DirectoryTarget {
-        DirectoryTarget::new(&self.out).disk(DiskOptions::new().no_sync())
+        DirectoryTarget::new(&self.out).disk(DiskOptions::new().skip_sync(true))
     }
 
     pub fn store(&self) -> DirectoryStore {
-        DirectoryStore::new(&self.out).disk(DiskOptions::new().no_sync())
+        DirectoryStore::new(&self.out).disk(DiskOptions::new().skip_sync(true))
     }
 
     pub fn receiver(&self) -> ReceiveWal {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use pgbase::stream::Flush;
 use pgbase::*;
 
 const OBSERVER: &str = "observer of";
@@ -137,7 +137,7 @@ impl<R: Read> Read for Wired<R> {
 }
 
 impl<S: Source> Source for Wired<S> {
-    fn start(&mut self, request: &Request, context: &Context) -> Result<BackupInfo> {
+    fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
         self.call("start")?;
         let info = self.inner.start(request, context)?;
         self.call("started").map(|()| info)
@@ -151,8 +151,12 @@ impl<S: Source> Source for Wired<S> {
 }
 
 impl<T: Target> Target for Wired<T> {
-    fn layout(&self) -> Layout {
-        self.inner.layout()
+    fn directories(&self) -> Vec<PathBuf> {
+        self.inner.directories()
+    }
+
+    fn format(&self) -> BackupFormat {
+        self.inner.format()
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
@@ -163,7 +167,7 @@ impl<T: Target> Target for Wired<T> {
         self.inner.begin(info).and_then(|()| self.call("begin"))
     }
 
-    fn members(&self, archive: &Archive) -> Result<Box<dyn MemberSink>> {
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
         self.call("members")?;
         Ok(self.wire.members(format!("{archive} sink"), self.inner.members(archive)?))
     }
@@ -183,6 +187,14 @@ impl<T: Target> Target for Wired<T> {
 }
 
 impl<S: Store> Store for Wired<S> {
+    fn location(&self) -> String {
+        self.inner.location()
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        self.inner.directories()
+    }
+
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.inner.prepare(context).and_then(|()| self.call("prepare"))
     }

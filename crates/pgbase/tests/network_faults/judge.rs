@@ -10,12 +10,12 @@ use crate::site::{outcome, unsynced};
 
 pub struct Output {
     scratch: Scratch,
-    layout: Layout,
+    format: BackupFormat,
 }
 
 impl Output {
-    pub fn new(layout: Layout) -> Self {
-        Self { scratch: Scratch::new(), layout }
+    pub fn new(format: BackupFormat) -> Self {
+        Self { scratch: Scratch::new(), format }
     }
 
     fn data(&self) -> PathBuf {
@@ -23,7 +23,7 @@ impl Output {
     }
 
     pub fn backup(&self, source: impl Source + 'static, tablespace: Option<&Path>) -> Backup {
-        if self.layout == Layout::Tar {
+        if self.format == BackupFormat::Tar {
             return Backup::new(
                 source,
                 TarTarget::new(DirectoryStore::new(self.data()).disk(unsynced())),
@@ -45,7 +45,7 @@ impl Output {
 
     /// The task must fail with these words, and leave nothing.
     #[track_caller]
-    pub fn assert_fails(&self, task: Task<Report>, words: &str) {
+    pub fn assert_fails(&self, task: Task<BackupReport>, words: &str) {
         let message = outcome(task).unwrap_err().to_string();
         assert!(message.contains(words), "{words:?} in: {message}");
         self.assert_absent();
@@ -55,7 +55,7 @@ impl Output {
     #[track_caller]
     pub fn assert_restores(&self, source: &Cluster, boot: bool) {
         let (postgres, plain) = (source.postgres(), self.data());
-        let unpacked = (self.layout == Layout::Tar).then(|| Unpacked::new(&plain));
+        let unpacked = (self.format == BackupFormat::Tar).then(|| Unpacked::new(&plain));
         let data = unpacked.as_ref().map_or(&*plain, Unpacked::data_dir);
         postgres.verify_backup(data).unwrap();
         assert_eq!(shape(data), shape(source.data_dir()));

@@ -26,7 +26,8 @@ fn a_damaged_start_or_end_is_neither_reported_nor_waited_for() {
         (end.clone(), WalMethod::Fetch, "position 1/"),
         (end, WalMethod::default(), "said to end at 1/"),
     ] {
-        let (proxy, output) = (Proxy::start(cluster.port(), fault), Output::new(Layout::Plain));
+        let (proxy, output) =
+            (Proxy::start(cluster.port(), fault), Output::new(BackupFormat::Plain));
         let source = server(config(proxy.port()).stall_timeout(Duration::from_secs(2))).wal(wal);
         output.assert_fails(output.backup(source, None).spawn(), words);
     }
@@ -39,7 +40,7 @@ fn a_damaged_label_fails_a_local_backup() {
     // `CHECKPOINT LOCATION: 0`, whose last digit becomes a 1.
     let marker = "434845434b504f494e54204c4f434154494f4e3a203";
     let proxy = Proxy::start(cluster.port(), Fault::flip_bit().after(marker));
-    let output = Output::new(Layout::Plain);
+    let output = Output::new(BackupFormat::Plain);
     output.assert_fails(
         output.backup(local(config(proxy.port()), &cluster), None).spawn(),
         "arrived damaged",
@@ -53,7 +54,7 @@ fn a_damaged_tablespace_location_is_not_kept() {
     let location = cluster.create_tablespace("extra");
     // The last letter, so that the damaged path is beside the true one.
     let fault = Fault::flip(2).after("tablespace-extr");
-    let (proxy, output) = (Proxy::start(cluster.port(), fault), Output::new(Layout::Plain));
+    let (proxy, output) = (Proxy::start(cluster.port(), fault), Output::new(BackupFormat::Plain));
     let backup = output.backup(server(config(proxy.port())), Some(&location));
     output.assert_fails(backup.spawn(), "was announced at");
     assert!(!location.with_file_name("tablespace-extrc").exists());
@@ -65,7 +66,7 @@ fn a_damaged_timeline_history_is_not_stored() {
     let cluster = shrunken(small(&postgres)).standby();
     cluster.promote();
     let proxy = Proxy::start(cluster.port(), Fault::flip_bit().after("1\t").on_connection(1));
-    let output = Output::new(Layout::Plain);
+    let output = Output::new(BackupFormat::Plain);
     output.assert_fails(
         output.backup(server(config(proxy.port())), None).spawn(),
         "history of timeline 2",

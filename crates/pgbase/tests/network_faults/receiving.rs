@@ -104,5 +104,5 @@ fn a_segment_is_not_finished_before_the_record_that_leaves_it_is_checked() {
     assert!(message.contains("checksum") && message.contains(&stretch.segments[0]), "{message}");
     assert!(!directory.join(&stretch.segments[0]).exists());
 
-    assert_eq!(receiver().unchecked().run().unwrap().segments(), 2);
+    assert_eq!(receiver().skip_checks(true).run().unwrap().segments(), 2);
 }

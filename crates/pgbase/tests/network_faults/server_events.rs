@@ -16,7 +16,7 @@ const WAL_SENDER: &str = "SELECT pid FROM pg_stat_replication WHERE state = 'str
 /// Each source, in its own layout.
 fn both(cluster: &Cluster) -> [(Backup, Output); 2] {
     let (config, [tar, plain]) =
-        (config(cluster.port()), [Layout::Tar, Layout::Plain].map(Output::new));
+        (config(cluster.port()), [BackupFormat::Tar, BackupFormat::Plain].map(Output::new));
     [
         (tar.backup(server(config.clone()), None), tar),
         (plain.backup(local(config, cluster), None), plain),
@@ -24,7 +24,7 @@ fn both(cluster: &Cluster) -> [(Backup, Output); 2] {
 }
 
 /// Runs `meanwhile` while the backup is held before its first file. Also gives its warnings.
-fn held(backup: Backup, meanwhile: impl FnOnce()) -> (Task<Report>, Arc<Mutex<Vec<String>>>) {
+fn held(backup: Backup, meanwhile: impl FnOnce()) -> (Task<BackupReport>, Arc<Mutex<Vec<String>>>) {
     let (gate, warnings) = (CancelToken::new(), Arc::new(Mutex::new(vec![])));
     let (opened, heard, (arrived, has_arrived)) =
         (gate.clone(), Arc::clone(&warnings), mpsc::channel());
@@ -33,7 +33,7 @@ fn held(backup: Backup, meanwhile: impl FnOnce()) -> (Task<Report>, Arc<Mutex<Ve
             arrived.send(()).unwrap();
             let _until_opened = opened.sleep(Duration::from_secs(120));
         }
-        Event::Warning(text) => heard.lock().unwrap().push(text.to_owned()),
+        Event::Warning { message: text, .. } => heard.lock().unwrap().push(text.to_owned()),
         _ => {}
     };
     let task = backup.observer(observer).spawn();
@@ -94,7 +94,7 @@ fn the_promotion_of_the_standby_that_is_backed_up() {
 #[test]
 fn a_second_outage_of_the_wal_connection_gets_its_own_time() {
     let Some(postgres) = Postgres::newest() else { return };
-    let (cluster, output) = (too_big_for_sockets(&postgres), Output::new(Layout::Plain));
+    let (cluster, output) = (too_big_for_sockets(&postgres), Output::new(BackupFormat::Plain));
     let end_the_stream = || {
         cluster.wait_for(&format!("SELECT EXISTS ({WAL_SENDER})"));
         cluster.sql(&format!("SELECT pg_terminate_backend(({WAL_SENDER}), 60000)"));

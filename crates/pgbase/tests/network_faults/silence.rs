@@ -55,7 +55,7 @@ fn a_long_checkpoint_is_waited_for_unless_the_server_stops_answering() {
     let Some(postgres) = Postgres::newest() else { return };
     let cluster = with_copier(small(&postgres));
     let (port, frozen) = (cluster.port(), Frozen::new(&cluster, "checkpointer"));
-    let outputs = [(); 3].map(|()| Output::new(Layout::Plain));
+    let outputs = [(); 3].map(|()| Output::new(BackupFormat::Plain));
     let tasks = [
         outputs[0].backup(server(as_role("postgres", port)), None).spawn(),
         outputs[1].backup(server(as_role("copier", port)), None).spawn(),
@@ -71,7 +71,7 @@ fn a_long_checkpoint_is_waited_for_unless_the_server_stops_answering() {
         chain
     });
     let (source, output) =
-        (server(as_role("postgres", deaf[1].port())), Output::new(Layout::Plain));
+        (server(as_role("postgres", deaf[1].port())), Output::new(BackupFormat::Plain));
     output.assert_fails(output.backup(source.wal(WalMethod::Fetch), None).spawn(), "stalled");
     deaf.iter().for_each(Proxy::resume);
 
@@ -118,13 +118,14 @@ fn a_slow_sink_a_rate_limit_and_an_idle_server_are_no_stall() {
     let directory = Scratch::new();
     let receiver = ReceiveWal::new(as_role("copier", idle.port()), directory.path());
     let receiving = receiver.status_interval(None).reconnect(false).spawn();
-    let throttled = Backup::new(server(copier()).max_rate(32), BlackholeTarget).spawn();
+    let throttled =
+        Backup::new(server(copier()).max_bytes_per_second(32 << 10), BlackholeTarget).spawn();
 
     let warnings = std::sync::Arc::new(Mutex::new(vec![]));
     let heard = warnings.clone();
     let slow = Backup::new(server(copier()), BlackholeTarget).observer(move |event| match event {
         Event::Archive(Archive::Base) => sleep(OUTLAST),
-        Event::Warning(text) => heard.lock().unwrap().push(text.to_owned()),
+        Event::Warning { message: text, .. } => heard.lock().unwrap().push(text.to_owned()),
         _ => {}
     });
     outcome(slow.spawn()).unwrap();
@@ -132,7 +133,7 @@ fn a_slow_sink_a_rate_limit_and_an_idle_server_are_no_stall() {
     throttled.cancel_token().cancel();
     assert!(matches!(throttled.join(), Err(Error::Cancelled)));
     receiving.cancel_token().cancel();
-    assert!(receiving.join().unwrap().end().is_some());
+    assert!(receiving.join().unwrap().end_lsn().is_some());
 }
 
 #[test]
@@ -150,7 +151,8 @@ fn a_stall_ends_the_backup_whether_or_not_the_server_can_be_asked() {
     ];
     scope(|scope| {
         for (role, fault, words) in cases {
-            let (proxy, output) = (Proxy::start(cluster.port(), fault), Output::new(Layout::Plain));
+            let (proxy, output) =
+                (Proxy::start(cluster.port(), fault), Output::new(BackupFormat::Plain));
             scope.spawn(move || {
                 output.assert_fails(
                     output.backup(server(as_role(role, proxy.port())), None).spawn(),

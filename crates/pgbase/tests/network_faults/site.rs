@@ -36,7 +36,7 @@ pub fn local(config: Config, cluster: &Cluster) -> LocalSource {
 }
 
 pub fn unsynced() -> DiskOptions {
-    DiskOptions::new().no_sync().engine(Some(Engine::Buffered))
+    DiskOptions::new().skip_sync(true).engine(Engine::Buffered)
 }
 
 /// A number below `bound` that depends only on `seed`.

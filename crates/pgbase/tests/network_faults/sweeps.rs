@@ -40,11 +40,11 @@ struct Region {
     connection: usize,
     marker: &'static str,
     length: u64,
-    layout: Option<Layout>,
+    format: Option<BackupFormat>,
 }
 
 const fn data(marker: &'static str, length: u64) -> Region {
-    Region { connection: 0, marker, length, layout: None }
+    Region { connection: 0, marker, length, format: None }
 }
 
 const WAL_COMMANDS: Region = Region { connection: 1, ..data("", 900) };
@@ -53,12 +53,12 @@ const WAL_RECORDS: Region = Region { connection: 1, ..data("W\0\0\0\x07\0\0\0", 
 
 const SERVER: [Region; 11] = [
     // The login and the result rows. A plain backup would write to a damaged location.
-    Region { layout: Some(Layout::Tar), ..data("", 800) },
-    Region { layout: Some(Layout::Tar), ..data("recptr", 350) },
+    Region { format: Some(BackupFormat::Tar), ..data("", 800) },
+    Region { format: Some(BackupFormat::Tar), ..data("recptr", 350) },
     // The headers of a file, a directory and a link, with the framing that follows.
     data("backup_label", 1100),
     data("pg_twophase/", 520),
-    Region { layout: Some(Layout::Plain), ..data("pg_tblspc/1", 520) },
+    Region { format: Some(BackupFormat::Plain), ..data("pg_tblspc/1", 520) },
     data("backup_label", 7_000_000),
     data("global/pg_control", 9800),
     data("Manifest-Version", 30_000),
@@ -93,16 +93,17 @@ impl Sweep {
             let offset = pick(round * 3 + kind as usize, region.length);
             let fault =
                 kind.fault(round).on_connection(region.connection).after(region.marker).at(offset);
-            let layout =
-                region.layout.unwrap_or([Layout::Plain, Layout::Tar][round / regions.len() % 2]);
+            let format = region
+                .format
+                .unwrap_or([BackupFormat::Plain, BackupFormat::Tar][round / regions.len() % 2]);
             let (proxy, output) =
-                (Proxy::start(self.cluster.port(), fault.clone()), Output::new(layout));
+                (Proxy::start(self.cluster.port(), fault.clone()), Output::new(format));
             let (config, tablespace) = (kind.config(&proxy), Some(&*self.tablespace));
             let backup = match self.is_local {
                 true => output.backup(local(config, &self.cluster), tablespace),
                 false => output.backup(server(config), tablespace),
             };
-            println!("{layout:?}, {offset} after {:?}: {fault:?}", region.marker);
+            println!("{format:?}, {offset} after {:?}: {fault:?}", region.marker);
             let result = outcome(backup.spawn());
             let strikes = proxy.strikes();
             drop(proxy);

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use astreamer::{Kind, Member, MemberSink, read_range};
+use astreamer::{Member, MemberKind, MemberSink, read_range};
 use pgbase_core::{Archive, BackupInfo, Error, Result, StageFactory};
 use pgbase_format::{
     ChangedBlocks, Fork, ForkChanges, IncrementalHeader, RelationFile, TimelineHistory, WalRange,
@@ -35,14 +35,14 @@ impl Mending {
     }
 
     pub fn into_stage(mut self, info: &BackupInfo) -> Result<Box<StageFactory>> {
-        let timeline = info.timeline();
+        let timeline = info.start_timeline();
         let text = match self.prior.iter().all(|range| range.timeline == timeline) || timeline == 1
         {
             true => Vec::new(),
             false => self.sql.open_sibling(Mode::Replication)?.timeline_history(timeline)?,
         };
         let history = TimelineHistory::parse(timeline, &text).map_err(Error::other)?;
-        let changes = self.sql.changes_since(&self.prior, &history, info.start())?;
+        let changes = self.sql.changes_since(&self.prior, &history, info.start_lsn())?;
         let mut setting = |name: &str| {
             let query = format!("SELECT setting FROM pg_catalog.pg_settings WHERE name = '{name}'");
             self.sql.query_one(query)?.get::<u32>(0)
@@ -59,6 +59,19 @@ impl Mending {
                 archive => Box::new(Mender::new(Arc::clone(&rules), archive, next)),
             })
         }))
+    }
+}
+
+/// Tells a caller who did not ask for mending why an SQL login was tried, and how to do without.
+pub(super) fn explain_default(error: Error) -> Error {
+    const ADVICE: &str = "mending an incremental backup needs an SQL login; \
+                          allow one, or turn this off with `mend_incremental(false)`";
+    match error.downcast_ref::<ClientError>() {
+        Some(ClientError::Server(cause)) => ClientError::Server(cause.with_advice(ADVICE)).into(),
+        Some(cause) if !cause.is_transient() => {
+            ClientError::refused(format_args!("{cause}\nHINT: {ADVICE}"))
+        }
+        _ => error,
     }
 }
 
@@ -200,7 +213,7 @@ impl MemberSink for Mender {
     fn begin(&mut self, member: &Member) -> Result<()> {
         let path = [self.prefix.as_bytes(), member.path()].concat();
         match RelationFile::parse_incremental(&path) {
-            Some(file) if member.kind() == Kind::File && self.rules.may_concern(file) => {
+            Some(file) if member.kind() == MemberKind::File && self.rules.may_concern(file) => {
                 self.state = State::Header { member: member.clone(), file, bytes: Vec::new() };
                 Ok(())
             }

@@ -14,9 +14,9 @@ use super::transport::{TICK, Transport, is_tick, with_ticks};
 
 /// What a [connector](crate::Config::connector) returns. Each way to make one keeps the connection
 /// cancellable. Sockets convert with `into`, and are as fast as those that the client opens.
-pub struct Stream(io::Result<Box<dyn Transport>>);
+pub struct ConnectorStream(io::Result<Box<dyn Transport>>);
 
-impl Stream {
+impl ConnectorStream {
     /// The timeout to give a stream for [`with_timeouts`](Self::with_timeouts).
     pub const TIMEOUT: Duration = TICK;
 
@@ -52,21 +52,21 @@ impl Stream {
     }
 }
 
-impl From<TcpStream> for Stream {
+impl From<TcpStream> for ConnectorStream {
     fn from(stream: TcpStream) -> Self {
         Self(stream.set_nodelay(true).and_then(|()| with_ticks(stream.into())))
     }
 }
 
-impl From<UnixStream> for Stream {
+impl From<UnixStream> for ConnectorStream {
     fn from(stream: UnixStream) -> Self {
         Self(with_ticks(stream.into()))
     }
 }
 
-impl fmt::Debug for Stream {
+impl fmt::Debug for ConnectorStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").finish_non_exhaustive()
+        f.debug_struct("ConnectorStream").finish_non_exhaustive()
     }
 }
 

@@ -72,15 +72,18 @@ pub enum WalEvent<'a> {
 pub enum WalDirectoryError {
     /// Another run is using it.
     #[error("another run is receiving WAL into {path:?}")]
+    #[non_exhaustive]
     Locked { path: PathBuf },
     /// It holds the WAL of one cluster, and the server is another.
     #[error(
         "{path:?} is for the WAL of the cluster with system identifier {expected}, \
-         but the server is another cluster, {found}"
+         but the server is another cluster, {actual}"
     )]
-    OtherCluster { path: PathBuf, expected: u64, found: u64 },
+    #[non_exhaustive]
+    OtherCluster { path: PathBuf, expected: u64, actual: u64 },
     /// Two servers were promoted to the same timeline, and it holds the other one's.
     #[error("{path:?} differs from the server's history of that timeline; use a new directory")]
+    #[non_exhaustive]
     OtherHistory { path: PathBuf },
 }
 
@@ -98,10 +101,15 @@ pub struct WalReport {
 }
 
 impl WalReport {
-    /// The timeline and position up to which WAL is stored, or `None` if that is not known because
-    /// the run was stopped before any arrived.
-    pub fn end(&self) -> Option<(u32, Lsn)> {
-        self.end
+    /// The position up to which WAL is stored, or `None` if that is not known because the run was
+    /// stopped before any arrived.
+    pub fn end_lsn(&self) -> Option<Lsn> {
+        self.end.map(|(_, lsn)| lsn)
+    }
+
+    /// The timeline of [`end_lsn`](Self::end_lsn).
+    pub fn end_timeline(&self) -> Option<u32> {
+        self.end.map(|(timeline, _)| timeline)
     }
 
     /// How many segments this run finished.
@@ -127,7 +135,7 @@ type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
 ///     .spawn();
 /// // Later:
 /// task.cancel_token().cancel();
-/// println!("stored up to {:?}", task.join()?.end());
+/// println!("stored up to {:?}", task.join()?.end_lsn());
 /// # Ok::<(), pgbase_core::Error>(())
 /// ```
 #[must_use = "nothing is received until this is run or spawned"]
@@ -135,7 +143,7 @@ pub struct ReceiveWal {
     config: Config,
     directory: PathBuf,
     context: Context,
-    wal_observer: Option<Box<WalObserver>>,
+    on_wal_event: Option<Box<WalObserver>>,
     slot: Option<String>,
     compression: Option<Compression>,
     sync: WalSync,
@@ -152,7 +160,7 @@ impl ReceiveWal {
             config,
             directory: directory.into(),
             context: Context::new(),
-            wal_observer: None,
+            on_wal_event: None,
             slot: None,
             compression: None,
             sync: WalSync::default(),
@@ -169,7 +177,7 @@ impl ReceiveWal {
         Self { slot: Some(name.into()), ..self }
     }
 
-    /// Compresses each segment, with gzip or lz4.
+    /// Compresses each segment, with gzip or lz4. A bad setting fails the run, not this call.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
@@ -198,20 +206,20 @@ impl ReceiveWal {
 
     /// Stores WAL without checking it. By default a record that fails its CRC ends the run, and is
     /// neither stored nor acknowledged.
-    pub fn unchecked(self) -> Self {
-        Self { check: false, ..self }
+    pub fn skip_checks(self, skip: bool) -> Self {
+        Self { check: !skip, ..self }
     }
 
-    /// Sets the function that receives notices and warnings. It is called from the run's threads,
-    /// which wait for it.
+    /// Sets the function that receives notices and warnings. It is called from several of the run's
+    /// threads at once, which wait for it. It must not panic or wait for the run.
     pub fn observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         Self { context: self.context.with_observer(observer), ..self }
     }
 
-    /// Sets the function that is told of streams and finished files. It is called from the run's
-    /// threads, which wait for it.
-    pub fn wal_observer(self, observer: impl Fn(WalEvent<'_>) + Send + Sync + 'static) -> Self {
-        Self { wal_observer: Some(Box::new(observer)), ..self }
+    /// Sets the function that is told of streams and finished files. It is called as the
+    /// observer is.
+    pub fn on_wal_event(self, observer: impl Fn(WalEvent<'_>) + Send + Sync + 'static) -> Self {
+        Self { on_wal_event: Some(Box::new(observer)), ..self }
     }
 
     /// Makes `cancel` end the run. That is its usual end, and not an error.
@@ -246,7 +254,7 @@ impl ReceiveWal {
     }
 
     fn emit(&self, event: WalEvent<'_>) {
-        if let Some(observer) = &self.wal_observer {
+        if let Some(observer) = &self.on_wal_event {
             observer(event);
         }
     }

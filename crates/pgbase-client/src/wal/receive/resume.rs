@@ -66,7 +66,7 @@ pub(super) fn find_end(
         let owner = system_identifier(&contents.bytes);
         if let Some(expected) = owner.filter(|owner| *owner != cluster.system_identifier) {
             let (path, found) = (directory.path().into(), cluster.system_identifier);
-            return Err(WalDirectoryError::OtherCluster { path, expected, found }.into());
+            return Err(WalDirectoryError::OtherCluster { path, expected, actual: found }.into());
         }
         if end.is_none() && is_whole && !contents.is_whole {
             context.warn(format_args!("{path:?} does not hold a whole segment, skipping it"));

@@ -190,7 +190,7 @@ fn follow(
     if server.system_identifier != cluster.system_identifier {
         let (expected, found) = (cluster.system_identifier, server.system_identifier);
         let path = options.directory.clone();
-        return Err(WalDirectoryError::OtherCluster { path, expected, found }.into());
+        return Err(WalDirectoryError::OtherCluster { path, expected, actual: found }.into());
     }
     let ours = follower.position();
     if let Some(Position { timeline, lsn }) = fork_behind(&mut server, ours)? {

@@ -41,7 +41,7 @@ impl Identity {
             .scan(0..manifest.size, &mut vec![0; 128 << 10], |_, bytes| summer.update(bytes))?;
         let mut manifest_sha256 = [0; 32];
         manifest_sha256.copy_from_slice(summer.finish()?.as_bytes());
-        Ok(Self { timeline: label.timeline(), start: label.start(), manifest_sha256 })
+        Ok(Self { timeline: label.start_timeline(), start: label.start_lsn(), manifest_sha256 })
     }
 }
 

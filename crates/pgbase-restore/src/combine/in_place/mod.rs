@@ -78,7 +78,7 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
 
 fn check_request(combine: &Combine) -> Result<()> {
     let refuse = |what| Err(CombineError::NotInPlace { what }.into());
-    if !matches!(combine.method, CopyMethod::Automatic | CopyMethod::Copy) {
+    if !matches!(combine.method, CopyMethod::Automatic | CopyMethod::ReadWrite) {
         return refuse("be made to clone, link or use copy_file_range");
     } else if combine.backups.len() < 2 {
         return refuse("do without a full backup and at least one incremental");
@@ -150,7 +150,7 @@ fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Jo
     let tablespaces = vet::place_tablespaces(site, run)?;
     vet::check_wal(chain.newest(), run, combine.context.cancel_token())?;
 
-    let listing = Listing::new(combine.manifest);
+    let listing = Listing::new(combine.manifest.as_ref());
     run.for_each_file(|recipe, buffer| {
         check(&recipe, run, site)?;
         let (path, size) = (recipe.path.clone(), recipe.size);

@@ -36,7 +36,7 @@ impl Site {
     pub fn lock_another(&mut self, path: &Path) -> Result<()> {
         let directory = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
         directory.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => CombineError::Busy { path: path.into() }.into(),
+            TryLockError::WouldBlock => CombineError::Locked { path: path.into() }.into(),
             TryLockError::Error(cause) => Error::file("lock", path, cause),
         })?;
         self.locks.push(directory);

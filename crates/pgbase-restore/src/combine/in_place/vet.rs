@@ -12,7 +12,7 @@ use crate::combine::chain::{Files, is_exempt};
 use crate::combine::layout::{check_apart, check_empty, new_location};
 use crate::combine::run::Run;
 use crate::combine::tree::{exists, is_tablespace_link};
-use crate::{Unsound, Verify};
+use crate::{Verify, VerifyError};
 
 /// No backup has these. A server leaves the second behind even when it stops cleanly.
 const SERVER_FILES: [&str; 2] = ["postmaster.pid", "postmaster.opts"];
@@ -106,9 +106,9 @@ pub(super) fn check_wal(newest: &Files, run: &Run<'_>, cancel: &CancelToken) -> 
     if !run.tree.files.iter().any(|file| is_segment(file.path())) {
         return Ok(());
     }
-    let verify = Verify::new(newest.stored.clone()).skip_checksums().cancel_token(cancel);
+    let verify = Verify::new(newest.stored.clone()).skip_checksums(true).cancel_token(cancel);
     let Err(error) = verify.run() else { return Ok(()) };
-    let Some(unsound) = error.downcast_ref::<Unsound>() else { return Err(error) };
+    let Some(unsound) = error.downcast_ref::<VerifyError>() else { return Err(error) };
     let is_of_wal = |path: &Path| {
         path.starts_with(names::WAL_DIRECTORY)
             || path.starts_with(newest.root.join(names::WAL_DIRECTORY))

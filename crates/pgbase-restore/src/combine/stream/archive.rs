@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Kind, Member, MemberSink, Offload, read_range};
+use astreamer::{Member, MemberKind, MemberSink, Offload, read_range};
 use pgbase_core::{Archive, CancelToken, Error, Result, names};
 use pgbase_format::tablespace_map;
 
@@ -102,9 +102,7 @@ impl Archives {
             // Decoding then goes on beside the checking and the writing.
             let sink: Box<dyn MemberSink> = match *name == archive.file_name(None) {
                 true => applier,
-                false => {
-                    Box::new(Offload::members(cancel.clone(), applier)?.with_buffers(count, size))
-                }
+                false => Box::new(Offload::members(cancel, applier)?.buffers(count, size)),
             };
             backup.stored.stream(name, sink, cancel).map_err(|error| name_archive(error, shown))
         };
@@ -167,15 +165,15 @@ impl Applier {
     fn begin_other(&self, path: &Path, member: &Member, shown: PathBuf) -> Result<()> {
         let Restore { output, combine, backups, .. } = &*self.restore;
         match member.kind() {
-            Kind::Directory => output.create_directory(path, member.mode()),
-            Kind::Symlink if path.as_os_str() == names::WAL_DIRECTORY => {
+            MemberKind::Directory => output.create_directory(path, member.mode()),
+            MemberKind::Symlink if path.as_os_str() == names::WAL_DIRECTORY => {
                 output.create_directory(path, member.mode())
             }
-            Kind::Symlink if is_tablespace_link(path) => {
+            MemberKind::Symlink if is_tablespace_link(path) => {
                 let location = as_path(member.link_target()).into();
                 output.link(&Tablespace { link: path.into(), location }, combine, backups)
             }
-            Kind::Symlink => {
+            MemberKind::Symlink => {
                 combine.context.warn(format_args!("skipping the symbolic link {shown:?}"));
                 Ok(())
             }
@@ -216,7 +214,7 @@ impl MemberSink for Applier {
                 .output
                 .set_modes(Modes { group_access: member.mode() & 0o044 == 0o040 })?;
         }
-        if member.path() == b"." && member.kind() == Kind::Directory {
+        if member.path() == b"." && member.kind() == MemberKind::Directory {
             return Ok(());
         }
         if !member.as_path().components().all(|part| matches!(part, Component::Normal(_))) {
@@ -226,7 +224,7 @@ impl MemberSink for Applier {
         let path = [self.prefix.as_bytes(), member.path()].concat();
         let shown = self.shown.join(member.as_path());
         match member.kind() {
-            Kind::File => self.begin_file(&path, member, shown),
+            MemberKind::File => self.begin_file(&path, member, shown),
             _ if self.restore.is_newest(self.index) => {
                 self.begin_other(as_path(&path), member, shown)
             }

@@ -92,7 +92,7 @@ pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport
     let restore = Arc::new(Restore {
         output: Output::claim(&combine, &backups)?,
         meter: Meter::new(&combine, estimate),
-        listing: Listing::new(combine.manifest),
+        listing: Listing::new(combine.manifest.as_ref()),
         unsummed: Mutex::new(FileList::new()),
         geometry: OnceLock::new(),
         inferred: Mutex::default(),
@@ -114,10 +114,10 @@ pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport
 
 fn check_method(method: CopyMethod, backups: &[Files]) -> Result<(), CombineError> {
     let what = match method {
-        CopyMethod::Automatic | CopyMethod::Copy => return Ok(()),
+        CopyMethod::Automatic | CopyMethod::ReadWrite => return Ok(()),
         CopyMethod::Clone => "cloning",
         CopyMethod::CopyFileRange => "copy_file_range",
-        CopyMethod::Link => "linking",
+        CopyMethod::HardLink => "linking",
     };
     let tar = backups.iter().find(|backup| !backup.is_plain);
     tar.map_or(Ok(()), |tar| Err(CombineError::NotPlain { backup: tar.root.clone(), what }))

@@ -52,6 +52,6 @@ impl Scatter {
     /// The last run must have ended.
     pub fn close(self) -> Result<()> {
         debug_assert!(self.held.is_empty());
-        Ok(self.writer.close()?)
+        Ok(self.writer.close_in_background()?)
     }
 }

@@ -220,7 +220,7 @@ impl Version {
                 return Err(CombineError::invalid(self.shown, "it ends inside its header"));
             }
             (_, Role::Copied { path, writer, summer }) => {
-                writer.map_or(Ok(()), Writer::close)?;
+                writer.map_or(Ok(()), Writer::close_in_background)?;
                 let checksum = summer.map_or(Ok(self.expected), Summer::finish)?;
                 restore.finish_file(&path, self.size, Some(checksum), 1);
             }

@@ -5,16 +5,17 @@ use std::fs::File;
 use std::ops::Range;
 
 use crate::tally::Tally;
-use crate::{Algorithm, Digest, Hasher, Kind, Member, MemberSink, Result, read_range};
+use crate::{Digest, DigestAlgorithm, Hasher, Member, MemberKind, MemberSink, Result, read_range};
 
-type Choose = dyn FnMut(&Member) -> Option<Algorithm> + Send;
+type Choose = dyn FnMut(&Member) -> Option<DigestAlgorithm> + Send;
 type Report = dyn FnMut(&Member, Digest) -> Result<()> + Send;
 
 /// Computes a checksum of each regular file, and passes every member on unchanged.
 ///
 /// A digest is reported before the next stage is told of the member's end. An error from the report
-/// fails the chain, so the report can also be the place that compares.
-pub struct Checksum {
+/// fails the chain, so the report can also be the place that compares. Otherwise calls block and
+/// fail as those of `next` do.
+pub struct Digester {
     choose: Box<Choose>,
     report: Box<Report>,
     next: Box<dyn MemberSink>,
@@ -22,10 +23,10 @@ pub struct Checksum {
     current: Option<(Member, Hasher)>,
 }
 
-impl Checksum {
+impl Digester {
     /// Uses `algorithm` for every regular file.
     pub fn new(
-        algorithm: Algorithm,
+        algorithm: DigestAlgorithm,
         report: impl FnMut(&Member, Digest) -> Result<()> + Send + 'static,
         next: Box<dyn MemberSink>,
     ) -> Self {
@@ -34,7 +35,7 @@ impl Checksum {
 
     /// Asks `choose` about each regular file. One that gets `None` is neither read nor reported.
     pub fn per_member(
-        choose: impl FnMut(&Member) -> Option<Algorithm> + Send + 'static,
+        choose: impl FnMut(&Member) -> Option<DigestAlgorithm> + Send + 'static,
         report: impl FnMut(&Member, Digest) -> Result<()> + Send + 'static,
         next: Box<dyn MemberSink>,
     ) -> Self {
@@ -43,9 +44,9 @@ impl Checksum {
     }
 }
 
-impl MemberSink for Checksum {
+impl MemberSink for Digester {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        if member.kind() == Kind::File
+        if member.kind() == MemberKind::File
             && let Some(algorithm) = (self.choose)(member)
         {
             self.tally.begin(member)?;
@@ -84,8 +85,8 @@ impl MemberSink for Checksum {
     }
 }
 
-impl fmt::Debug for Checksum {
+impl fmt::Debug for Digester {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checksum").field("member", &self.tally).finish_non_exhaustive()
+        f.debug_struct("Digester").field("member", &self.tally).finish_non_exhaustive()
     }
 }

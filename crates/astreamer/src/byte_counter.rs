@@ -7,12 +7,12 @@ use std::ops::Range;
 use crate::{ByteSink, Flush, Member, MemberSink, Result};
 
 /// Reports how many bytes pass: those of a stream, or the contents of members.
-pub struct Progress<S: ?Sized> {
+pub struct ByteCounter<S: ?Sized> {
     report: Box<dyn FnMut(u64) + Send>,
     next: Box<S>,
 }
 
-impl<S: ?Sized> Progress<S> {
+impl<S: ?Sized> ByteCounter<S> {
     /// Calls `report` with each increment, once `next` has taken it. That is often, so keep it quick.
     pub fn new(report: impl FnMut(u64) + Send + 'static, next: Box<S>) -> Self {
         Self { report: Box::new(report), next }
@@ -25,13 +25,13 @@ impl<S: ?Sized> Progress<S> {
     }
 }
 
-impl<S: ?Sized> fmt::Debug for Progress<S> {
+impl<S: ?Sized> fmt::Debug for ByteCounter<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Progress").finish_non_exhaustive()
+        f.debug_struct("ByteCounter").finish_non_exhaustive()
     }
 }
 
-impl<S: ByteSink + ?Sized> ByteSink for Progress<S> {
+impl<S: ByteSink + ?Sized> ByteSink for ByteCounter<S> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.next.write(bytes).map(|()| self.passed(bytes.len() as u64))
     }
@@ -45,7 +45,7 @@ impl<S: ByteSink + ?Sized> ByteSink for Progress<S> {
     }
 }
 
-impl<S: MemberSink + ?Sized> MemberSink for Progress<S> {
+impl<S: MemberSink + ?Sized> MemberSink for ByteCounter<S> {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.next.begin(member)
     }
