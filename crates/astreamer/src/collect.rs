@@ -1,7 +1,7 @@
 //! The end of a chain that keeps a stream in memory.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::{ByteSink, Error, Flush, Result};
 
@@ -67,7 +67,7 @@ impl Collected {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

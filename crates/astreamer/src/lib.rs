@@ -56,3 +56,8 @@ pub use send::{send_bytes, send_file};
 pub use sink::{ByteSink, Flush, MemberSink, read_range};
 pub use tee::Tee;
 pub use throttle::{RateLimit, Throttle};
+
+/// Locks a mutex whose data stays sound after a panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

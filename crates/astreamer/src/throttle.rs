@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::{ByteSink, CancelToken, Flush, Member, MemberSink, Result};
@@ -37,7 +37,7 @@ impl RateLimit {
     fn book(&self, bytes: u64, now: Instant) -> Duration {
         let cost = (bytes * 1_000_000_000).div_ceil(self.bytes_per_second.get());
         let earliest = now.checked_sub(MAX_CREDIT).unwrap_or(now);
-        let mut paid_at = self.paid_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut paid_at = crate::lock(&self.paid_at);
         let due = paid_at.unwrap_or(now).max(earliest) + Duration::from_nanos(cost);
         *paid_at = Some(due);
         due.saturating_duration_since(now)

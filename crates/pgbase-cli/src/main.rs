@@ -13,6 +13,7 @@ mod interrupt;
 mod manual;
 mod receivewal;
 mod storage;
+mod values;
 mod verify;
 
 use std::process::ExitCode;

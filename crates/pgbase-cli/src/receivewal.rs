@@ -1,14 +1,13 @@
 //! `pgbase receivewal`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::{ArgAction, value_parser};
+use clap::ArgAction;
 use pgbase::{CancelToken, Error, Lsn, ReceiveWal, ReplicationSlot, Result, WalEvent, WalSync};
 
-use crate::backup::values::{CompressionFlag, parse_compression};
 use crate::connection;
 use crate::console::{Console, say};
+use crate::values::{CompressionFlag, parse_compression};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +33,7 @@ pub struct Args {
 
     /// Seconds between status messages to the server, or 0 for only when needed
     #[arg(short, long, value_name = "SECS", default_value_t = 10)]
-    #[arg(value_parser = value_parser!(u32).range(..=i64::from(i32::MAX / 1000)))]
+    #[arg(value_parser = crate::values::status_seconds())]
     status_interval: u32,
 
     /// Use this replication slot
@@ -107,7 +106,6 @@ fn manage_slot(args: &Args, cancel: &CancelToken) -> Result<()> {
 
 fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
     let directory = args.directory.ok_or_else(|| Error::other("no target directory specified"))?;
-    let interval = Duration::from_secs(args.status_interval.into());
     let console = Console::new(false, false);
     let mut receive = ReceiveWal::new(args.connection.config()?, directory)
         .sync(match (args.synchronous, args.no_sync) {
@@ -115,7 +113,7 @@ fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
             (_, true) => WalSync::Never,
             _ => WalSync::Periodic,
         })
-        .status_interval((!interval.is_zero()).then_some(interval))
+        .status_interval(crate::values::status_interval(args.status_interval))
         .skip_checks(args.no_check)
         .reconnect(!args.no_loop)
         .cancel_token(cancel)

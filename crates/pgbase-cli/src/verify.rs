@@ -8,6 +8,7 @@ use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Verify, Ver
 
 use crate::console::{Console, say};
 use crate::storage;
+use crate::values::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,14 +59,6 @@ pub struct Args {
 
     #[command(flatten)]
     storage: storage::ReadArgs,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    #[value(alias = "p")]
-    Plain,
-    #[value(alias = "t")]
-    Tar,
 }
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {

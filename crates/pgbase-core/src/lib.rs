@@ -15,6 +15,8 @@ mod report;
 mod source;
 mod stage;
 mod store;
+#[doc(hidden)]
+pub mod support;
 mod target;
 mod task;
 
@@ -37,8 +39,3 @@ pub use target::{
     Target,
 };
 pub use task::Task;
-
-/// Locks a mutex whose data stays sound when a stage panics, since the run is then aborted.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 
-use astreamer::{CancelToken, Error, Result};
+use crate::support::lock;
 
-use crate::lock;
+use astreamer::{CancelToken, Error, Result};
 
 /// An operation that runs on a thread of its own. Await it under any runtime, or
 /// [`join`](Self::join) it under none.

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::sync::Once;
 
 use astreamer::{Member, MemberSink, RateLimit};
+use pgbase_core::support::as_path;
 use pgbase_core::{ClonedFile, Context, Error, Result};
 use pgbase_format::{ControlFile, Lsn, RelationFile};
 
 use crate::LocalError;
 use crate::archives::OpenArchive;
-use crate::data_dir::as_path;
 use crate::incremental::{Increment, incremental_name};
 use crate::listing::described;
 use crate::read::{self, PageCheck, Reader};

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use pgbase_core::support::as_path;
 use pgbase_core::{CancelToken, Error, Result, names};
 use pgbase_format::{ClusterState, ControlFile, Lsn, TimelineHistory};
 
@@ -27,10 +28,6 @@ pub(crate) struct Control {
 
 #[derive(Debug)]
 pub(crate) struct DataDir(pub PathBuf);
-
-pub(crate) fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(std::ffi::OsStr::from_bytes(bytes))
-}
 
 pub(crate) fn inode(status: &Metadata) -> (u64, u64) {
     (status.dev(), status.ino())

@@ -8,10 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use astreamer::Member;
+use pgbase_core::support::as_path;
 use pgbase_core::{Archive, Context, Error, Result, Tablespace, names};
 use pgbase_format::{Fork, RelationFile};
 
-use crate::data_dir::{as_path, inode};
+use crate::data_dir::inode;
 
 /// Directories that a starting server empties. These names count at any depth.
 const EMPTIED: [&str; 7] = [

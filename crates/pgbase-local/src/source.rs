@@ -13,6 +13,7 @@ use astreamer::RateLimit;
 use pgbase_client::{
     BackupWal, Checkpoint, Config, DEFAULT_LABEL, PriorManifest, WalMethod, check_label,
 };
+use pgbase_core::support::{as_path, parallel};
 use pgbase_core::{
     Archive, BackupEnd, BackupFormat, BackupInfo, Context, Intake, Result, Source, SourceRequest,
 };
@@ -20,14 +21,13 @@ use pgbase_format::ControlFile;
 
 use crate::LocalError;
 use crate::copy::Copier;
-use crate::data_dir::{DataDir, as_path};
+use crate::data_dir::DataDir;
 use crate::incremental::{Increment, Prior};
 use crate::listing::{self, Lister, Listing};
 use crate::server::Server;
 use crate::transfer::Transfer;
 
 const BUFFER_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
-const MAX_JOBS: usize = 256;
 const MOST_DEFAULT_JOBS: usize = 8;
 
 #[derive(Debug)]
@@ -45,12 +45,11 @@ struct Options {
 
 impl Options {
     fn jobs(&self) -> usize {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         match self.jobs {
             Some(jobs) => jobs,
             // Clones are never in the page cache, so their jobs wait for the disk more than they compute.
             None if self.clone_files => MOST_DEFAULT_JOBS,
-            None => cores().min(MOST_DEFAULT_JOBS),
+            None => parallel::default_jobs().get().min(MOST_DEFAULT_JOBS),
         }
     }
 
@@ -58,7 +57,7 @@ impl Options {
         check_label(&self.label)?;
         let refusals = [
             (self.max_rate == Some(0), "the transfer rate cannot be zero"),
-            (self.jobs() > MAX_JOBS, "there can be at most 256 jobs"),
+            (self.jobs() > parallel::MAX_THREADS, "there can be at most 256 jobs"),
             (!BUFFER_SIZES.contains(&self.buffer_size), "a read must be from 8 KiB to 16 MiB"),
             (
                 self.clone_files && !request.can_clone(),

@@ -5,20 +5,21 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use astreamer::{Member, send_bytes};
+use pgbase_core::support::{lock, now, parallel};
 use pgbase_core::{
     BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, Tablespace, WalDelivery, names,
 };
 use pgbase_format::{Lsn, WalRange, tablespace_map};
 
+use crate::LocalError;
 use crate::archives::OpenArchive;
 use crate::copy::Copier;
 use crate::data_dir::{Control, DataDir};
 use crate::listing::{self, Listing, described};
 use crate::server::Server;
-use crate::{LocalError, jobs, lock};
 
 pub(crate) struct Transfer<'a> {
     pub data_dir: &'a DataDir,
@@ -102,7 +103,7 @@ impl<'a> Transfer<'a> {
         let small = files.filter(|(file, _)| file.size >> 20 == 0);
         let queue = Mutex::new(large.into_iter().chain(small));
         let next = || lock(&queue).next();
-        jobs::run(self.jobs, self.intake.context().cancel_token(), || {
+        parallel::on_threads(self.jobs, self.intake.context().cancel_token(), || {
             self.copier.with_reader(|reader| {
                 while let Some((file, archive)) = next() {
                     self.copier.send(reader, archive, &file.path)?;
@@ -113,7 +114,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn check_clones(&self, end: Lsn) -> Result<()> {
-        jobs::run(self.jobs, self.intake.context().cancel_token(), || {
+        parallel::on_threads(self.jobs, self.intake.context().cancel_token(), || {
             self.copier.with_reader(|reader| {
                 while let Some(clone) = self.intake.next_clone()? {
                     self.copier.check_clone(reader, clone, end)?;
@@ -134,8 +135,9 @@ impl<'a> Transfer<'a> {
 
     /// A member that is not on disk, owned as the control file is.
     fn new_member(&self, member: Member, control: &Control) -> Member {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-        member.with_owner(control.status.uid().into(), control.status.gid().into()).with_mtime(now)
+        member
+            .with_owner(control.status.uid().into(), control.status.gid().into())
+            .with_mtime(now())
     }
 
     fn add_file(

@@ -22,11 +22,6 @@ pub use store::BucketStore;
 
 const MIB: u64 = 1 << 20;
 
-/// Locks a mutex whose data stays sound after a panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
 /// A number that differs between calls, processes and hosts: the system seeds the hasher's keys.
 fn random() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())

@@ -4,7 +4,6 @@
 mod combine;
 mod index;
 mod member_limit;
-mod parallel;
 mod stored;
 mod verify;
 

@@ -74,7 +74,7 @@ impl StoredBackup {
             Place::Directory(Some(format)) => Ok(format),
             Place::Directory(None) => {
                 let names = DirectoryStore::new(&self.name).list(&CancelToken::new())?;
-                let is_tar = !names.iter().any(|name| name == "PG_VERSION")
+                let is_tar = !names.iter().any(|name| name == names::VERSION_FILE)
                     && names.iter().any(|name| Archive::from_file_name(name).is_some());
                 Ok(if is_tar { BackupFormat::Tar } else { BackupFormat::Plain })
             }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use crate::wait::receive;
@@ -77,7 +77,7 @@ impl<J: Job> Pool<J> {
     fn spawn(&mut self) -> Result<()> {
         let (queue, stop) = (Arc::clone(&self.queue), self.stop.clone());
         let work = move || {
-            let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+            let next = || crate::lock(&queue).recv();
             while let Ok((mut job, done)) = next()
                 && !stop.is_cancelled()
             {

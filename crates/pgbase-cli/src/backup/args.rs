@@ -7,16 +7,9 @@ use std::path::PathBuf;
 use clap::{ArgAction, ValueEnum, ValueHint, value_parser};
 use pgbase::{ChecksumAlgorithm, Exclusion};
 
-use super::values::{CompressionFlag, parse_algorithm, parse_compression, parse_rate};
+use crate::values::Format;
+use crate::values::{CompressionFlag, parse_algorithm, parse_compression, parse_rate};
 use crate::{connection, disk, storage};
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
-    #[value(alias = "p")]
-    Plain,
-    #[value(alias = "t")]
-    Tar,
-}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Wal {
@@ -131,7 +124,7 @@ pub struct Args {
         default_value_t = 10,
         help_heading = "Replication"
     )]
-    #[arg(value_parser = value_parser!(u32).range(..=i64::from(i32::MAX / 1000)))]
+    #[arg(value_parser = crate::values::status_seconds())]
     pub status_interval: u32,
 
     /// Checksum for the manifest: CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE [default: CRC32C]

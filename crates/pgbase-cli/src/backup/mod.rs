@@ -3,7 +3,6 @@
 mod args;
 mod plan;
 mod source;
-pub mod values;
 
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use pgbase::{
 pub use args::Args;
 
 use crate::console::{Console, json, warn};
-use args::Format;
+use crate::values::Format;
 use plan::{Destination, Plan};
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {

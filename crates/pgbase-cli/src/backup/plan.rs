@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use pgbase::{Codec, Compression, Error, Result, ServerTarget};
 
-use super::args::{Args, Format, Wal};
-use super::values::Side;
+use super::args::{Args, Wal};
+use crate::values::{Format, Side};
 
 pub enum Destination {
     /// Or for a tar backup, a URL.

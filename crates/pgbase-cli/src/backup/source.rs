@@ -1,7 +1,6 @@
 //! The source that the flags of `pgbase backup` describe.
 
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
 
 use pgbase::{
     BackupSlot, Checkpoint, LocalSource, PriorManifest, Result, ServerSource, Source, WalMethod,
@@ -78,6 +77,7 @@ fn streaming(args: &Args) -> WalStreaming {
         None if args.no_slot => BackupSlot::None,
         None => BackupSlot::Temporary,
     };
-    let interval = Duration::from_secs(args.status_interval.into());
-    WalStreaming::new().slot(slot).status_interval((!interval.is_zero()).then_some(interval))
+    WalStreaming::new()
+        .slot(slot)
+        .status_interval(crate::values::status_interval(args.status_interval))
 }

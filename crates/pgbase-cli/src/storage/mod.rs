@@ -140,6 +140,6 @@ pub fn url(place: &Path) -> Option<&str> {
 fn holds_encrypted_backup(directory: &Path) -> bool {
     let stored = DirectoryStore::new(directory).list(&CancelToken::new()).unwrap_or_default();
     let mut encrypted = stored.iter().filter_map(|name| name.strip_suffix(names::ENCRYPTED_SUFFIX));
-    !stored.iter().any(|name| name == "PG_VERSION")
+    !stored.iter().any(|name| name == names::VERSION_FILE)
         && encrypted.any(|name| name == names::MANIFEST || Archive::from_file_name(name).is_some())
 }

@@ -1,7 +1,8 @@
 //! Asking for a password, once for all the connections of a run.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
+use pgbase_core::support::lock;
 use pgbase_core::{CancelToken, Result};
 
 /// When [`Config::password_prompt`](super::Config::password_prompt) asks.
@@ -30,7 +31,7 @@ impl Prompter {
 
     /// Asks, unless that has been done.
     pub fn ask(&self, cancel: &CancelToken) -> Result<()> {
-        let ask = self.ask.lock().unwrap_or_else(PoisonError::into_inner);
+        let ask = lock(&self.ask);
         if self.answer.get().is_none() {
             let answer = ask(cancel)?;
             self.answer.get_or_init(|| answer);

@@ -1,8 +1,7 @@
 //! Cuts a stream of WAL into the members of a backup's WAL archive.
 
-use std::time::SystemTime;
-
 use astreamer::{Member, MemberSink};
+use pgbase_core::support::now;
 use pgbase_core::{BackupInfo, Result};
 use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 
@@ -102,7 +101,6 @@ impl Segments {
     }
 
     fn begin(&mut self, name: &str, size: u64) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-        self.sink.begin(&Member::file(name, size).with_mode(self.mode).with_mtime(now))
+        self.sink.begin(&Member::file(name, size).with_mode(self.mode).with_mtime(now()))
     }
 }

@@ -11,7 +11,8 @@ use std::sync::Mutex;
 
 use astreamer::{Error, Result};
 
-use crate::{TargetError, lock};
+use crate::TargetError;
+use crate::support::lock;
 
 /// Exists while a run writes to a directory, and is locked while that run lives. It lists the run's
 /// other directories, each ended by a zero byte.

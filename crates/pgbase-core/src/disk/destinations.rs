@@ -11,7 +11,8 @@ use dio_writer::Ring;
 
 use super::claim::Claim;
 use super::{DiskOptions, absolute};
-use crate::{Context, Receipt, TargetError, lock, names};
+use crate::support::lock;
+use crate::{Context, Receipt, TargetError, names};
 
 /// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
 ///

@@ -13,7 +13,8 @@ use astreamer::{Error, Extractor, Member, MemberSink, Result, SyncMethod, TarPar
 
 use super::claim::remove_entry;
 use super::{DiskOptions, absolute};
-use crate::{CancelToken, Context, Event, Receipt, Task, lock, names};
+use crate::support::lock;
+use crate::{CancelToken, Context, Event, Receipt, Task, names};
 
 /// The topmost paths below the root that did not exist before the run.
 type Created = Arc<Mutex<HashSet<PathBuf>>>;

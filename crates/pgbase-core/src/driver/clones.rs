@@ -9,7 +9,8 @@ use astreamer::{CancelToken, Hasher, Member, MemberSink, Result, read_range};
 use pgbase_format::manifest::Checksum;
 
 use super::ledger::Ledger;
-use crate::{Archive, CheckError, Target, digest, lock};
+use crate::support::lock;
+use crate::{Archive, CheckError, Target, digest};
 
 /// All that a manifest needs of a member, in half the memory.
 struct Pending {

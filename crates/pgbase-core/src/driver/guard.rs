@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Result, Tee};
 
-use crate::{Archive, StageError, lock, names};
+use crate::support::lock;
+use crate::{Archive, StageError, names};
 
 const NEEDED: [&str; 3] = [names::LABEL, names::CONTROL_FILE, names::VERSION_FILE];
 

@@ -15,9 +15,10 @@ use super::meter::{Meter, Totals};
 use super::wal::WalAudit;
 use super::{Settings, guard};
 use crate::stage::Excluder;
+use crate::support::lock;
 use crate::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, Target,
-    WalDelivery, lock, names,
+    WalDelivery, names,
 };
 
 /// Where a stage is about to be placed.

@@ -13,7 +13,8 @@ use pgbase_format::WalSegmentSize;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::wal::segment_in;
-use crate::{Archive, CheckError, digest, lock, names};
+use crate::support::lock;
+use crate::{Archive, CheckError, digest, names};
 
 pub(super) struct Ledger {
     algorithm: ChecksumAlgorithm,

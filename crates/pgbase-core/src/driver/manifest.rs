@@ -11,7 +11,8 @@ use super::Settings;
 use super::clones::Clones;
 use super::ledger::{Ledger, Recorder};
 use super::spool::{self, Spool, SpoolWriter};
-use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
+use crate::support::lock;
+use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, names};
 
 type SharedLedger = Arc<Mutex<Ledger>>;
 

@@ -3,13 +3,12 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use astreamer::{Member, MemberKind, MemberSink, Result};
 
-use crate::{Archive, Context, Event, Progress, lock};
+use crate::support::{Ticker, lock};
+use crate::{Archive, Context, Event, Progress};
 
-const REPORT_EVERY: Duration = Duration::from_millis(100);
 /// A chain adds to the shared counts once it has this much, so that chains rarely meet at the lock.
 const BATCH_BYTES: u64 = 256 << 10;
 const TAR_BLOCK: u64 = 512;
@@ -30,7 +29,7 @@ pub(super) struct Meter {
 struct State {
     counted: Totals,
     source_bytes: u64,
-    last_report: Instant,
+    ticker: Ticker,
 }
 
 impl State {
@@ -41,8 +40,7 @@ impl State {
 
 impl Meter {
     pub fn new(context: Context, estimate: Option<u64>) -> Arc<Self> {
-        let state =
-            State { counted: Totals::default(), source_bytes: 0, last_report: Instant::now() };
+        let state = State { counted: Totals::default(), source_bytes: 0, ticker: Ticker::start() };
         Arc::new(Self { context, estimate, state: Mutex::new(state) })
     }
 
@@ -68,11 +66,8 @@ impl Meter {
     fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = lock(&self.state);
         change(&mut state);
-        if state.last_report.elapsed() >= REPORT_EVERY {
-            state.last_report = Instant::now();
-            let totals = state.totals();
-            drop(state);
-            self.report(totals, self.estimate);
+        if state.ticker.tick() {
+            self.report(state.totals(), self.estimate);
         }
     }
 

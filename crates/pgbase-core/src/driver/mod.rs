@@ -11,7 +11,7 @@ mod spool;
 mod wal;
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,6 +20,7 @@ use astreamer::{CancelToken, MemberSink, Result};
 pub use clones::ClonedFile;
 pub use intake::{Intake, StageContext};
 
+use crate::support::conclude;
 use crate::{
     Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
     SourceRequest, StandbyConfig, Target, Task,
@@ -167,12 +168,7 @@ impl Backup {
     pub fn run(self) -> Result<BackupReport> {
         let Self { source, mut target, mut settings } = self;
         let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &mut settings)));
-        if !matches!(outcome, Ok(Ok(_)))
-            && let Err(error) = target.abort()
-        {
-            settings.context.warn(format_args!("the clean-up is incomplete: {error}"));
-        }
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        conclude(outcome, &settings.context, || target.abort())
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.

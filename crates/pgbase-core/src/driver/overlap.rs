@@ -1,11 +1,12 @@
 //! Keeps a backup from being written into what it copies.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use astreamer::{Error, Result};
+use astreamer::Result;
 
 use crate::TargetError;
+use crate::support::resolve;
 
 /// Fails if one of `destinations`, which need not exist, is one of `sources` or lies below it.
 pub(super) fn refuse(destinations: &[PathBuf], sources: &[PathBuf]) -> Result<()> {
@@ -21,19 +22,4 @@ pub(super) fn refuse(destinations: &[PathBuf], sources: &[PathBuf]) -> Result<()
         }
     }
     Ok(())
-}
-
-/// Where `path` would be once it was created.
-fn resolve(path: &Path) -> Result<PathBuf> {
-    let absolute =
-        std::path::absolute(path).map_err(|cause| Error::file("resolve", path, cause))?;
-    let mut resolved = PathBuf::new();
-    for component in absolute.components() {
-        match component {
-            Component::ParentDir => _ = resolved.pop(),
-            component => resolved.push(component),
-        }
-        resolved = resolved.canonicalize().unwrap_or(resolved);
-    }
-    Ok(resolved)
 }

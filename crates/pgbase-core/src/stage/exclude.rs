@@ -9,7 +9,7 @@ use glob::{MatchOptions, Pattern};
 use crate::{Archive, Context, StageError, names};
 
 const NEEDED_FILES: [&str; 8] = [
-    "PG_VERSION",
+    names::VERSION_FILE,
     names::LABEL,
     names::MANIFEST,
     names::TABLESPACE_MAP,

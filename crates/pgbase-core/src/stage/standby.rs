@@ -3,10 +3,10 @@
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
-use std::time::SystemTime;
 
 use astreamer::{Error, Member, MemberKind, MemberSink, Result, read_range, send_bytes};
 
+use crate::support::now;
 use crate::{BackupInfo, Context, StageError, names};
 
 /// The file is held in memory, since its new size depends on its last byte.
@@ -147,8 +147,7 @@ struct Configurer {
 
 impl Configurer {
     fn new_file(&self, name: &str) -> Member {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-        let member = Member::file(name, 0).with_mode(self.file_mode).with_mtime(now);
+        let member = Member::file(name, 0).with_mode(self.file_mode).with_mtime(now());
         match &self.first {
             Some(it) => {
                 member.with_owner(it.uid(), it.gid()).with_owner_names(it.user(), it.group())

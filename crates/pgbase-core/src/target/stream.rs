@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
 use astreamer::{
     ByteSink, Compression, Error, FileWriter, Flush, Member, MemberSink, Result, TarParser,
@@ -16,7 +15,8 @@ use astreamer::{
 
 use super::output::Output;
 use super::{BackupFormat, Target};
-use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, lock, names};
+use crate::support::{lock, now};
+use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, names};
 
 /// A control file is 8 KiB in every version.
 const CONTROL_FILE_LIMIT: u64 = 1 << 20;
@@ -164,10 +164,9 @@ impl Target for StreamTarget {
     }
 
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
         let mut appender = self.appender(Archive::Base)?;
         appender.begin(
-            &Member::file(names::MANIFEST, size).with_mode(self.file_mode).with_mtime(now),
+            &Member::file(names::MANIFEST, size).with_mode(self.file_mode).with_mtime(now()),
         )?;
         Ok(Box::new(MemberContents(appender)))
     }

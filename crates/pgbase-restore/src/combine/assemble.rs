@@ -6,11 +6,12 @@ use std::path::Path;
 
 use fileclone::{Copier, Method};
 use pgbase_core::disk::Destinations;
+use pgbase_core::support::as_path;
 use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::chain::{as_path, is_exempt, is_wal};
+use super::chain::{is_exempt, is_wal};
 use super::input::pieces;
 use super::layout::Layout;
 use super::plan::Run;

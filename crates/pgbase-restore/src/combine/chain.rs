@@ -1,9 +1,8 @@
 //! The backups to combine.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use pgbase_core::support::as_path;
 use pgbase_core::{CancelToken, Context, Result, names};
 use pgbase_format::manifest::ListedFile;
 
@@ -21,10 +20,6 @@ pub(super) fn is_exempt(path: &[u8]) -> bool {
 
 pub(super) fn is_wal(path: &[u8]) -> bool {
     names::below(names::WAL_DIRECTORY, path).is_some()
-}
-
-pub(super) fn as_path(path: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(path))
 }
 
 /// The files of one backup. Only those of a plain one can be opened.

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use pgbase_core::Error;
+use pgbase_core::support::as_path;
 use pgbase_format::Lsn;
 use pgbase_format::manifest::Checksum;
 
-use super::chain::{Files, as_path};
+use super::chain::Files;
 
 /// The inputs of a [`Combine`](crate::Combine) do not fit together, are damaged, or cannot go where
 /// they were asked to. Get it with [`Error::downcast_ref`].

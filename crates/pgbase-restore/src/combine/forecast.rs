@@ -7,16 +7,15 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use fileclone::{Method, Support};
+use pgbase_core::support::{as_path, lock, resolve};
 use pgbase_core::{Error, Result};
 
 use super::CopyMethod;
 use super::assemble::{is_linkable, transfer_failed};
-use super::chain::as_path;
 use super::input::Input;
-use super::layout::{Layout, resolve};
+use super::layout::Layout;
 use super::recipe::{Layer, Recipe};
 use super::report::CombinedBytes;
-use crate::parallel::lock;
 
 pub(super) struct Forecast<'a> {
     method: CopyMethod,

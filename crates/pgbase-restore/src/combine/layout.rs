@@ -3,9 +3,10 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use pgbase_core::disk::Destinations;
+use pgbase_core::support::resolve;
 use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, TargetError, names};
 
 use super::CombineError;
@@ -206,19 +207,4 @@ pub(super) fn check_empty(path: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Where `path` is or would be, with links followed.
-pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
-    let absolute =
-        std::path::absolute(path).map_err(|cause| Error::file("resolve", path, cause))?;
-    let mut real = PathBuf::new();
-    for component in absolute.components() {
-        match component {
-            Component::ParentDir => _ = real.pop(),
-            component => real.push(component),
-        }
-        real = real.canonicalize().unwrap_or(real);
-    }
-    Ok(real)
 }

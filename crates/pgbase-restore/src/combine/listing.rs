@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 use std::sync::Mutex;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use astreamer::{OpenWriter, SinkWriter};
 use pgbase_core::disk::Destinations;
+use pgbase_core::support::{lock, now};
 use pgbase_core::{Error, ManifestOptions, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
 
@@ -14,7 +14,6 @@ use super::input::Summer;
 use super::layout::Modes;
 use super::papers::Papers;
 use crate::index::ManifestIndex;
-use crate::parallel::lock;
 
 /// What the output's manifest will list.
 pub(super) struct Listing {
@@ -40,8 +39,7 @@ impl Listing {
 
     pub fn add(&self, path: &[u8], size: u64, checksum: &Checksum) {
         if self.algorithm.is_some() && !is_wal(path) {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            lock(&self.files).push(path, size, now.as_secs() as i64, checksum);
+            lock(&self.files).push(path, size, now(), checksum);
         }
     }
 

@@ -2,17 +2,13 @@
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use dio_writer::EngineChoice;
+use pgbase_core::support::{Ticker, as_path, lock};
 use pgbase_core::{Context, Event, Progress, Receipt};
 
-use super::chain::as_path;
 use super::papers::Papers;
 use super::{Combine, OnFile};
-use crate::parallel::lock;
-
-const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 /// How many bytes there are, and how they get into the output.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -125,23 +121,21 @@ struct State {
     report: CombineReport,
     /// Includes the files under way.
     done: u64,
-    last_shown: Instant,
+    ticker: Ticker,
 }
 
 impl Meter {
     pub fn new(combine: &Combine, estimate: u64) -> Self {
         let (bytes, receipt) = (CombinedBytes::default(), Receipt::not_durable());
         let report = CombineReport { bytes, files: 0, receipt };
-        let state = Mutex::new(State { report, done: 0, last_shown: Instant::now() });
+        let state = Mutex::new(State { report, done: 0, ticker: Ticker::start() });
         Self { context: combine.context.clone(), on_file: combine.on_file.clone(), estimate, state }
     }
 
     pub fn advance(&self, bytes: u64) {
         let mut state = lock(&self.state);
         state.done += bytes;
-        if state.last_shown.elapsed() >= REPORT_EVERY {
-            state.last_shown = Instant::now();
-            // Under the lock, so that the figures never go back.
+        if state.ticker.tick() {
             let progress = Progress::new(state.done, Some(self.estimate), state.report.files);
             self.context.emit(Event::Progress(progress));
         }

@@ -1,9 +1,10 @@
 //! The steps of a combine, in order.
 
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pgbase_core::disk::Destinations;
+use pgbase_core::support::{self, parallel};
 use pgbase_core::{Context, Event, Phase, Result};
 use rustix::process::{Resource, getrlimit};
 
@@ -16,7 +17,6 @@ use super::recipe::Recipe;
 use super::report::{CombineReport, Meter};
 use super::tree::Tree;
 use super::{Combine, CombineError, stream};
-use crate::parallel;
 
 /// Jobs wait for the disk far more than they compute, so even few cores get this many.
 const LEAST_DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
@@ -72,12 +72,7 @@ pub(super) fn conclude(
             Ok(report)
         }))
     });
-    if !matches!(outcome, Ok(Ok(_)))
-        && let Err(error) = destinations.abort()
-    {
-        context.warn(format_args!("the clean-up is incomplete: {error}"));
-    }
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    support::conclude(outcome, context, || destinations.abort())
 }
 
 /// A combine of plain backups, which makes one file at a time from all its versions.

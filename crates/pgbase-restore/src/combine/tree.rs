@@ -6,17 +6,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::support::as_path;
 use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
 use super::CombineError;
-use super::chain::{Files, as_path, is_exempt, newest};
+use super::chain::{Files, is_exempt, newest};
 use super::input::Input;
 use super::layout::Modes;
 
 const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
-const VERSION_FILE: &str = "PG_VERSION";
 const MAX_VERSION_FILE: usize = 1 << 10;
 pub(super) const MAX_TABLESPACE_MAP: usize = 16 << 20;
 const LARGE_FILE: u64 = 16 << 20;
@@ -138,10 +138,13 @@ impl Tree {
     /// An unpacked tar backup has a map in place of links, until someone makes them.
     fn check_tablespace_map(&self, newest: &Files, context: &Context) -> Result<()> {
         let cancel = context.cancel_token();
-        let version = newest.read(VERSION_FILE, MAX_VERSION_FILE, cancel)?;
+        let version = newest.read(names::VERSION_FILE, MAX_VERSION_FILE, cancel)?;
         let major = str::from_utf8(version.trim_ascii_end()).ok().and_then(|it| it.parse().ok());
         let major = major.ok_or_else(|| {
-            CombineError::invalid(newest.root.join(VERSION_FILE), "it holds no major version")
+            CombineError::invalid(
+                newest.root.join(names::VERSION_FILE),
+                "it holds no major version",
+            )
         })?;
         let path = newest.root.join(names::TABLESPACE_MAP);
         if !exists(&path)? {

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{ByteSink, TarParser};
+use pgbase_core::support::{lock, parallel};
 use pgbase_core::{Archive, Error, Result, names};
 
 use super::audit::Audit;
@@ -14,7 +15,6 @@ use super::problem::cause_of;
 use super::wal::{self, Passing};
 use super::{Problem, WalPlace};
 use crate::StoredBackup;
-use crate::parallel::{self, lock};
 use crate::stored::open_regular;
 
 const TAR_BLOCK: u64 = 512;

@@ -3,20 +3,16 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant};
 
 use astreamer::DigestAlgorithm;
+use pgbase_core::support::{Ticker, as_path, lock};
 use pgbase_core::{CancelToken, Error, Event, Progress, Result, digest, names};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::{Checksum, ListedFile};
 
-use super::problem::as_path;
 use super::{Problem, Settings, VerifyError, VerifyReport, WalPlace};
 use crate::BackupFormat;
 use crate::index::ManifestIndex;
-use crate::parallel::lock;
-
-const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) struct Audit {
     pub manifest: ManifestIndex,
@@ -30,7 +26,7 @@ pub(super) struct Audit {
     checksummed_files: AtomicU64,
     bytes: AtomicU64,
     total_bytes: u64,
-    last_progress: Mutex<Instant>,
+    ticker: Mutex<Ticker>,
 }
 
 #[derive(Default)]
@@ -52,7 +48,7 @@ impl Audit {
             checksummed_files: AtomicU64::new(0),
             bytes: AtomicU64::new(0),
             total_bytes: 0,
-            last_progress: Mutex::new(Instant::now()),
+            ticker: Mutex::new(Ticker::start()),
         };
         audit.total_bytes = (audit.manifest.files().iter())
             .filter(|file| !audit.ignores(file.path()) && audit.algorithm_for(*file).is_some())
@@ -173,10 +169,9 @@ impl Audit {
     /// Counts bytes that went into a checksum.
     pub fn advance(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
-        if let Ok(mut last) = self.last_progress.try_lock()
-            && last.elapsed() >= REPORT_EVERY
+        if let Ok(mut ticker) = self.ticker.try_lock()
+            && ticker.tick()
         {
-            *last = Instant::now();
             self.show_progress(self.total_bytes);
         }
     }

@@ -9,13 +9,12 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{DigestAlgorithm, Hasher};
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use pgbase_core::support::{as_path, lock};
 use pgbase_core::{CancelToken, Error, Result, digest};
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::Problem;
 use super::audit::Audit;
-use super::problem::as_path;
-use crate::parallel::lock;
 use crate::stored::open_regular;
 
 /// Small enough that the checksum finds the bytes in the second-level cache.

@@ -5,14 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Hasher, Member, MemberKind, MemberSink, read_range};
+use pgbase_core::support::{as_path, lock};
 use pgbase_core::{Archive, Result, digest, names};
 use pgbase_format::ControlFile;
 
 use super::Problem;
 use super::audit::Audit;
-use super::problem::as_path;
 use super::wal::{self, Passing};
-use crate::parallel::lock;
 
 /// What an [`Inspector`] wants done with the contents of the member that has just begun.
 #[derive(Clone, Copy)]

@@ -16,6 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use pgbase_core::support::parallel;
 use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names};
 
 use audit::Audit;
@@ -23,7 +24,7 @@ pub use problem::Problem;
 pub use report::{VerifyError, VerifyReport};
 
 use crate::index::ManifestIndex;
-use crate::{BackupFormat, StoredBackup, parallel};
+use crate::{BackupFormat, StoredBackup};
 
 /// What tools add or change after the server has written the manifest.
 const ALWAYS_IGNORED: [&str; 5] = [

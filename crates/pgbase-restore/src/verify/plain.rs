@@ -7,15 +7,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use pgbase_core::support::{as_path, parallel};
 use pgbase_core::{Error, Result, names};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::ListedFile;
 
 use super::audit::Audit;
 use super::contents::{PIECE_SIZE, Piece, Reader, pieces};
-use super::problem::as_path;
 use super::{Problem, WalPlace, wal};
-use crate::parallel;
 use crate::stored::open_regular;
 
 enum Job<'a> {

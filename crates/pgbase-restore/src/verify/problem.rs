@@ -1,7 +1,5 @@
 //! What can be wrong with a backup.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{Error, names};
@@ -101,8 +99,4 @@ pub(super) fn cause_of(error: &Error) -> String {
         Error::Io { cause, .. } => cause.to_string(),
         error => error.to_string(),
     }
-}
-
-pub(super) fn as_path(path: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(path))
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, read_range};
+use pgbase_core::support::lock;
 use pgbase_core::{Archive, Error, Result, names};
 use pgbase_format::{WalCheck, WalFaultKind, WalSegment, WalSegmentSize};
 
@@ -17,7 +18,6 @@ use super::audit::Audit;
 use super::contents::Buffer;
 use super::problem::cause_of;
 use crate::StoredBackup;
-use crate::parallel::lock;
 use crate::stored::open_regular;
 
 /// What must be known of a cluster before its WAL can be read.

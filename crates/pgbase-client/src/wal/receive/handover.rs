@@ -3,6 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use pgbase_core::support::lock;
 use pgbase_core::{Error, Result};
 
 use crate::wal::follow::{Item, Position};
@@ -31,7 +32,7 @@ struct State {
 
 impl Handover {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Queues `item`, or gives it back if there is no room.

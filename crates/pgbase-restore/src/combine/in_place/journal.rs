@@ -8,12 +8,13 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::support::as_path;
 use pgbase_core::{CancelToken, Result, names};
 use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{DerivedCrc, Lsn};
 
 use crate::combine::CombineError;
-use crate::combine::chain::{Files, as_path};
+use crate::combine::chain::Files;
 use crate::combine::input::{Input, Summer};
 use crate::combine::papers::Papers;
 use crate::stored::open_regular;

@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use astreamer::{OpenWriter, StdWriter};
 use fileclone::Copier;
+use pgbase_core::support::as_path;
 use pgbase_core::{Error, Result};
 
 use super::site::Site;
 use crate::combine::assemble::transfer_failed;
-use crate::combine::chain::as_path;
 use crate::combine::input::{Input, pieces};
 use crate::combine::recipe::{Layer, Recipe};
 use crate::combine::report::CombinedBytes;

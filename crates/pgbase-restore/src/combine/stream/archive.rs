@@ -7,19 +7,19 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Offload, read_range};
+use pgbase_core::support::{as_path, lock, parallel};
 use pgbase_core::{Archive, CancelToken, Error, Result, names};
 use pgbase_format::tablespace_map;
 
 use super::Restore;
 use super::version::Version;
 use crate::combine::CombineError;
-use crate::combine::chain::{Files, as_path};
+use crate::combine::chain::Files;
 use crate::combine::layout::Modes;
 use crate::combine::papers::Dossier;
 use crate::combine::tree::{
     MAX_TABLESPACE_MAP, Tablespace, admit, check_complete, is_not_copied, is_tablespace_link,
 };
-use crate::parallel::{self, lock};
 
 /// Each takes two cores, and whatever memory its codec and its store need.
 const DEFAULT_ARCHIVES: NonZeroUsize = NonZeroUsize::new(2).unwrap();

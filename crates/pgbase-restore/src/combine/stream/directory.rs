@@ -1,6 +1,7 @@
 //! Applies a plain backup that stands in a chain with tar backups.
 
 use pgbase_core::Result;
+use pgbase_core::support::{lock, parallel};
 use pgbase_format::manifest::{Checksum, FileList};
 
 use super::Restore;
@@ -8,7 +9,6 @@ use super::version::Version;
 use crate::combine::assemble::BUFFER_SIZE;
 use crate::combine::input::pieces;
 use crate::combine::tree::{Tree, incremental_name};
-use crate::parallel::{self, lock};
 
 pub(super) fn apply_newest(restore: &Restore, tree: &Tree) -> Result<()> {
     let Restore { output, combine, backups, .. } = restore;

@@ -15,6 +15,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use pgbase_core::support::{as_path, lock, parallel};
 use pgbase_core::{CancelToken, Event, Phase, Result};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, FileList};
@@ -22,7 +23,7 @@ use pgbase_format::manifest::{Checksum, FileList};
 use self::archive::Archives;
 use self::output::Output;
 use super::assemble::BUFFER_SIZE;
-use super::chain::{Files, as_path, newest};
+use super::chain::{Files, newest};
 use super::geometry::Geometry;
 use super::input::{Input, Summer};
 use super::listing::Listing;
@@ -32,7 +33,6 @@ use super::report::{CombineReport, CombinedBytes, Meter};
 use super::run::{check_manifest_is_possible, conclude, default_jobs};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::{Combine, CombineError, CopyMethod};
-use crate::parallel::{self, lock};
 
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {

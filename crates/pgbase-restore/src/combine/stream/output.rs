@@ -7,16 +7,16 @@ use std::sync::Mutex;
 
 use dio_writer::{Ring, Writer};
 use pgbase_core::disk::Destinations;
+use pgbase_core::support::{as_path, lock};
 use pgbase_core::{Error, Result, names};
 
 use super::scatter::Scatter;
 use crate::combine::Combine;
-use crate::combine::chain::{Files, as_path};
+use crate::combine::chain::Files;
 use crate::combine::layout::{Layout, Modes, check_empty};
 use crate::combine::listing::Listing;
 use crate::combine::papers::Papers;
 use crate::combine::tree::Tablespace;
-use crate::parallel::lock;
 
 pub(super) struct Output {
     /// The root, and what writes below it.

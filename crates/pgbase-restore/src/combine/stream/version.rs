@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use dio_writer::Writer;
 use pgbase_core::Result;
+use pgbase_core::support::lock;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use pgbase_format::{DerivedCrc, IncrementalHeader};
 
@@ -14,7 +15,6 @@ use crate::combine::geometry::Geometry;
 use crate::combine::input::Summer;
 use crate::combine::plan::{Planner, Run};
 use crate::combine::tree::whole_name;
-use crate::parallel::lock;
 
 /// The most space that is reserved on the word of a header that nothing has vouched for yet.
 const USUAL_SEGMENT: u64 = 1 << 30;

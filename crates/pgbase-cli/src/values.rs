@@ -1,6 +1,28 @@
-//! The flag values of `pgbase backup` that have a syntax of their own.
+//! Flag values that several commands take, or that have a syntax of their own.
 
+use std::time::Duration;
+
+use clap::builder::RangedI64ValueParser;
+use clap::{ValueEnum, value_parser};
 use pgbase::{ChecksumAlgorithm, Codec, Compression};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    #[value(alias = "p")]
+    Plain,
+    #[value(alias = "t")]
+    Tar,
+}
+
+/// The seconds between status messages, in the stock tools' range.
+pub fn status_seconds() -> RangedI64ValueParser<u32> {
+    value_parser!(u32).range(..=i64::from(i32::MAX / 1000))
+}
+
+/// Zero means that none are sent unasked.
+pub fn status_interval(seconds: u32) -> Option<Duration> {
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {

@@ -2,31 +2,25 @@
 
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use pgbase_core::{CancelToken, Error, Result};
+use super::lock;
+use crate::{CancelToken, Error, Result};
 
 /// Beyond this, threads only cost memory and descriptors.
-const MAX_THREADS: usize = 256;
+pub const MAX_THREADS: usize = 256;
 
 /// How many threads to use when the user does not say: one for each core, and at most 16.
-pub(crate) fn default_jobs() -> NonZeroUsize {
+pub fn default_jobs() -> NonZeroUsize {
     const MOST: NonZeroUsize = NonZeroUsize::new(16).unwrap();
     thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST)
 }
 
-/// Locks a mutex whose data need not be sound after a panic, since the run then ends.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Gives each of `jobs`, in order, to `work` on one of up to `threads` threads, of which the
 /// caller's is one. `jobs` is advanced under a lock. Each thread has a state from `new_state`.
-///
-/// The first error is returned, and a panic goes on in the caller, once all threads have ended.
-/// Either one sets `cancel` to stop the jobs under way, so it must be the operation's own token.
-pub(crate) fn run<J, S>(
+/// It ends as [`on_threads`] does.
+pub fn run<J, S>(
     threads: NonZeroUsize,
     cancel: &CancelToken,
     jobs: impl Iterator<Item = J> + Send,
@@ -35,18 +29,29 @@ pub(crate) fn run<J, S>(
 ) -> Result<()> {
     let threads = threads.get().min(MAX_THREADS).min(jobs.size_hint().1.unwrap_or(usize::MAX));
     let jobs = Mutex::new(jobs.fuse());
-    let (first_error, first_panic) = (OnceLock::<Error>::new(), Mutex::new(None));
-    let drain = || {
+    on_threads(threads, cancel, || {
         let mut state = new_state();
         loop {
             cancel.check()?;
             let Some(job) = lock(&jobs).next() else { return Ok(()) };
             work(&mut state, job)?;
         }
-    };
+    })
+}
+
+/// Runs `work` on each of up to `threads` threads, of which the caller's is one.
+///
+/// The first error is returned, and a panic goes on in the caller, once all threads have ended.
+/// Either one sets `cancel` to stop the others, so it must be the operation's own token.
+pub fn on_threads(
+    threads: usize,
+    cancel: &CancelToken,
+    work: impl Fn() -> Result<()> + Sync,
+) -> Result<()> {
+    let (first_error, first_panic) = (OnceLock::<Error>::new(), Mutex::new(None));
     // The failure is noted before the token is set, so the cancellations that it causes lose.
     let worker = || {
-        match catch_unwind(AssertUnwindSafe(drain)) {
+        match catch_unwind(AssertUnwindSafe(&work)) {
             Ok(Ok(())) => return,
             Ok(Err(error)) => drop(first_error.set(error)),
             Err(panic) => drop(lock(&first_panic).get_or_insert(panic)),
