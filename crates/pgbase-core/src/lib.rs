@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod archive;
 mod cipher;
 mod context;
 #[doc(hidden)]
@@ -9,6 +10,7 @@ pub mod digest;
 pub mod disk;
 mod driver;
 mod error;
+mod event;
 mod info;
 pub mod names;
 mod report;
@@ -20,16 +22,18 @@ pub mod support;
 mod target;
 mod task;
 
+pub use archive::{Archive, Tablespace};
 pub use astreamer::{CancelToken, Error, Result};
 pub use cipher::Cipher;
-pub use context::{Context, Event, Phase, Progress};
+pub use context::Context;
 #[doc(inline)]
 pub use disk::{DiskOptions, Extract};
 pub use driver::{Backup, Intake, StageContext};
 #[doc(hidden)]
 pub use driver::{ClonedFile, StageFactory};
 pub use error::{CheckError, StageError, TargetError};
-pub use info::{Archive, BackupEnd, BackupInfo, Tablespace, WalDelivery};
+pub use event::{Event, Phase, Progress};
+pub use info::{BackupEnd, BackupInfo, WalDelivery};
 pub use report::{BackupReport, Checked, Receipt};
 pub use source::{ManifestOptions, Source, SourceRequest};
 pub use stage::{Exclusion, StandbyConfig, Upstream};

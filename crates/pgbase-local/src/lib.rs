@@ -6,6 +6,7 @@ mod data_dir;
 mod error;
 mod incremental;
 mod listing;
+mod options;
 mod read;
 mod server;
 mod source;

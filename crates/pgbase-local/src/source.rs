@@ -3,17 +3,14 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Instant;
 
 use astreamer::RateLimit;
-use pgbase_client::{
-    BackupWal, Checkpoint, Config, DEFAULT_LABEL, PriorManifest, WalMethod, check_label,
-};
-use pgbase_core::support::{as_path, parallel};
+use pgbase_client::{BackupWal, Checkpoint, Config, PriorManifest, WalMethod};
+use pgbase_core::support::as_path;
 use pgbase_core::{
     Archive, BackupEnd, BackupFormat, BackupInfo, Context, Intake, Result, Source, SourceRequest,
 };
@@ -24,49 +21,9 @@ use crate::copy::Copier;
 use crate::data_dir::DataDir;
 use crate::incremental::{Increment, Prior};
 use crate::listing::{self, Lister, Listing};
+use crate::options::Options;
 use crate::server::Server;
 use crate::transfer::Transfer;
-
-const BUFFER_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
-const MOST_DEFAULT_JOBS: usize = 8;
-
-#[derive(Debug)]
-struct Options {
-    label: Vec<u8>,
-    checkpoint: Checkpoint,
-    wal: WalMethod,
-    max_rate: Option<u64>,
-    estimate_size: bool,
-    verify_page_checksums: bool,
-    jobs: Option<usize>,
-    buffer_size: usize,
-    clone_files: bool,
-}
-
-impl Options {
-    fn jobs(&self) -> usize {
-        match self.jobs {
-            Some(jobs) => jobs,
-            // Clones are never in the page cache, so their jobs wait for the disk more than they compute.
-            None if self.clone_files => MOST_DEFAULT_JOBS,
-            None => parallel::default_jobs().get().min(MOST_DEFAULT_JOBS),
-        }
-    }
-
-    fn validate(&self, request: &SourceRequest) -> Result<()> {
-        check_label(&self.label)?;
-        let refusals = [
-            (self.max_rate == Some(0), "the transfer rate cannot be zero"),
-            (self.jobs() > parallel::MAX_THREADS, "there can be at most 256 jobs"),
-            (!BUFFER_SIZES.contains(&self.buffer_size), "a read must be from 8 KiB to 16 MiB"),
-            (
-                self.clone_files && !request.can_clone(),
-                "files can be cloned only into a plain backup in a directory, and not through stages",
-            ),
-        ];
-        refusals.into_iter().find(|it| it.0).map_or(Ok(()), |it| Err(LocalError::refused(it.1)))
-    }
-}
 
 /// A running primary or standby on this host, PostgreSQL 13 to 18, backed up from its files.
 ///
@@ -98,19 +55,8 @@ impl LocalSource {
     /// A source for the server that `config` names, which must run in `data_dir`. `config` is used
     /// for SQL, and so must lead to a database. Does not connect yet.
     pub fn new(config: Config, data_dir: impl Into<PathBuf>) -> Self {
-        let options = Options {
-            label: DEFAULT_LABEL.into(),
-            checkpoint: Checkpoint::default(),
-            wal: WalMethod::default(),
-            max_rate: None,
-            estimate_size: true,
-            verify_page_checksums: true,
-            jobs: None,
-            buffer_size: 256 << 10,
-            clone_files: false,
-        };
         let data_dir = DataDir(data_dir.into());
-        Self { config, data_dir, options, prior_manifest: None, running: None }
+        Self { config, data_dir, options: Options::default(), prior_manifest: None, running: None }
     }
 
     /// Sets the text in `backup_label`: one line of at most 1024 bytes, in the database's encoding.

@@ -1,68 +1,23 @@
 //! Assembles the chain for each archive that a source begins.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::fs::File;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Blackhole, ByteSink, Filter, Flush, Member, MemberSink, Result, TarParser, Tee};
+use astreamer::{Blackhole, ByteSink, Filter, Member, MemberSink, Result, TarParser, Tee};
 use pgbase_format::manifest::ChecksumAlgorithm;
 
 use super::clones::ClonedFile;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
+use super::tracked::{ArchiveState, ArchiveStates, Tracked};
 use super::wal::WalAudit;
-use super::{Settings, guard};
+use super::{Settings, StageContext, guard};
 use crate::stage::Excluder;
 use crate::support::lock;
 use crate::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, Target,
     WalDelivery, names,
 };
-
-/// Where a stage is about to be placed.
-#[derive(Debug)]
-pub struct StageContext<'a> {
-    archive: Archive,
-    first_sink: bool,
-    info: &'a BackupInfo,
-    context: &'a Context,
-}
-
-impl StageContext<'_> {
-    /// The archive whose members the stage will see.
-    pub fn archive(&self) -> Archive {
-        self.archive
-    }
-
-    /// Whether this is the archive's first sink, or its only one. That gets the directories, the
-    /// links, the control file and the files at the top of the data directory, and is finished last.
-    /// A parallel source's further sinks get only other regular files.
-    pub fn is_first_sink(&self) -> bool {
-        self.first_sink
-    }
-
-    /// What the source said about the backup.
-    pub fn info(&self) -> &BackupInfo {
-        self.info
-    }
-
-    /// The backup's cancel token and observer.
-    pub fn context(&self) -> &Context {
-        self.context
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum ArchiveState {
-    Announced,
-    /// With this many sinks, beside the first, that are not finished.
-    Open(usize),
-    Finished,
-}
-
-type ArchiveStates = Arc<Mutex<HashMap<Archive, ArchiveState>>>;
 
 /// What the checks before commit covered.
 pub(super) struct Verdict {
@@ -289,61 +244,5 @@ impl<'a> Intake<'a> {
 impl fmt::Debug for Intake<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Intake").field("info", self.info).finish_non_exhaustive()
-    }
-}
-
-/// The head of a chain, which notes that the whole chain finished.
-struct Tracked<S: ?Sized> {
-    archive: Archive,
-    first_sink: bool,
-    archives: ArchiveStates,
-    chain: Box<S>,
-}
-
-impl<S: ?Sized> Tracked<S> {
-    fn finish_with(self, finish: impl FnOnce(Box<S>) -> Result<()>) -> Result<()> {
-        finish(self.chain)?;
-        match (lock(&self.archives).get_mut(&self.archive), self.first_sink) {
-            (Some(state @ ArchiveState::Open(0)), true) => *state = ArchiveState::Finished,
-            (Some(ArchiveState::Open(others)), false) => *others -= 1,
-            _ => return Err(CheckError::UnfinishedArchive(self.archive).into()),
-        }
-        Ok(())
-    }
-}
-
-impl ByteSink for Tracked<dyn ByteSink> {
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.chain.write(bytes)
-    }
-
-    fn flush(&mut self, how: Flush) -> Result<()> {
-        self.chain.flush(how)
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.finish_with(ByteSink::finish)
-    }
-}
-
-impl MemberSink for Tracked<dyn MemberSink> {
-    fn begin(&mut self, member: &Member) -> Result<()> {
-        self.chain.begin(member)
-    }
-
-    fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        self.chain.data(bytes)
-    }
-
-    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        self.chain.data_from(file, range)
-    }
-
-    fn end(&mut self) -> Result<()> {
-        self.chain.end()
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.finish_with(MemberSink::finish)
     }
 }

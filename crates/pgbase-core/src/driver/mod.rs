@@ -8,6 +8,8 @@ mod manifest;
 mod meter;
 mod overlap;
 mod spool;
+mod stage;
+mod tracked;
 mod wal;
 
 use std::fmt;
@@ -18,27 +20,15 @@ use std::time::Instant;
 use astreamer::{CancelToken, MemberSink, Result};
 
 pub use clones::ClonedFile;
-pub use intake::{Intake, StageContext};
+pub use intake::Intake;
+pub(crate) use stage::SharedStage;
+pub use stage::{StageContext, StageFactory};
 
 use crate::support::conclude;
 use crate::{
     Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
     SourceRequest, StandbyConfig, Target, Task,
 };
-
-/// Puts a stage ahead of the rest of a chain. See [`Backup::stage`].
-pub type StageFactory =
-    dyn Fn(&StageContext<'_>, Box<dyn MemberSink>) -> Result<Box<dyn MemberSink>> + Send + Sync;
-
-/// A stage in a value that can be cloned.
-#[derive(Clone)]
-pub(crate) struct SharedStage(pub Arc<StageFactory>);
-
-impl fmt::Debug for SharedStage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stage").finish_non_exhaustive()
-    }
-}
 
 /// What the user chose, apart from the two ends.
 struct Settings {

@@ -6,6 +6,7 @@ mod mapping;
 mod output;
 mod stream;
 mod tar;
+mod unpack;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

@@ -14,9 +14,10 @@ use rustix::fs::{AtFlags, CWD, linkat};
 use super::chain::{is_exempt, is_wal};
 use super::input::pieces;
 use super::layout::Layout;
+use super::meter::Meter;
 use super::plan::Run;
 use super::recipe::{Layer, Recipe};
-use super::report::{CombinedBytes, Meter};
+use super::report::CombinedBytes;
 use super::{CombineError, CopyMethod};
 
 /// The size of each thread's buffer. Smaller files are not worth one of the ring's.

@@ -10,6 +10,7 @@ mod in_place;
 mod input;
 mod layout;
 mod listing;
+mod meter;
 mod papers;
 mod plan;
 mod recipe;

@@ -13,8 +13,9 @@ use super::chain::{Chain, Files, newest};
 use super::forecast::Forecast;
 use super::layout::Layout;
 use super::listing::Listing;
+use super::meter::Meter;
 use super::recipe::Recipe;
-use super::report::{CombineReport, Meter};
+use super::report::CombineReport;
 use super::tree::Tree;
 use super::{Combine, CombineError, stream};
 

@@ -3,21 +3,23 @@
 mod directory;
 mod handover;
 mod partial;
+mod report;
 mod resume;
 mod session;
 mod store;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use astreamer::{Codec, Compression};
-use pgbase_core::{CancelToken, Context, Error, Event, Result, Task};
+use pgbase_core::{CancelToken, Context, Event, Result, Task};
 use pgbase_format::Lsn;
 
 use crate::replication::quote_slot;
 use crate::{ClientError, Config};
 use directory::WalDirectory;
+pub use report::{WalDirectoryError, WalEvent, WalReport};
 
 /// When received WAL is synced to stable storage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -31,91 +33,6 @@ pub enum WalSync {
     Immediate,
     /// Never. A slot is still advanced, so a crash of this machine can lose WAL for good.
     Never,
-}
-
-/// A step in receiving WAL.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum WalEvent<'a> {
-    /// A stream began: at the start, on a new timeline, or over a new connection.
-    #[non_exhaustive]
-    Streaming {
-        /// Its timeline.
-        timeline: u32,
-        /// Its first byte.
-        start: Lsn,
-    },
-    /// A segment is whole and synced, and has its final name.
-    #[non_exhaustive]
-    Segment {
-        /// Its file.
-        path: &'a Path,
-        /// Its timeline.
-        timeline: u32,
-        /// Just past its last byte.
-        end: Lsn,
-    },
-    /// A timeline's history file was added.
-    #[non_exhaustive]
-    History {
-        /// The file.
-        path: &'a Path,
-        /// The timeline.
-        timeline: u32,
-    },
-}
-
-/// The directory cannot take this WAL. Get it with [`Error::downcast_ref`].
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages say what the fields are")]
-pub enum WalDirectoryError {
-    /// Another run is using it.
-    #[error("another run is receiving WAL into {path:?}")]
-    #[non_exhaustive]
-    Locked { path: PathBuf },
-    /// It holds the WAL of one cluster, and the server is another.
-    #[error(
-        "{path:?} is for the WAL of the cluster with system identifier {expected}, \
-         but the server is another cluster, {actual}"
-    )]
-    #[non_exhaustive]
-    OtherCluster { path: PathBuf, expected: u64, actual: u64 },
-    /// Two servers were promoted to the same timeline, and it holds the other one's.
-    #[error("{path:?} differs from the server's history of that timeline; use a new directory")]
-    #[non_exhaustive]
-    OtherHistory { path: PathBuf },
-}
-
-impl From<WalDirectoryError> for Error {
-    fn from(error: WalDirectoryError) -> Self {
-        Self::other(error)
-    }
-}
-
-/// How far a run of [`ReceiveWal`] came.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct WalReport {
-    end: Option<(u32, Lsn)>,
-    segments: u64,
-}
-
-impl WalReport {
-    /// The position up to which WAL is stored, or `None` if that is not known because the run was
-    /// stopped before any arrived.
-    pub fn end_lsn(&self) -> Option<Lsn> {
-        self.end.map(|(_, lsn)| lsn)
-    }
-
-    /// The timeline of [`end_lsn`](Self::end_lsn).
-    pub fn end_timeline(&self) -> Option<u32> {
-        self.end.map(|(timeline, _)| timeline)
-    }
-
-    /// How many segments this run finished.
-    pub fn segments(&self) -> u64 {
-        self.segments
-    }
 }
 
 type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
@@ -230,7 +147,7 @@ impl ReceiveWal {
     /// Receives WAL, blocking until the run is cancelled or has enough, and all is synced. Needs
     /// no runtime.
     ///
-    /// Fails with a [`WalDirectoryError`], with [`Error::Io`] if a write or sync does, at damaged
+    /// Fails with a [`WalDirectoryError`], with [`Error::Io`](pgbase_core::Error::Io) if a write or sync does, at damaged
     /// WAL, or with a [`ClientError`]: if the first connection cannot be made or cannot stream, if the
     /// server has removed WAL that is needed, or if the connection is lost and is not to be made again.
     pub fn run(self) -> Result<WalReport> {

@@ -1,0 +1,91 @@
+//! What a run tells its caller, as it goes and at the end.
+
+use std::path::{Path, PathBuf};
+
+use pgbase_core::Error;
+use pgbase_format::Lsn;
+
+/// A step in receiving WAL.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WalEvent<'a> {
+    /// A stream began: at the start, on a new timeline, or over a new connection.
+    #[non_exhaustive]
+    Streaming {
+        /// Its timeline.
+        timeline: u32,
+        /// Its first byte.
+        start: Lsn,
+    },
+    /// A segment is whole and synced, and has its final name.
+    #[non_exhaustive]
+    Segment {
+        /// Its file.
+        path: &'a Path,
+        /// Its timeline.
+        timeline: u32,
+        /// Just past its last byte.
+        end: Lsn,
+    },
+    /// A timeline's history file was added.
+    #[non_exhaustive]
+    History {
+        /// The file.
+        path: &'a Path,
+        /// The timeline.
+        timeline: u32,
+    },
+}
+
+/// The directory cannot take this WAL. Get it with [`Error::downcast_ref`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum WalDirectoryError {
+    /// Another run is using it.
+    #[error("another run is receiving WAL into {path:?}")]
+    #[non_exhaustive]
+    Locked { path: PathBuf },
+    /// It holds the WAL of one cluster, and the server is another.
+    #[error(
+        "{path:?} is for the WAL of the cluster with system identifier {expected}, \
+         but the server is another cluster, {actual}"
+    )]
+    #[non_exhaustive]
+    OtherCluster { path: PathBuf, expected: u64, actual: u64 },
+    /// Two servers were promoted to the same timeline, and it holds the other one's.
+    #[error("{path:?} differs from the server's history of that timeline; use a new directory")]
+    #[non_exhaustive]
+    OtherHistory { path: PathBuf },
+}
+
+impl From<WalDirectoryError> for Error {
+    fn from(error: WalDirectoryError) -> Self {
+        Self::other(error)
+    }
+}
+
+/// How far a run of [`ReceiveWal`](crate::ReceiveWal) came.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct WalReport {
+    pub(super) end: Option<(u32, Lsn)>,
+    pub(super) segments: u64,
+}
+
+impl WalReport {
+    /// The position up to which WAL is stored, or `None` if that is not known because the run was
+    /// stopped before any arrived.
+    pub fn end_lsn(&self) -> Option<Lsn> {
+        self.end.map(|(_, lsn)| lsn)
+    }
+
+    /// The timeline of [`end_lsn`](Self::end_lsn).
+    pub fn end_timeline(&self) -> Option<u32> {
+        self.end.map(|(timeline, _)| timeline)
+    }
+
+    /// How many segments this run finished.
+    pub fn segments(&self) -> u64 {
+        self.segments
+    }
+}

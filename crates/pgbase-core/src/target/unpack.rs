@@ -1,0 +1,135 @@
+//! The sinks that put a plain backup's members in their places.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use astreamer::{Error, Extractor, Member, MemberKind, MemberSink, Result};
+
+use crate::disk::Destinations;
+use crate::{Archive, Context, Tablespace, names};
+
+/// An extractor that notes what it creates, for the clean-up.
+pub(super) struct Unpacker {
+    pub destinations: Arc<Destinations>,
+    pub directory: PathBuf,
+    pub extractor: Extractor,
+}
+
+impl MemberSink for Unpacker {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.destinations.own(&self.directory, member.as_path());
+        self.extractor.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extractor.data(bytes)
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.extractor.data_from(file, range)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.extractor.end()
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Box::new(self.extractor).finish()
+    }
+}
+
+pub(super) enum Route {
+    Data,
+    Wal,
+    Nowhere,
+}
+
+/// Sorts the members of the base archive: WAL goes to its own directory, the control file to its
+/// temporary name, and the source's tablespace links nowhere, since the target made its own.
+pub(super) struct BaseRouter {
+    pub data: Unpacker,
+    pub wal: Unpacker,
+    pub route: Route,
+    pub announced: Vec<Tablespace>,
+    pub context: Context,
+}
+
+impl BaseRouter {
+    /// A link's header has a checksum, and the announcement that the target went by has none.
+    fn check_link(&self, link: &Member) -> Result<()> {
+        let location = Path::new(OsStr::from_bytes(link.link_target()));
+        let disagrees = |space: &&Tablespace| {
+            let own_link = Archive::Tablespace(space.oid()).path_prefix();
+            let is_its_link = link.as_path() == Path::new(&own_link);
+            is_its_link != (space.location() == location)
+        };
+        self.announced.iter().find(disagrees).map_or(Ok(()), |space| {
+            let (oid, announced, link) = (space.oid(), space.location(), link.as_path());
+            Err(Error::other(format!(
+                "tablespace {oid} was announced at {announced:?}, but {link:?} leads to {location:?}"
+            )))
+        })
+    }
+
+    fn forward(&mut self, call: impl FnOnce(&mut Unpacker) -> Result<()>) -> Result<()> {
+        match self.route {
+            Route::Data => call(&mut self.data),
+            Route::Wal => call(&mut self.wal),
+            Route::Nowhere => Ok(()),
+        }
+    }
+}
+
+impl MemberSink for BaseRouter {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        let path = member.path();
+        self.route = Route::Nowhere;
+        if path == names::WAL_DIRECTORY.as_bytes() {
+            return Ok(());
+        }
+        if member.kind() == MemberKind::Symlink
+            && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
+        {
+            self.check_link(member)?;
+            if !self.data.directory.join(member.as_path()).is_symlink() {
+                self.context.warn(format_args!(
+                    "tablespace {:?} was created during the backup; recovery will create it at {:?}",
+                    member.as_path(),
+                    OsStr::from_bytes(member.link_target()),
+                ));
+            }
+            return Ok(());
+        }
+        if let Some(name) = names::below(names::WAL_DIRECTORY, path) {
+            self.route = Route::Wal;
+            return self.wal.begin(&member.clone().with_path(name));
+        }
+        self.route = Route::Data;
+        if path == names::CONTROL_FILE.as_bytes() {
+            let temporary = self.data.destinations.withhold(names::CONTROL_FILE);
+            return self.data.begin(&member.clone().with_path(temporary));
+        }
+        self.data.begin(member)
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.forward(|sink| sink.data(bytes))
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.forward(|sink| sink.data_from(file, range))
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.forward(Unpacker::end)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Box::new(self.wal).finish()?;
+        Box::new(self.data).finish()
+    }
+}
