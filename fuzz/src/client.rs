@@ -179,11 +179,11 @@ fn wal_seed() -> Vec<u8> {
     for next in ["2", "3"] {
         encode::copy_both(&mut script.0, Format::Text, 0);
         for message in [
-            wal::Message::Data { start: 0, server_end: 6, bytes: b"wal" },
+            wal::Message::Data { start: 0, server_end: 6, time, bytes: b"wal" },
             wal::Message::Keepalive { server_end: 6, time, reply_requested: true },
-            wal::Message::Data { start: 3, server_end: 6, bytes: b"log" },
+            wal::Message::Data { start: 3, server_end: 6, time, bytes: b"log" },
         ] {
-            message.encode_at(&mut script.0, time);
+            message.encode(&mut script.0);
         }
         let history = ["name", "1\t0/4\tpromoted\n"];
         script.send(b'c', &[]).answer(&[next, "0/4"]).answer(&history).answer(&history);

@@ -18,7 +18,7 @@ pub fn run(input: &[u8]) -> bool {
     let in_pieces = read(split, usize::from(choices));
     assert_eq!((&written, error.to_string()), (&in_pieces.0, in_pieces.1.to_string()));
     assert!(data.starts_with(&written), "the messages encode to other bytes");
-    let is_whole = matches!(error, Error::Eof { mid_message: false });
+    let is_whole = matches!(error, Error::Eof { mid_message: false, .. });
     assert_eq!(is_whole, written.len() == data.len());
     is_whole
 }

@@ -22,8 +22,8 @@ pub fn run(input: &[u8]) -> bool {
             // Data without bytes yields nothing.
             (0, [b'd']) => expected.clear(),
             (WAL, [b'w', rest @ ..]) if rest.len() == 24 => expected.clear(),
-            // The time of data is not kept, and any byte but zero asks for a reply.
-            (WAL, [b'w', rest @ ..]) => rest[16..24].fill(0),
+            (WAL, [b'w', ..]) => {}
+            // Any byte but zero asks for a reply.
             (WAL, [.., reply]) => *reply = (*reply).min(1),
             _ => {}
         }
@@ -61,7 +61,7 @@ fn rewrite_wal(decoder: &mut wal::Decoder, chunks: Vec<Chunk<'_>>) -> Option<Vec
             assert_eq!(start, expected);
             frame.extend(bytes);
         } else {
-            message.encode_at(&mut frame, wal::Timestamp(0));
+            message.encode(&mut frame);
         }
     }
     Some(frame.split_off(frame.len().min(FRAME_HEADER)))

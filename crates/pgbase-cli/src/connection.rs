@@ -66,7 +66,7 @@ impl Args {
             config = config.set("user", user.as_encoded_bytes())?;
         }
         if let Some(seconds) = self.stall_timeout {
-            config = config.stall_timeout(Duration::from_secs(seconds.into()));
+            config = config.stall_timeout(Some(Duration::from_secs(seconds.into())));
         }
         Ok(match (self.no_password, self.password) {
             (true, _) => config,

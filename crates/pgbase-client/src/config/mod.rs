@@ -104,13 +104,14 @@ impl Config {
     }
 
     /// Sets how long a connection may be silent without a reason before it counts as lost. The
-    /// default is a minute, and zero waits for ever. It also stands in for an unset `connect_timeout`.
+    /// default is a minute, and `None` or zero waits for ever. It also stands in for an unset
+    /// `connect_timeout`.
     ///
     /// Twice in that time, another connection asks the server what the silent session is doing. A
     /// checkpoint or a wait for the archiver is a reason, however long it takes.
     #[must_use]
-    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
-        self.stall_timeout = Some(timeout);
+    pub fn stall_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.stall_timeout = Some(timeout.unwrap_or_default());
         self
     }
 

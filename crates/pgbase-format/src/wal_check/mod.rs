@@ -153,12 +153,14 @@ impl WalCheck {
 
     /// For a live stream, in which all must be sound: where the record starts that the bytes so far leave unfinished,
     /// and so unchecked. Fails with the first fault on the timeline that is being fed.
+    #[doc(hidden)]
     pub fn unfinished_record(&self) -> Result<Option<Lsn>, WalFault> {
         self.current.map_or(Ok(None), |index| self.scanners[index].unfinished_record())
     }
 
     /// Where a record in `range` creates a tablespace outside the data directory, if one does. Replaying it uses the
     /// directory that the original server used. The last 256 of each timeline are remembered.
+    #[doc(hidden)]
     pub fn new_tablespace_in(&self, range: &WalRange) -> Option<Lsn> {
         let scanners = self.scanners.iter().filter(|scanner| scanner.timeline() >= range.timeline);
         let mut starts =

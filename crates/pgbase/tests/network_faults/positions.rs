@@ -28,7 +28,8 @@ fn a_damaged_start_or_end_is_neither_reported_nor_waited_for() {
     ] {
         let (proxy, output) =
             (Proxy::start(cluster.port(), fault), Output::new(BackupFormat::Plain));
-        let source = server(config(proxy.port()).stall_timeout(Duration::from_secs(2))).wal(wal);
+        let source =
+            server(config(proxy.port()).stall_timeout(Some(Duration::from_secs(2)))).wal(wal);
         output.assert_fails(output.backup(source, None).spawn(), words);
     }
 }

@@ -100,7 +100,7 @@ fn a_second_outage_of_the_wal_connection_gets_its_own_time() {
         cluster.sql(&format!("SELECT pg_terminate_backend(({WAL_SENDER}), 60000)"));
         cluster.sql("UPDATE noise SET id = id + 1");
     };
-    let source = server(config(cluster.port()).stall_timeout(TIMEOUT));
+    let source = server(config(cluster.port()).stall_timeout(Some(TIMEOUT)));
     let (task, warnings) = held(output.backup(source, None), || {
         end_the_stream();
         // Past the time that the first outage was given.

@@ -24,7 +24,7 @@ fn with_copier(builder: ClusterBuilder) -> Cluster {
 }
 
 fn as_role(role: &str, port: u16) -> Config {
-    config(port).set("user", role).unwrap().stall_timeout(TIMEOUT)
+    config(port).set("user", role).unwrap().stall_timeout(Some(TIMEOUT))
 }
 
 /// Keeps one of the cluster's processes stopped.
@@ -170,8 +170,7 @@ fn a_timeout_of_zero_waits() {
     let cluster = shrunken(small(&postgres));
     let proxy = Proxy::start(cluster.port(), Fault::stall());
     let task =
-        Backup::new(server(config(proxy.port()).stall_timeout(Duration::ZERO)), BlackholeTarget)
-            .spawn();
+        Backup::new(server(config(proxy.port()).stall_timeout(None)), BlackholeTarget).spawn();
     proxy.wait_for_strike();
     sleep(IMPATIENCE * 3);
     proxy.resume();

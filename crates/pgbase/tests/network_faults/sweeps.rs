@@ -31,7 +31,7 @@ impl Kind {
     /// Only a cut needs no timeout to show.
     pub fn config(self, proxy: &Proxy) -> Config {
         let config = config(proxy.port());
-        if self == Self::Cut { config } else { config.stall_timeout(IMPATIENCE) }
+        if self == Self::Cut { config } else { config.stall_timeout(Some(IMPATIENCE)) }
     }
 }
 
