@@ -72,3 +72,13 @@ fn backups_without_manifests() {
     combine(&backups, &scratch.join("bare")).manifest(None).run().unwrap();
     assert!(read_tree(&scratch.join("bare")) == expected(&sample()));
 }
+
+#[test]
+fn paths_are_encoded_when_that_is_forced() {
+    let scratch = Scratch::new();
+    let (backups, out) = (write_chain(&sample(), scratch.path()), scratch.join("out"));
+    let options = ManifestOptions::default().with_force_encode(true);
+    combine(&backups, &out).manifest(Some(options)).run().unwrap();
+    let manifest = fs::read_to_string(out.join("backup_manifest")).unwrap();
+    assert!(manifest.contains("\"Encoded-Path\"") && !manifest.contains("\"Path\""));
+}
