@@ -5,6 +5,7 @@ use std::error::Error;
 use std::fs::File;
 use std::io::Write;
 use std::net::TcpStream;
+use std::time::Duration;
 use std::{env, path};
 
 use bytes::BytesMut;
@@ -26,6 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let output = path::absolute(output)?;
     let ring = Ring::builder().sync_on_close(true).build()?;
     let mut file = ring.create(&output, None)?;
+    // Fewer and larger reads cost far less CPU time.
+    server.set_pause(Duration::from_millis(1));
     loop {
         match server.next_event()? {
             Event::Data(chunk) => file.append(chunk.bytes())?,

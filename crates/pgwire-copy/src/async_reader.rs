@@ -15,6 +15,10 @@ pub struct AsyncReader<R> {
 
 impl<R> AsyncReader<R> {
     methods_without_io!();
+
+    fn from_parts(inner: R, buffer: Buffer) -> Self {
+        Self { inner, buffer }
+    }
 }
 
 impl<R: AsyncRead + Unpin> AsyncReader<R> {

@@ -1,4 +1,5 @@
 use std::io::{ErrorKind, Read};
+use std::time::Duration;
 
 use crate::buffer::{Buffer, DEFAULT_CAPACITY};
 use crate::{Decoder, Error, Event, Result};
@@ -18,7 +19,7 @@ macro_rules! methods_without_io {
 
         /// Reads with the given decoder, such as [`Decoder::frontend`], through a buffer of `capacity` bytes.
         pub fn with_decoder(capacity: usize, decoder: Decoder, inner: R) -> Self {
-            Self { inner, buffer: Buffer::new(capacity, decoder) }
+            Self::from_parts(inner, Buffer::new(capacity, decoder))
         }
 
         /// See [`Decoder::set_message_limit`].
@@ -66,10 +67,26 @@ pub(crate) use methods_without_io;
 pub struct Reader<R> {
     inner: R,
     buffer: Buffer,
+    pause: Duration,
+    /// The last read got little, so the sender is the slower side.
+    is_ahead: bool,
 }
 
 impl<R> Reader<R> {
     methods_without_io!();
+
+    fn from_parts(inner: R, buffer: Buffer) -> Self {
+        Self { inner, buffer, pause: Duration::ZERO, is_ahead: false }
+    }
+
+    /// After a read that fills less than half of the buffer, sleeps this long before the next. Zero by default.
+    ///
+    /// A server sends 8 KiB at a time, and waking for each costs a client more than all else. In a bulk copy over TCP,
+    /// a millisecond saves most of that, and delays a message by no more than itself. A Unix socket holds only about
+    /// 200 KiB, so give it a tenth of that time.
+    pub fn set_pause(&mut self, pause: Duration) {
+        self.pause = pause;
+    }
 }
 
 impl<R: Read> Reader<R> {
@@ -94,9 +111,15 @@ impl<R: Read> Reader<R> {
         if room.is_empty() {
             return Ok(0);
         }
+        if std::mem::take(&mut self.is_ahead) {
+            std::thread::sleep(self.pause);
+        }
         loop {
             match self.inner.read(room) {
-                Ok(count) => return self.buffer.received(count),
+                Ok(count) => {
+                    self.is_ahead = !self.pause.is_zero() && count < room.len() / 2;
+                    return self.buffer.received(count);
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(Error::Io(error)),
             }

@@ -1,7 +1,7 @@
 //! Framing and unframing, under every split and on bad input.
 
 use std::io::{self, ErrorKind, Read};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use pgbase_testkit::noise;
 use pgwire_copy::wal::{Status, Timestamp};
@@ -327,4 +327,24 @@ async fn dropping_the_async_readers_future_loses_nothing() {
         assert!(matches!(reader.next_event().await, Err(Error::Eof { mid_message: false, .. })));
         assert_eq!(echo.wire, wire);
     }
+}
+
+#[test]
+fn a_pause_follows_only_a_short_read() {
+    let mut wire = Vec::new();
+    encode::data(&mut wire, &[7; 140]);
+    let mut reader = Reader::with_capacity(64, &wire[..]);
+    let take = |reader: &mut Reader<&[u8]>| {
+        let count = reader.fill();
+        while reader.buffered_event().unwrap().is_some() {}
+        count.ok()
+    };
+    // Were this slept, the test would not end.
+    reader.set_pause(Duration::MAX);
+    assert_eq!([(); 3].map(|()| take(&mut reader)), [Some(64), Some(64), Some(17)]);
+
+    let (pause, start) = (Duration::from_millis(30), Instant::now());
+    reader.set_pause(pause);
+    assert_eq!(take(&mut reader), None);
+    assert!(start.elapsed() >= pause);
 }
