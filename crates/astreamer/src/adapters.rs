@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 
-use crate::{ByteSink, CancelToken, Error, Flush, Result};
+use crate::{ByteSink, CancelToken, Error, Flush, ReadBuffer, Result};
 
 type SyncWith<W> = dyn FnMut(&mut W) -> io::Result<()> + Send;
 
@@ -108,7 +108,7 @@ impl Write for SinkWriter {
 ///
 /// Blocks, and looks at `cancel` before each read. Fails when either side does.
 pub fn pump(mut reader: impl Read, sink: &mut dyn ByteSink, cancel: &CancelToken) -> Result<u64> {
-    let mut buffer = vec![0; 256 << 10];
+    let mut buffer = ReadBuffer::new(256 << 10);
     let mut total = 0;
     loop {
         cancel.check()?;

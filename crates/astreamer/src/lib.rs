@@ -23,6 +23,7 @@ mod member;
 mod member_path;
 mod offload;
 mod pipe;
+mod read_buffer;
 #[cfg(feature = "dio-writer")]
 mod ring;
 mod send;
@@ -52,6 +53,8 @@ pub use inject::{Append, Inject};
 pub use member::{Member, MemberKind};
 pub use offload::Offload;
 pub use pipe::{PipeReader, PipeSink, pipe};
+#[doc(hidden)]
+pub use read_buffer::ReadBuffer;
 pub use send::{send_bytes, send_file};
 pub use sink::{ByteSink, Flush, MemberSink, read_range};
 pub use tee::Tee;

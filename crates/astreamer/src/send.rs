@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
-use crate::{Error, Member, MemberSink, Result};
+use crate::{Error, Member, MemberSink, ReadBuffer, Result};
 
 /// Sends `member` with `contents`, from `begin` to `end`. Blocks as the sink does.
 ///
@@ -31,7 +31,7 @@ pub fn send_file(sink: &mut dyn MemberSink, member: &Member, file: &File) -> Res
     const PIECE: u64 = 256 << 10;
     let size = member.size();
     let piece_at = |offset: u64| (size - offset).min(PIECE) as usize;
-    let mut buffer = vec![0; piece_at(0)];
+    let mut buffer = ReadBuffer::new(piece_at(0));
     sink.begin(member)?;
     let mut read = 0;
     while read < size {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::{Error, Member, Result};
+use crate::{Error, Member, ReadBuffer, Result};
 
 /// How far a [`ByteSink::flush`] must take the bytes written so far.
 ///
@@ -105,7 +105,7 @@ pub fn read_range(
     mut consume: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     const PIECE: u64 = 256 << 10;
-    let mut buffer = vec![0; range.end.saturating_sub(range.start).min(PIECE) as usize];
+    let mut buffer = ReadBuffer::new(range.end.saturating_sub(range.start).min(PIECE) as usize);
     let mut offset = range.start;
     while offset < range.end {
         let wanted = (range.end - offset).min(PIECE) as usize;

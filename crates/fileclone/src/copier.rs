@@ -136,9 +136,12 @@ impl Copier {
 
     pub(crate) fn with_buffer<T>(&self, size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
         let idle = || self.buffers.lock().unwrap_or_else(PoisonError::into_inner);
-        let reused = idle().pop().filter(|buffer| buffer.len() >= size);
-        let mut buffer = reused.unwrap_or_else(|| vec![0; size]);
-        let result = work(&mut buffer[..size]);
+        // On some CPUs the kernel copies several times as fast to a page boundary.
+        const PAGE: usize = 4096;
+        let reused = idle().pop().filter(|buffer| buffer.len() >= size + PAGE);
+        let mut buffer = reused.unwrap_or_else(|| vec![0; size + PAGE]);
+        let start = buffer.as_ptr().addr().wrapping_neg() % PAGE;
+        let result = work(&mut buffer[start..][..size]);
         idle().push(buffer);
         result
     }

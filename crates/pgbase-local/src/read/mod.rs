@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use astreamer::{Blackhole, ByteSink, RateLimit, Throttle};
+use astreamer::{Blackhole, ByteSink, RateLimit, ReadBuffer, Throttle};
 use pgbase_core::{CancelToken, Error, Result};
 use rustix::fs::{Mode, OFlags};
 
@@ -19,7 +19,6 @@ use crate::listing::unless_gone;
 use cache::Guest;
 use kernel::Hint;
 
-const ALIGNMENT: usize = 4096;
 /// How much each job has asked for ahead of what it reads: up to 512 scattered blocks.
 const WINDOW: u64 = 4 << 20;
 
@@ -42,8 +41,7 @@ pub(crate) fn open(path: &Path) -> Result<Option<(File, Metadata)>> {
 
 /// What one job reads with.
 pub(crate) struct Reader {
-    memory: Vec<u8>,
-    buffer: Range<usize>,
+    buffer: ReadBuffer,
     throttle: Option<Throttle<Blackhole>>,
     cancel: CancelToken,
     /// Whether a file stayed in the page cache for want of a way to avoid that.
@@ -53,13 +51,10 @@ pub(crate) struct Reader {
 impl Reader {
     /// `buffer_size` is a multiple of the block size.
     pub fn new(buffer_size: usize, limit: Option<&RateLimit>, cancel: &CancelToken) -> Self {
-        let memory = vec![0; buffer_size + ALIGNMENT];
-        let start = memory.as_ptr().align_offset(ALIGNMENT).min(ALIGNMENT);
         let throttle =
             |limit: &RateLimit| Throttle::new(limit.clone(), cancel, Box::new(Blackhole));
         Self {
-            memory,
-            buffer: start..start + buffer_size,
+            buffer: ReadBuffer::new(buffer_size),
             throttle: limit.map(throttle),
             cancel: cancel.clone(),
             left_traces: false,
@@ -122,7 +117,7 @@ pub(crate) struct Reading<'a> {
 impl Reading<'_> {
     /// What was last read. What the file no longer has comes as zeros.
     pub fn bytes(&self) -> &[u8] {
-        &self.reader.memory[self.reader.buffer.start..][..self.length]
+        &self.reader.buffer[..self.length]
     }
 
     /// Reads and checks the next piece, or returns false at the end.
@@ -131,10 +126,10 @@ impl Reading<'_> {
         let (Some(piece), Some(guest)) = (self.pieces.next(), &mut self.guest) else {
             return Ok(false);
         };
-        let Reader { memory, buffer, throttle, cancel, left_traces } = &mut *self.reader;
+        let Reader { buffer, throttle, cancel, left_traces } = &mut *self.reader;
         cancel.check()?;
         self.length = (piece.end - piece.start) as usize;
-        let bytes = &mut memory[buffer.start..][..self.length];
+        let bytes = &mut buffer[..self.length];
         let read = guest.read(bytes, piece.start);
         let read = read.map_err(|cause| Error::file("read", self.name, cause))?;
         bytes[read..].fill(0);

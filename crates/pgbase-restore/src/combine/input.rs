@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use astreamer::Hasher;
+use astreamer::{Hasher, ReadBuffer};
 use pgbase_core::{CancelToken, Error, Result, digest};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
 
@@ -56,7 +56,7 @@ pub(super) struct Input {
     /// All before it has been summed.
     position: u64,
     ahead: ReadAhead,
-    skipped: Vec<u8>,
+    skipped: Option<ReadBuffer>,
     cancel: CancelToken,
 }
 
@@ -89,7 +89,7 @@ impl Input {
             summer: Summer::new(expected.algorithm()),
             position: 0,
             ahead: ReadAhead::new(size),
-            skipped: Vec::new(),
+            skipped: None,
             cancel: cancel.clone(),
         })
     }
@@ -102,7 +102,7 @@ impl Input {
             summer: Summer::new(self.expected.algorithm()),
             position: 0,
             ahead: ReadAhead::new(self.size),
-            skipped: Vec::new(),
+            skipped: None,
             cancel: self.cancel.clone(),
             ..*self
         })
@@ -152,10 +152,10 @@ impl Input {
 
     fn skip_to(&mut self, offset: u64) -> Result<()> {
         if self.position < offset && self.has_checksum() {
-            let mut buffer = std::mem::take(&mut self.skipped);
-            buffer.resize(self.size.min(SKIP_BUFFER) as usize, 0);
+            let size = self.size.min(SKIP_BUFFER) as usize;
+            let mut buffer = self.skipped.take().unwrap_or_else(|| ReadBuffer::new(size));
             self.scan(self.position..offset, &mut buffer, |_, _| {})?;
-            self.skipped = buffer;
+            self.skipped = Some(buffer);
         }
         Ok(())
     }

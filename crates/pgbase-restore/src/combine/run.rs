@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use astreamer::ReadBuffer;
 use pgbase_core::disk::Destinations;
 use pgbase_core::support::{self, parallel};
 use pgbase_core::{Context, Event, Phase, Result};
@@ -131,7 +132,7 @@ impl<'a> Run<'a> {
         work: impl Fn(Recipe, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let cancel = self.combine.context.cancel_token();
-        let new_buffer = || vec![0; BUFFER_SIZE];
+        let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
         parallel::run(self.threads(), cancel, self.tree.jobs(), new_buffer, |buffer, stored| {
             work(Recipe::new(&self.chain, stored, cancel)?, buffer)
         })

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{DigestAlgorithm, Hasher};
+use astreamer::{DigestAlgorithm, Hasher, ReadBuffer};
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use pgbase_core::support::{as_path, lock};
 use pgbase_core::{CancelToken, Error, Result, digest};
@@ -19,17 +19,15 @@ use crate::stored::open_regular;
 
 /// Small enough that the checksum finds the bytes in the second-level cache.
 const READ_SIZE: usize = 128 << 10;
-/// The kernel copies faster to a page boundary.
-const ALIGNMENT: usize = 4096;
 /// Short enough that threads end together, and long enough for read-ahead to pay.
 pub(super) const PIECE_SIZE: u64 = 32 << 20;
 
 /// One thread's buffer.
-pub(super) struct Buffer(Vec<u8>);
+pub(super) struct Buffer(ReadBuffer);
 
 impl Buffer {
     pub fn new() -> Self {
-        Self(vec![0; READ_SIZE + ALIGNMENT])
+        Self(ReadBuffer::new(READ_SIZE))
     }
 
     /// Gives `consume` exactly `range` of `file`, or fails.
@@ -40,12 +38,10 @@ impl Buffer {
         cancel: &CancelToken,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let start = self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         let mut offset = range.start;
         while offset < range.end {
             cancel.check()?;
-            let buffer =
-                &mut self.0[start..][..(range.end - offset).min(READ_SIZE as u64) as usize];
+            let buffer = &mut self.0[..(range.end - offset).min(READ_SIZE as u64) as usize];
             match file.read_at(buffer, offset) {
                 Ok(0) => return Err(Error::short_source(offset, range.end)),
                 Ok(length) => {

@@ -1,5 +1,6 @@
 //! Applies a plain backup that stands in a chain with tar backups.
 
+use astreamer::ReadBuffer;
 use pgbase_core::Result;
 use pgbase_core::support::{lock, parallel};
 use pgbase_format::manifest::{Checksum, FileList};
@@ -37,7 +38,7 @@ fn apply<'a>(
     index: usize,
     files: impl Iterator<Item = &'a [u8]> + Send,
 ) -> Result<()> {
-    let (cancel, new_buffer) = (restore.cancel_token(), || vec![0; BUFFER_SIZE]);
+    let (cancel, new_buffer) = (restore.cancel_token(), || ReadBuffer::new(BUFFER_SIZE));
     parallel::run(restore.jobs(), cancel, files, new_buffer, |buffer, stored| {
         let input = restore.backups[index].open(stored, cancel)?;
         let shown = input.path.clone();

@@ -15,6 +15,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use astreamer::ReadBuffer;
 use pgbase_core::support::{as_path, lock, parallel};
 use pgbase_core::{CancelToken, Event, Phase, Result};
 use pgbase_format::DerivedCrc;
@@ -225,7 +226,7 @@ impl Restore {
     fn sum_the_rest(&self) -> Result<()> {
         let (files, cancel) = (lock(&self.unsummed), self.cancel_token());
         let (Some(root), files) = (self.output.root(), &*files) else { return Ok(()) };
-        let new_buffer = || vec![0; BUFFER_SIZE];
+        let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
         parallel::run(self.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
             let algorithm = self.listing.algorithm_for(file.path());
             let path = root.join(as_path(file.path()));
