@@ -53,7 +53,8 @@ impl Extract {
     }
 
     pub fn with_tar_crate(self) -> Result {
-        let input = BufReader::with_capacity(256 << 10, File::open(self.archive)?);
+        // A larger one would be misaligned in the way that `astreamer::ReadBuffer` avoids.
+        let input = BufReader::with_capacity(64 << 10, File::open(self.archive)?);
         let mut archive = tar::Archive::new(input);
         archive.set_preserve_mtime(false);
         archive.unpack(&self.output)?;

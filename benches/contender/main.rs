@@ -5,6 +5,7 @@ mod socket;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use pgbase::{Backup, Checkpoint, DirectoryTarget, DiskOptions, Engine, ServerSource};
@@ -18,10 +19,17 @@ enum Job {
     Backup(BackupJob),
     /// COPY TO, through pgwire-copy
     CopyPgwire(socket::CopyTo),
+    /// The same, with a pause between short reads
+    CopyPgwirePausing(socket::CopyTo),
     /// COPY TO, through tokio-postgres
     CopyTokioPostgres(socket::CopyTo),
     /// Read from a loopback port until it closes
-    ReadSocket { port: u16, expected_bytes: u64 },
+    ReadSocket {
+        port: u16,
+        expected_bytes: u64,
+        #[arg(long)]
+        low_water: bool,
+    },
     /// Write a file through dio-writer
     WriteDio(disk::Repeat),
     /// Write a file through std::fs::File
@@ -57,9 +65,12 @@ impl BackupJob {
 fn main() -> ExitCode {
     let done = match Job::parse() {
         Job::Backup(job) => job.run(),
-        Job::CopyPgwire(job) => job.with_pgwire_copy(),
+        Job::CopyPgwire(job) => job.with_pgwire_copy(Duration::ZERO),
+        Job::CopyPgwirePausing(job) => job.with_pgwire_copy(Duration::from_millis(1)),
         Job::CopyTokioPostgres(job) => job.with_tokio_postgres(),
-        Job::ReadSocket { port, expected_bytes } => socket::read_to_end(port, expected_bytes),
+        Job::ReadSocket { port, expected_bytes, low_water } => {
+            socket::read_to_end(port, expected_bytes, low_water)
+        }
         Job::WriteDio(job) => job.with_dio_writer(),
         Job::WriteStd(job) => job.with_std(),
         Job::ExtractAstreamer(job) => job.with_astreamer(),

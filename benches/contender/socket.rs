@@ -2,8 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use pgwire_copy::{Event, Reader, encode};
@@ -23,11 +25,12 @@ pub struct CopyTo {
 }
 
 impl CopyTo {
-    pub fn with_pgwire_copy(self) -> Result {
+    pub fn with_pgwire_copy(self, pause: Duration) -> Result {
         let mut reader = Reader::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?);
         let mut request = [&(4 + STARTUP.len() as u32).to_be_bytes(), STARTUP].concat();
         encode::message(&mut request, b'Q', format!("{}\0", self.statement).as_bytes())?;
         reader.get_mut().write_all(&request)?;
+        reader.set_pause(pause);
         let (mut rows, mut bytes) = (0, 0);
         loop {
             match reader.next_event()? {
@@ -65,9 +68,22 @@ impl CopyTo {
     }
 }
 
-pub fn read_to_end(port: u16, expected_bytes: u64) -> Result {
+#[allow(unsafe_code, reason = "no crate in use has this socket option")]
+fn set_low_water(socket: &TcpStream, bytes: libc::c_int) -> Result {
+    let (value, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the socket is borrowed for the call, and the pointer and length describe one int.
+    let status = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, length)
+    };
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error().into()) }
+}
+
+pub fn read_to_end(port: u16, expected_bytes: u64, low_water: bool) -> Result {
     let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-    let (mut buffer, mut bytes) = (vec![0; 256 << 10], 0);
+    if low_water {
+        set_low_water(&socket, 512 << 10)?;
+    }
+    let (mut buffer, mut bytes) = (astreamer::ReadBuffer::new(256 << 10), 0);
     while let length @ 1.. = socket.read(&mut buffer)? {
         bytes += length as u64;
     }

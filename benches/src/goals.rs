@@ -87,6 +87,7 @@ const fn goal(
 const PLAIN: Subject = ("plain", "Plain backup");
 const TAR: Subject = ("tar", "Tar backup");
 const DISCARDED: Subject = ("client-blackhole", "Backup, discarded");
+const REPLAY: Subject = ("replay", "Backup, replayed from memory");
 const GZIP: Subject = ("gzip", "Client gzip, mixed data");
 const LZ4: Subject = ("lz4", "Client lz4, mixed data");
 const ZSTD: Subject = ("zstd", "Client zstd, mixed data");
@@ -113,7 +114,8 @@ pub const ALL: &[Goal] = &[
     goal(TAR, "its size", Cached, 0.02),
     goal(DISCARDED, STOCK_DISCARDING, Speed(Peer), 1.25),
     goal(DISCARDED, STOCK_DISCARDING, Cpu(Peer), 0.2),
-    goal(("replay", "Backup, replayed from memory"), "a bare read loop", Speed(Peer), 0.85),
+    goal(REPLAY, "a bare read loop", Speed(Peer), 0.85),
+    goal(REPLAY, "that loop with a low-water mark", Speed(SecondPeer), 0.85),
     goal(("small-files", "Many files of 8 KiB"), STOCK, Speed(Peer), 1.5),
     goal(GZIP, STOCK, Speed(Peer), 4.0),
     goal(GZIP, STOCK, Size, 1.05),

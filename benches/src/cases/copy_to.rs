@@ -8,7 +8,7 @@ use pgbase_testkit::Cluster;
 
 use crate::Result;
 use crate::bench::Bench;
-use crate::case::{Case, Contender, Plan};
+use crate::case::{Case, Contender, Plan, Role};
 
 pub const SMALL: Case = Case {
     name: "copy-small",
@@ -46,9 +46,9 @@ fn plan<'a>(bench: &'a Bench, query: &str) -> Result<Plan<'a>> {
     };
     Ok(Plan {
         bytes,
-        ours: client("`pgwire_copy::Reader`", "copy-pgwire")?,
+        ours: client("`pgwire_copy::Reader`, pausing 1 ms", "copy-pgwire-pausing")?,
         peer: client("tokio-postgres `copy_out`, on one thread", "copy-tokio-postgres")?,
-        others: Vec::new(),
+        others: vec![client("the same without a pause", "copy-pgwire")?.role(Role::Variant)],
     })
 }
 

@@ -11,6 +11,7 @@ use super::limits::disk_alone;
 use crate::Result;
 use crate::bench::{BYTES_PER_SCALE, Bench};
 use crate::case::{Case, Contender, Plan, Role};
+use crate::seccomp::Filter;
 
 pub const CASE: Case = Case { name: "dio-writer", about: "One file from memory, synced", plan };
 
@@ -35,7 +36,12 @@ fn plan(bench: &Bench) -> Result<Plan<'_>> {
         bytes,
         ours: writer("`dio_writer::Ring`", "write-dio")?,
         peer: writer("`std::fs::File` and `sync_all`", "write-std")?,
-        others: vec![disk_alone(bench, bytes).role(Role::Disk)],
+        others: vec![
+            disk_alone(bench, bytes).role(Role::Disk),
+            writer("the ring without preallocation", "write-dio")?
+                .filtered(Filter::IgnorePreallocation)
+                .role(Role::Variant),
+        ],
     })
 }
 

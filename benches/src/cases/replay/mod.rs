@@ -13,7 +13,7 @@ use pgbase_testkit::Run;
 use super::backup::DISCARD;
 use crate::Result;
 use crate::bench::Bench;
-use crate::case::{Case, Contender, Plan};
+use crate::case::{Case, Contender, Plan, Role};
 use recording::Recording;
 
 pub const CASE: Case = Case {
@@ -39,8 +39,11 @@ fn plan(bench: &Bench) -> Result<Plan<'_>> {
     pgbase().try_run()?;
     let recording = Arc::new(recorder.join().map_err(|_| "the recorder panicked")??);
 
-    let mut bare = bench.contender("read-socket")?;
-    bare.args([&port, &recording.bytes().to_string()]);
+    let bare = |flags: &[&str]| -> Result<_> {
+        let mut command = bench.contender("read-socket")?;
+        command.args([&port, &recording.bytes().to_string()]).args(flags);
+        Ok(command)
+    };
     let served = |label: &str, command: Command, send: fn(&Recording, &TcpStream) -> _| {
         let (listener, recording) = (Arc::clone(&listener), Arc::clone(&recording));
         Contender::new(label, command).before(move || {
@@ -53,8 +56,15 @@ fn plan(bench: &Bench) -> Result<Plan<'_>> {
     Ok(Plan {
         bytes: recording.bytes(),
         ours: served(&format!("`pgbase backup {DISCARD}`"), pgbase(), Recording::converse),
-        peer: served("a bare loop of 256 KiB reads", bare, Recording::send_all),
-        others: Vec::new(),
+        peer: served("a bare loop of 256 KiB reads", bare(&[])?, Recording::send_all),
+        others: vec![
+            served(
+                "the same with our low-water mark",
+                bare(&["--low-water"])?,
+                Recording::send_all,
+            )
+            .role(Role::SecondPeer),
+        ],
     })
 }
 
