@@ -16,5 +16,13 @@ pub fn conninfo(config: &Config, major: u32) -> Result<Vec<u8>, ClientError> {
 /// The password for replication from the first host.
 pub fn password(config: &Config) -> Option<Vec<u8>> {
     let settings = Settings::resolve(config).ok()?;
-    Some(settings.password(&settings.endpoints[0], Mode::Replication, &Context::new())?.bytes)
+    Some(
+        settings
+            .password(
+                &settings.endpoints[0],
+                settings.database(Mode::Replication),
+                &Context::new(),
+            )?
+            .bytes,
+    )
 }

@@ -122,7 +122,12 @@ fn an_interrupted_backup_leaves_nothing_and_a_killed_one_says_what_to_remove() {
     let run = |flags: String| backup(source.port(), &flags).via(port).launch();
     let url = prefix.url();
     run(format!("-D {url}")).fails_naming(&[&claim, "killed", "remove"]);
-    run(format!("-D {} -i {url}", server.prefix().url())).fails_naming(&["not a finished backup"]);
+    if source.postgres().major() >= 17 {
+        let summarizing = source.postgres().cluster().setting("summarize_wal", "on").start();
+        backup(summarizing.port(), &format!("-D {} -i {url}", server.prefix().url()))
+            .via(port)
+            .fails_naming(&["not a finished backup"]);
+    }
     pgbase(&format!("verify {url}")).via(port).fails_naming(&[&claim]);
     prefix.delete(&claim);
     run(format!("-D {url} -Z lz4")).succeeds();

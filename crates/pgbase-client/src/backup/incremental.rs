@@ -4,6 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use pgbase_core::{CancelToken, DirectoryStore, Error, Result, Store, names};
 use pgbase_format::WalRange;
@@ -12,6 +13,9 @@ use pgwire_copy::encode;
 
 use crate::connection::Reply;
 use crate::{ClientError, Connection, summaries};
+
+/// How many stall timeouts the answer to an upload may take.
+const DRAINING_TIMEOUTS: u32 = 15;
 
 /// The manifest of the backup that an incremental one builds on.
 ///
@@ -91,7 +95,11 @@ impl PriorManifest {
         let mut done = Vec::new();
         encode::done(&mut done);
         connection.wire.send(&done)?;
+        // Megabytes may still be on their way over a slow link, which would look like a stall.
+        let patience = connection.stall_timeout().and_then(|it| it.checked_mul(DRAINING_TIMEOUTS));
+        connection.wire.set_deadline(patience.and_then(|it| Instant::now().checked_add(it)));
         connection.rows_until(b'Z')?;
+        connection.wire.set_deadline(None);
         Ok(ranges)
     }
 }

@@ -215,13 +215,18 @@ impl Settings {
         typed.or_else(|| self.values.bytes("password"))
     }
 
-    pub fn password(&self, endpoint: &Endpoint, mode: Mode, context: &Context) -> Option<Password> {
+    pub fn password(
+        &self,
+        endpoint: &Endpoint,
+        database: &[u8],
+        context: &Context,
+    ) -> Option<Password> {
         if let Some(bytes) = self.given_password() {
             return Some(Password { bytes: bytes.into(), file: None });
         }
         let file = self.values.path("passfile").or_else(|| self.environment.in_home(".pgpass"))?;
         let (hosts, port) = (endpoint.password_file_names(), endpoint.port().to_string());
-        let wanted = [&hosts[..], &[port.as_bytes()], &[self.database(mode)], &[&self.user[..]]];
+        let wanted = [&hosts[..], &[port.as_bytes()], &[database], &[&self.user[..]]];
         Some(Password { bytes: passfile::look_up(&file, wanted, context)?, file: Some(file) })
     }
 }

@@ -123,7 +123,7 @@ impl Login<'_> {
         };
         connection.wire.set_deadline(deadline);
         connection.wire.send(&self.startup_packet(database)?)?;
-        self.authenticate(&mut connection, encryption.as_ref())?;
+        self.authenticate(&mut connection, database, encryption.as_ref())?;
         progress.authenticated = true;
         finish(&mut connection)?;
         Ok(connection)
@@ -132,6 +132,7 @@ impl Login<'_> {
     fn authenticate(
         &self,
         connection: &mut Connection,
+        database: &[u8],
         encryption: Option<&Encryption>,
     ) -> Result<()> {
         let (settings, Connection { wire, password_file, .. }) = (self.settings, connection);
@@ -153,7 +154,12 @@ impl Login<'_> {
         }
         let outcome = auth::authenticate(wire, &reply, settings, encryption, || {
             let user = String::from_utf8_lossy(&settings.user).into_owned();
-            let password = settings.password(&self.address.endpoint, self.mode, self.context);
+            let look_up =
+                |database| settings.password(&self.address.endpoint, database, self.context);
+            // A probe picks its own database, for which the user may have written no line.
+            let is_probe = database != settings.database(self.mode);
+            let password = look_up(database)
+                .or_else(|| is_probe.then(|| look_up(settings.database(Mode::Replication)))?);
             let password = password.ok_or(ClientError::PasswordRequired { user })?;
             *password_file = password.file;
             Ok(password.bytes)

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use pgbase_core::{Context, Error, Result};
 
-use super::Mode;
 use super::dial::Address;
 use super::login::Login;
+use super::{Connection, Mode};
 use crate::ClientError;
 use crate::config::Settings;
 
@@ -99,27 +99,46 @@ impl Watch {
 
     fn probe(&mut self, context: &Context) -> Result<Finding> {
         // Without an observer: a probe's notices are not the operation's.
-        let error = match self.ask(&Context::new().with_cancel_token(context.cancel_token())) {
-            Err(error) => error,
-            finding => return finding,
-        };
-        context.cancel_token().check()?;
-        let cause = error.downcast_ref::<ClientError>();
-        self.sql_is_refused |= !cause.is_some_and(ClientError::is_transient);
-        Ok(if is_timeout(&error) { Finding::Stalled } else { Finding::Unknown })
+        let context = &Context::new().with_cancel_token(context.cancel_token());
+        let finding = self.find_out(context);
+        context.cancel_token().check().map(|()| finding)
     }
 
-    fn ask(&self, context: &Context) -> Result<Finding> {
-        let Self { settings, address, backend_pid, .. } = self;
-        let mode = if self.sql_is_refused { self.mode } else { Mode::Sql };
+    fn find_out(&mut self, context: &Context) -> Finding {
+        if !self.sql_is_refused {
+            // A full pool or a lock can hold up SQL, login and all, on a server that is well.
+            let (error, logged_in) = match self.log_in(Mode::Sql, context) {
+                Ok(mut connection) => match self.ask(&mut connection) {
+                    Ok(finding) => return finding,
+                    Err(error) => (error, true),
+                },
+                Err(error) => (error, false),
+            };
+            let cause = error.downcast_ref::<ClientError>();
+            self.sql_is_refused = !cause.is_some_and(ClientError::is_transient);
+            if logged_in || !is_timeout(&error) {
+                return Finding::Unknown;
+            } else if self.mode == Mode::Sql {
+                return Finding::Stalled;
+            }
+        }
+        match self.log_in(self.mode, context) {
+            Err(error) if is_timeout(&error) => Finding::Stalled,
+            _ => Finding::Unknown,
+        }
+    }
+
+    fn log_in(&self, mode: Mode, context: &Context) -> Result<Connection> {
+        let Self { settings, address, .. } = self;
         // A role for replication seldom has a database of its own name.
         let lacks_database = mode != self.mode && settings.values.bytes("dbname").is_none();
         let database = if lacks_database { b"postgres" } else { settings.database(mode) };
         let login = Login { settings, address, mode, context };
-        let mut connection = login.run_until(database, Instant::now().checked_add(self.timeout))?;
-        if self.sql_is_refused {
-            return Ok(Finding::Unknown);
-        }
+        login.run_until(database, Instant::now().checked_add(self.timeout))
+    }
+
+    fn ask(&self, connection: &mut Connection) -> Result<Finding> {
+        let backend_pid = self.backend_pid;
         // A role sees the waits of its own sessions. Behind a pooler, the process is not found.
         let rows = connection.query(format!(
             "SELECT wait_event_type FROM pg_catalog.pg_stat_activity

@@ -20,6 +20,8 @@ const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
 const STALLED_RETRY: Duration = Duration::from_millis(2);
 /// An idle server is asked for a sign of life this often in one stall timeout.
 const PINGS: u32 = 4;
+/// After this long a silence, the rest of a record may never come.
+const TORN_AFTER: Duration = Duration::from_secs(5);
 
 /// A point in a server's history. Later timelines compare as greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -223,23 +225,25 @@ impl<C: Consumer> Follower<C> {
                 return delivered.map(|()| Ending::EndOfTimeline);
             }
             delivered?;
+            let silence = connection.wire.silent_for();
+            // Inside a message whose length was damaged, the answers would pass for WAL.
+            let pings = !in_message && silence >= ping_after && last_ping.elapsed() >= ping_after;
+            let ends_torn = (pings || silence >= TORN_AFTER) && self.consumer.has_enough(self.next);
             // A standby that shuts down waits until all is acknowledged, half a record too.
-            if status_wanted {
+            if status_wanted || ends_torn {
                 let held = self.screen.as_mut().and_then(Screen::release);
                 self.hand_over(connection, [held, None])?;
             }
             if server_has.is_some_and(|end| end <= self.next.lsn) {
                 self.consumer.caught_up(self.taken());
             }
-            // Inside a message whose length was damaged, the answers would pass for WAL.
-            if !in_message
-                && connection.wire.silent_for() >= ping_after
-                && last_ping.elapsed() >= ping_after
-            {
+            if pings {
                 last_ping = Instant::now();
                 self.report(connection, true)?;
             }
+            // A server that is pinged never asks for a status itself.
             let is_due = status_wanted
+                || pings
                 || self.status_interval.is_some_and(|every| self.last_status.elapsed() >= every);
             if is_due {
                 self.consumer.want_sync();

@@ -158,14 +158,15 @@ impl WalCheck {
         self.current.map_or(Ok(None), |index| self.scanners[index].unfinished_record())
     }
 
-    /// Where a record in `range` creates a tablespace outside the data directory, if one does. Replaying it uses the
-    /// directory that the original server used. The last 256 of each timeline are remembered.
+    /// Where a record in `range` or after it creates a tablespace outside the data directory, if one does. A restored
+    /// server replays all the WAL that it finds, and uses the directory that the original server used. The last 256
+    /// of each timeline are remembered.
     #[doc(hidden)]
     pub fn new_tablespace_in(&self, range: &WalRange) -> Option<Lsn> {
         let scanners = self.scanners.iter().filter(|scanner| scanner.timeline() >= range.timeline);
         let mut starts =
             scanners.flat_map(|scanner| &scanner.new_tablespaces).map(|start| Lsn(*start));
-        starts.find(|start| (range.start..range.end).contains(start))
+        starts.find(|start| *start >= range.start)
     }
 
     fn cover_by_own(&self, range: &WalRange, end: u64) -> Result<(), WalFault> {

@@ -142,3 +142,20 @@ fn a_new_tablespace_fails_the_backup_since_recovery_would_use_the_sources_direct
     });
     outcome(task).unwrap();
 }
+
+#[test]
+fn so_does_one_that_a_standby_has_received_and_not_replayed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let primary = shrunken(small(&postgres));
+    let standby = primary.standby();
+    standby.sql("SELECT pg_wal_replay_pause()");
+    standby.wait_for("SELECT pg_get_wal_replay_pause_state() = 'paused'");
+    primary.create_tablespace("late");
+    let end = primary.sql("SELECT pg_current_wal_flush_lsn()");
+    standby.wait_for(&format!("SELECT pg_last_wal_receive_lsn() >= '{end}'"));
+
+    // Slow enough for all the WAL to arrive before the end position does.
+    let source = server(config(standby.port())).max_bytes_per_second(8 << 20);
+    let output = Output::new(BackupFormat::Plain);
+    output.assert_fails(output.backup(source, None).spawn(), "a tablespace was created");
+}

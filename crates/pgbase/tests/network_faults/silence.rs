@@ -63,7 +63,7 @@ fn a_long_checkpoint_is_waited_for_unless_the_server_stops_answering() {
     ];
 
     // The first connection works, and no later one gets an answer.
-    let deaf = (1..=2).fold(vec![], |mut chain: Vec<Proxy>, number| {
+    let deaf = (1..=4).fold(vec![], |mut chain: Vec<Proxy>, number| {
         chain.push(Proxy::start(
             chain.last().map_or(port, Proxy::port),
             Fault::stall().on_connection(number),
@@ -71,7 +71,7 @@ fn a_long_checkpoint_is_waited_for_unless_the_server_stops_answering() {
         chain
     });
     let (source, output) =
-        (server(as_role("postgres", deaf[1].port())), Output::new(BackupFormat::Plain));
+        (server(as_role("postgres", deaf[3].port())), Output::new(BackupFormat::Plain));
     output.assert_fails(output.backup(source.wal(WalMethod::Fetch), None).spawn(), "stalled");
     deaf.iter().for_each(Proxy::resume);
 
@@ -85,6 +85,30 @@ fn a_long_checkpoint_is_waited_for_unless_the_server_stops_answering() {
         1,
         "a refused probe is repeated"
     );
+}
+
+#[test]
+fn a_probe_that_is_held_up_by_a_lock_is_no_stall() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let cluster = shrunken(small(&postgres));
+    let frozen = Frozen::new(&cluster, "checkpointer");
+    let task = Backup::new(server(as_role("postgres", cluster.port())), BlackholeTarget).spawn();
+    cluster.sql("BEGIN; LOCK pg_stat_activity; SELECT pg_sleep(8); COMMIT");
+    drop(frozen);
+    assert!(outcome(task).unwrap().checkpoint_time() > TIMEOUT * 3);
+}
+
+#[test]
+fn pings_do_not_keep_an_idle_stream_from_being_flushed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (cluster, directory) = (shrunken(small(&postgres)), Scratch::new());
+    let receiver = ReceiveWal::new(as_role("postgres", cluster.port()), directory.path());
+    let receiving = receiver.status_interval(None).spawn();
+    cluster.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
+    let end = cluster.sql("SELECT pg_logical_emit_message(true, '', 'wanted')");
+    cluster.wait_for(&format!("SELECT flush_lsn >= '{end}' FROM pg_stat_replication"));
+    receiving.cancel_token().cancel();
+    receiving.join().unwrap();
 }
 
 #[test]
