@@ -103,7 +103,8 @@ fn pings_do_not_keep_an_idle_stream_from_being_flushed() {
     let Some(postgres) = Postgres::newest() else { return };
     let (cluster, directory) = (shrunken(small(&postgres)), Scratch::new());
     let receiver = ReceiveWal::new(as_role("postgres", cluster.port()), directory.path());
-    let receiving = receiver.status_interval(None).spawn();
+    cluster.sql("SELECT pg_create_physical_replication_slot('archive')");
+    let receiving = receiver.slot("archive").status_interval(None).spawn();
     cluster.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
     let end = cluster.sql("SELECT pg_logical_emit_message(true, '', 'wanted')");
     cluster.wait_for(&format!("SELECT flush_lsn >= '{end}' FROM pg_stat_replication"));
