@@ -93,7 +93,9 @@ fn a_probe_that_is_held_up_by_a_lock_is_no_stall() {
     let cluster = shrunken(small(&postgres));
     let frozen = Frozen::new(&cluster, "checkpointer");
     let task = Backup::new(server(as_role("postgres", cluster.port())), BlackholeTarget).spawn();
-    cluster.sql("BEGIN; LOCK pg_stat_activity; SELECT pg_sleep(8); COMMIT");
+    // LOCK would also take the catalogs under the view, and so hold up every login.
+    let lock = "ALTER VIEW pg_stat_activity SET (security_barrier = false)";
+    cluster.sql(&format!("BEGIN; {lock}; SELECT pg_sleep(8); ROLLBACK"));
     drop(frozen);
     assert!(outcome(task).unwrap().checkpoint_time() > TIMEOUT * 3);
 }
