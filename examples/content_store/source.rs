@@ -48,6 +48,10 @@ impl StoreSource {
 }
 
 impl Source for StoreSource {
+    fn directories(&self) -> Vec<PathBuf> {
+        vec![self.objects.clone()]
+    }
+
     fn start(&mut self, _: &SourceRequest, _: &Context) -> Result<BackupInfo> {
         Ok(self.info.clone())
     }

@@ -85,6 +85,7 @@ impl Identity {
     }
 }
 
+/// Fails with [`AgeError::InvalidIdentity`] on text that is no secret key.
 impl FromStr for Identity {
     type Err = AgeError;
 

@@ -29,6 +29,7 @@ impl Recipient {
     }
 }
 
+/// Fails on text that is no public key of a supported kind.
 impl FromStr for Recipient {
     type Err = AgeError;
 

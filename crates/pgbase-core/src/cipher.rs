@@ -17,6 +17,7 @@ pub trait Cipher: Send + Sync {
     fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>>;
 
     /// A cipher with a new key that is kept only in memory, and that decrypts what it encrypts. It
-    /// protects temporary files on a host that holds only a public key.
+    /// protects temporary files on a host that holds only a public key. Does not block, and fails
+    /// if no key can be made.
     fn ephemeral(&self) -> Result<Box<dyn Cipher>>;
 }

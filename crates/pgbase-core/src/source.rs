@@ -23,10 +23,8 @@ pub trait Source: Send {
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd>;
 
     /// The local directories that it reads. Asked first of all, so that a target inside one of them
-    /// is refused before anything is created. A source that wraps another must forward this.
-    fn directories(&self) -> Vec<PathBuf> {
-        Vec::new()
-    }
+    /// is refused before anything is created.
+    fn directories(&self) -> Vec<PathBuf>;
 }
 
 /// For a source that is chosen at run time.

@@ -24,6 +24,7 @@ impl Lsn {
     }
 }
 
+/// Fails unless the text is two hexadecimal numbers with a slash between them.
 impl FromStr for Lsn {
     type Err = Error;
 

@@ -6,6 +6,7 @@ mod options;
 mod receive;
 
 use std::fmt;
+use std::path::PathBuf;
 
 use astreamer::Compression;
 use pgbase_core::{
@@ -114,6 +115,10 @@ impl ServerSource {
 }
 
 impl Source for ServerSource {
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
         let options = &self.options;
         options.validate(request)?;

@@ -39,7 +39,8 @@ impl ReplicationSlot {
         self.connect()?.query(command).map(drop)
     }
 
-    /// Creates the slot unless it exists, and says whether it did.
+    /// Creates the slot unless it exists, and says whether it did. Blocks, and fails if the server
+    /// cannot be reached or refuses.
     pub fn create_if_absent(&self) -> Result<bool> {
         self.create().map(|()| true).or_else(|error| match error.downcast_ref() {
             Some(ClientError::Server(refusal)) if refusal.code() == DUPLICATE_OBJECT => Ok(false),

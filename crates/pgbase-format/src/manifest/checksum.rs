@@ -55,6 +55,7 @@ impl fmt::Display for ChecksumAlgorithm {
     }
 }
 
+/// Fails on a name that a manifest cannot hold.
 impl FromStr for ChecksumAlgorithm {
     type Err = Error;
 

@@ -115,6 +115,10 @@ impl Replay {
 }
 
 impl Source for Replay {
+    fn directories(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     fn start(&mut self, _: &SourceRequest, _: &Context) -> Result<BackupInfo> {
         Ok(self.info.clone())
     }

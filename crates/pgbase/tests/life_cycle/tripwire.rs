@@ -137,6 +137,10 @@ impl<R: Read> Read for Wired<R> {
 }
 
 impl<S: Source> Source for Wired<S> {
+    fn directories(&self) -> Vec<PathBuf> {
+        self.inner.directories()
+    }
+
     fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
         self.call("start")?;
         let info = self.inner.start(request, context)?;
