@@ -49,10 +49,12 @@ pub fn on_threads(
     work: impl Fn() -> Result<()> + Sync,
 ) -> Result<()> {
     let (first_error, first_panic) = (OnceLock::<Error>::new(), Mutex::new(None));
-    // The failure is noted before the token is set, so the cancellations that it causes lose.
+    let cancelled = OnceLock::new();
     let worker = || {
         match catch_unwind(AssertUnwindSafe(&work)) {
             Ok(Ok(())) => return,
+            // A thread can find a shared sink gone before the one that broke it has said why.
+            Ok(Err(error @ Error::Cancelled)) => drop(cancelled.set(error)),
             Ok(Err(error)) => drop(first_error.set(error)),
             Err(panic) => drop(lock(&first_panic).get_or_insert(panic)),
         }
@@ -71,7 +73,7 @@ pub fn on_threads(
     if let Some(panic) = lock(&first_panic).take() {
         resume_unwind(panic);
     }
-    first_error.into_inner().map_or(Ok(()), Err)
+    first_error.into_inner().or(cancelled.into_inner()).map_or(Ok(()), Err)
 }
 
 #[cfg(test)]
@@ -83,6 +85,19 @@ mod tests {
     use super::*;
 
     const THREE: NonZeroUsize = NonZeroUsize::new(3).unwrap();
+
+    #[test]
+    fn a_cause_outranks_an_earlier_cancellation() {
+        let (cancel, both_started) = (CancelToken::new(), Barrier::new(2));
+        let error = on_threads(2, &cancel, || {
+            if both_started.wait().is_leader() {
+                return Err(Error::Cancelled);
+            }
+            let _ = cancel.sleep(Duration::from_secs(600));
+            Err(Error::other("the cause"))
+        });
+        assert_eq!(error.unwrap_err().to_string(), "the cause");
+    }
 
     /// Job 1 ends by `fail` while two others wait for the token.
     fn run_with_failure(fail: fn() -> Result<()>) -> Result<()> {
