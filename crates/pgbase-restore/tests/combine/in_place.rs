@@ -138,7 +138,8 @@ fn what_is_unsafe_or_cannot_apply_is_refused() {
         (full.join("base/1/12"), "is missing"),
     ] {
         fs::rename(&file, scratch.join("aside")).unwrap();
-        assert!(refused(&backups).to_string().contains(words));
+        let message = refused(&backups).to_string();
+        assert!(message.contains(words), "{message}");
         fs::rename(scratch.join("aside"), file).unwrap();
     }
 }

@@ -20,7 +20,16 @@ pub(super) struct Site {
     modes: Modes,
     owner: Option<(u32, u32)>,
     sync: Option<SyncMethod>,
-    locks: Vec<File>,
+    locks: Vec<Lock>,
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough while a child, forked by another thread, still has the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl Site {
@@ -39,7 +48,7 @@ impl Site {
             TryLockError::WouldBlock => CombineError::Locked { path: path.into() }.into(),
             TryLockError::Error(cause) => Error::file("lock", path, cause),
         })?;
-        self.locks.push(directory);
+        self.locks.push(Lock(directory));
         Ok(())
     }
 
