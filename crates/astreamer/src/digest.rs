@@ -1,8 +1,10 @@
-//! Digester algorithms and their results.
+//! Checksum algorithms and their results.
 
 use std::fmt;
 
 use sha2::Digest as _;
+
+use crate::crc32c::Crc32c;
 
 /// A way to compute a checksum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -81,7 +83,7 @@ pub struct Hasher(State);
 
 #[derive(Debug, Clone)]
 enum State {
-    Crc32c(crc_fast::Digest),
+    Crc32c(Crc32c),
     Sha224(sha2::Sha224),
     Sha256(sha2::Sha256),
     Sha384(sha2::Sha384),
@@ -92,9 +94,7 @@ impl Hasher {
     /// A hasher that has seen no bytes.
     pub fn new(algorithm: DigestAlgorithm) -> Self {
         Self(match algorithm {
-            DigestAlgorithm::Crc32c => {
-                State::Crc32c(crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi))
-            }
+            DigestAlgorithm::Crc32c => State::Crc32c(Crc32c::new()),
             DigestAlgorithm::Sha224 => State::Sha224(sha2::Sha224::new()),
             DigestAlgorithm::Sha256 => State::Sha256(sha2::Sha256::new()),
             DigestAlgorithm::Sha384 => State::Sha384(sha2::Sha384::new()),
@@ -117,7 +117,7 @@ impl Hasher {
     pub fn finish(self) -> Digest {
         match self.0 {
             State::Crc32c(state) => {
-                Digest::new(DigestAlgorithm::Crc32c, &(state.finalize() as u32).to_be_bytes())
+                Digest::new(DigestAlgorithm::Crc32c, &state.finish().to_be_bytes())
             }
             State::Sha224(state) => Digest::new(DigestAlgorithm::Sha224, &state.finalize()),
             State::Sha256(state) => Digest::new(DigestAlgorithm::Sha256, &state.finalize()),

@@ -10,6 +10,8 @@ mod close;
 mod codec;
 mod collect;
 #[cfg(feature = "checksum")]
+mod crc32c;
+#[cfg(feature = "checksum")]
 mod digest;
 #[cfg(feature = "checksum")]
 mod digester;

@@ -1,0 +1,43 @@
+//! CRC-32C by the fastest means that the CPU has.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+#[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "one is made for each file, and none is stored")]
+pub(crate) enum Crc32c {
+    General(Digest),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Crc),
+}
+
+impl Crc32c {
+    pub fn new() -> Self {
+        // crc-fast has kernels for 128 bits and for 512, but none in between.
+        #[cfg(target_arch = "x86_64")]
+        if !is_x86_feature_detected!("avx512vl")
+            && let Some(crc) = avx2::Crc::new()
+        {
+            return Self::Avx2(crc);
+        }
+        Self::General(Digest::new(CrcAlgorithm::Crc32Iscsi))
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        match self {
+            Self::General(digest) => digest.update(bytes),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(crc) => crc.update(bytes),
+        }
+    }
+
+    pub fn finish(self) -> u32 {
+        match self {
+            Self::General(digest) => digest.finalize() as u32,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(crc) => crc.finish(),
+        }
+    }
+}
