@@ -158,7 +158,7 @@ fn parallel_gzip_is_one_member_that_matches_across_chunks() {
 #[test]
 fn gzip_is_about_as_small_as_the_program_makes_it() {
     let data = rows(30_000);
-    for level in [1, 6] {
+    for level in 1..=9 {
         let Some(theirs) = judge(Codec::Gzip, &format!("-{level}"), &data) else { return };
         let (ours, theirs) = (pack(&format!("gzip:{level}"), &data, WHOLE).len(), theirs.len());
         assert!(ours * 100 <= theirs * 105, "level {level}: {ours} against {theirs}");
