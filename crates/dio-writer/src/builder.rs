@@ -77,10 +77,11 @@ impl Builder {
     /// Finishes only the first `singles` small files of a file system one by one, which more than
     /// doubles the speed for very many. Off by default.
     ///
-    /// Later files that are said to be under 1 MiB, and that nobody waits for, are only closed, and
-    /// stay in the page cache. Under [`sync_on_close`](Self::sync_on_close) their whole file system
-    /// is synced every few thousand files and by [`Ring::drain`], which also writes out, and waits
-    /// for, what other programs have written to it.
+    /// Later files that are said to be under 1 MiB, and that nobody waits for, are only written and
+    /// closed, those up to 64 KiB in the background, and stay in the page cache. Under
+    /// [`sync_on_close`](Self::sync_on_close) their whole file system is synced every few thousand
+    /// files and by [`Ring::drain`], which also writes out, and waits for, what other programs have
+    /// written to it.
     ///
     /// It has effect only where such a sync reports every failure: on ext4, XFS and btrfs, from
     /// Linux 5.17.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crate::lock;
 
@@ -11,6 +12,7 @@ pub(crate) struct Crew<T> {
     name: &'static str,
     max_threads: usize,
     work: fn(T),
+    nap: Option<Duration>,
     queue: Mutex<Queue<T>>,
     arrived: Condvar,
 }
@@ -24,8 +26,26 @@ struct Queue<T> {
 
 impl<T: Send + 'static> Crew<T> {
     pub fn new(name: &'static str, max_threads: usize, work: fn(T)) -> Arc<Self> {
+        Self::with_nap(name, max_threads, None, work)
+    }
+
+    /// A thread that runs out of tasks first sleeps for `nap`, and nothing wakes it meanwhile. That
+    /// suits tasks that cost little more than a wake-up does.
+    pub fn with_nap(
+        name: &'static str,
+        max_threads: usize,
+        nap: Option<Duration>,
+        work: fn(T),
+    ) -> Arc<Self> {
         let queue = Queue { tasks: VecDeque::new(), threads: Vec::new(), idle: 0, stopping: false };
-        Arc::new(Self { name, max_threads, work, queue: queue.into(), arrived: Condvar::new() })
+        Arc::new(Self {
+            name,
+            max_threads,
+            work,
+            nap,
+            queue: queue.into(),
+            arrived: Condvar::new(),
+        })
     }
 
     pub fn push(self: &Arc<Self>, task: T) {
@@ -35,6 +55,10 @@ impl<T: Send + 'static> Crew<T> {
     /// For a task that a caller is waiting for.
     pub fn push_urgent(self: &Arc<Self>, task: T) {
         self.add(task, VecDeque::push_front);
+    }
+
+    pub fn backlog(&self) -> usize {
+        lock(&self.queue).tasks.len()
     }
 
     fn add(self: &Arc<Self>, task: T, insert: fn(&mut VecDeque<T>, T)) {
@@ -61,13 +85,19 @@ impl<T: Send + 'static> Crew<T> {
 
     fn serve(&self) {
         let mut queue = lock(&self.queue);
+        let mut nap = None;
         loop {
             if let Some(task) = queue.tasks.pop_front() {
                 drop(queue);
                 (self.work)(task);
+                nap = self.nap;
                 queue = lock(&self.queue);
             } else if queue.stopping {
                 return;
+            } else if let Some(nap) = nap.take() {
+                drop(queue);
+                thread::sleep(nap);
+                queue = lock(&self.queue);
             } else {
                 queue.idle += 1;
                 queue = self.arrived.wait(queue).unwrap_or_else(PoisonError::into_inner);

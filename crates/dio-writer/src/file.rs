@@ -55,6 +55,8 @@ pub(crate) struct OpenFile {
     behind: Mutex<WriteBehind>,
     /// Set while the file is to be synced with its file system, and not alone.
     batch: Mutex<Option<Arc<Witness>>>,
+    /// The start of the file, which its next step writes.
+    held: Mutex<Vec<u8>>,
     /// Aborted or failed, so that what is still queued is skipped.
     abandoned: AtomicBool,
 }
@@ -93,6 +95,7 @@ impl OpenFile {
             layout: Mutex::new(Layout { direct: false, reserve, extent: 0, flushed: 0 }),
             behind: Mutex::default(),
             batch: Mutex::default(),
+            held: Mutex::default(),
             abandoned: AtomicBool::new(false),
         })
     }
@@ -118,7 +121,7 @@ impl OpenFile {
         lock(&self.batch).take()
     }
 
-    /// Whether closing is all that is left to do, so that no other thread need be woken for it.
+    /// Whether the file is closed without waiting for the disk.
     pub fn is_batched(&self) -> bool {
         lock(&self.batch).is_some() && !self.is_abandoned()
     }
@@ -144,6 +147,15 @@ impl OpenFile {
 
     pub fn write_straight(&self, bytes: &[u8], offset: u64) -> Result<()> {
         self.note(self.with(Action::Write, |file| file.write_all_at(bytes, offset)))
+    }
+
+    /// Keeps `bytes` for the next step to write. All earlier bytes must still be held.
+    pub fn hold(&self, bytes: &[u8]) {
+        lock(&self.held).extend_from_slice(bytes);
+    }
+
+    pub fn holds_data(&self) -> bool {
+        !lock(&self.held).is_empty()
     }
 
     /// Readies the file for a write that ends at `end`, and says whether it will be direct.
@@ -234,7 +246,8 @@ impl OpenFile {
 
     /// Takes a step, with no write of this file in flight. Failure is left with the scheduler.
     pub fn take(&self, step: Step) {
-        if !self.is_abandoned() {
+        let held = std::mem::take(&mut *lock(&self.held));
+        if !self.is_abandoned() && self.write_straight(&held, 0).is_ok() {
             let _ = self.note(match step {
                 Step::Flush { length, durable } => self.flush(length, durable),
                 Step::Close { length, .. } => self.complete(length),

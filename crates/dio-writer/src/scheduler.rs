@@ -26,6 +26,9 @@ const BUFFERED_LANES: usize = 8;
 /// Syncs that wait at the same time share a journal commit and a cache flush.
 const FINISHING_THREADS: usize = 16;
 const MAX_CLOSING: u64 = 128;
+const HELD_NAP: Duration = Duration::from_millis(1);
+/// Beyond this, callers write their own files, so that many of them do not wait for one thread.
+const MAX_HELD_BACKLOG: usize = 96;
 const CANCEL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Scheduler {
@@ -42,6 +45,8 @@ pub(crate) struct Scheduler {
     /// Runs ahead of `finishing`, so that one journal commit covers every small file queued there.
     write_back: Arc<Crew<(Arc<OpenFile>, Step)>>,
     finishing: Arc<Crew<(Arc<OpenFile>, Step)>>,
+    /// Writes and closes the smallest files of a batch, while the caller creates the next ones.
+    held: Arc<Crew<(Arc<OpenFile>, Step)>>,
     batch_sync: Arc<Crew<(Arc<Self>, Arc<Witness>)>>,
 }
 
@@ -86,6 +91,7 @@ impl Scheduler {
                 .map_err(|cause| Error::setup("start io_uring, the forced engine", cause))?),
             Some(_) => Err(io::Error::other("another engine was forced")),
         };
+        let take_step = |(file, step): (Arc<OpenFile>, _)| file.scheduler.take_step(&file, step);
         Ok(Self {
             settings,
             state: Watched::new(State { pool, closing: 0, batches: Batches::default() }),
@@ -100,9 +106,8 @@ impl Scheduler {
                 file.start_write_back();
                 file.scheduler.finishing.push((Arc::clone(&file), step));
             }),
-            finishing: Crew::new("dio-finish", FINISHING_THREADS, |(file, step)| {
-                file.scheduler.take_step(&file, step);
-            }),
+            finishing: Crew::new("dio-finish", FINISHING_THREADS, take_step),
+            held: Crew::with_nap("dio-held", 1, Some(HELD_NAP), take_step),
             batch_sync: Crew::new("dio-batch-sync", 1, |(scheduler, witness)| {
                 scheduler.sync_batch(witness);
             }),
@@ -125,6 +130,7 @@ impl Scheduler {
         self.buffered.iter().for_each(|lane| lane.stop());
         self.write_back.stop();
         self.finishing.stop();
+        self.held.stop();
         self.batch_sync.stop();
     }
 
@@ -305,7 +311,13 @@ impl Scheduler {
         let task = (Arc::clone(file), step);
         match step {
             Step::Flush { .. } => self.finishing.push_urgent(task),
-            Step::Close { .. } if file.is_batched() => self.take_step(file, step),
+            Step::Close { .. } if file.is_batched() => {
+                if file.holds_data() && self.held.backlog() < MAX_HELD_BACKLOG {
+                    self.held.push(task);
+                } else {
+                    self.take_step(file, step);
+                }
+            }
             Step::Close { straight: true, .. } => self.write_back.push(task),
             Step::Close { straight: false, .. } => self.finishing.push(task),
         }

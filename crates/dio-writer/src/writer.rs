@@ -10,14 +10,18 @@ use crate::ring::unfit;
 use crate::sys::{self, Buffer};
 use crate::{Error, Result, Ring, SMALL_FILE};
 
+/// Up to this size, copying a file for another thread to write costs less than writing it.
+const MAX_HELD: u64 = 64 << 10;
+
 /// Writes one new file in order, from [`Ring::writer`] or [`Ring::create`].
 ///
 /// Data is copied into the ring and written in the background, so a failure shows at a later call,
 /// here or on another of the ring's writers. Calls block while every buffer is queued.
 ///
-/// Dropping it without [`close_in_background`](Self::close_in_background) or [`finish`](Self::finish) is an abort: in the
-/// background, queued writes are discarded and the file is cut back to its length at the last
-/// flush or sync. The same befalls a file that fails. [`Ring::drain`] before reusing either.
+/// Dropping it without [`close_in_background`](Self::close_in_background) or
+/// [`finish`](Self::finish) is an abort: in the background, queued writes are discarded and the file
+/// is cut back to its length at the last flush or sync. The same befalls a file that fails.
+/// [`Ring::drain`] before reusing either.
 ///
 /// With the `tokio` feature it is an `AsyncWrite`, whose `shutdown` is `finish`.
 pub struct Writer {
@@ -27,6 +31,8 @@ pub struct Writer {
     buffer: Option<Buffer>,
     filled: usize,
     length: u64,
+    /// Everything so far is kept in memory, for another thread to write.
+    holding: bool,
     /// The partial block at the end of a flush, with which the next aligned write must begin.
     carry: Vec<u8>,
     /// Last, as dropping it may wait for the file.
@@ -60,15 +66,22 @@ impl Writer {
             Some(_) => Route::Large,
         };
         let (phase, carry) = (Phase::Open, Vec::new());
-        Self { file, phase, route, buffer: None, filled: 0, length: 0, carry, _ring: ring }
+        let holding = size.is_some_and(|size| size <= MAX_HELD) && file.is_batched();
+        Self { file, phase, route, buffer: None, filled: 0, length: 0, holding, carry, _ring: ring }
     }
 
     /// Adds all of `bytes` to the file. Fails with the ring's first error.
     pub fn append(&mut self, mut bytes: &[u8]) -> Result<()> {
         self.ready()?;
-        if self.route == Route::Straight && self.length + (bytes.len() as u64) < SMALL_FILE {
-            self.file.write_straight(bytes, self.length)?;
-            self.length += bytes.len() as u64;
+        let end = self.length + bytes.len() as u64;
+        if self.route == Route::Straight && end < SMALL_FILE {
+            self.holding &= end <= MAX_HELD;
+            if self.holding {
+                self.file.hold(bytes);
+            } else {
+                self.file.write_straight(bytes, self.length)?;
+            }
+            self.length = end;
             return Ok(());
         }
         while !bytes.is_empty() {
@@ -235,7 +248,7 @@ impl Writer {
     }
 
     pub(crate) fn queue_flush(&mut self, durable: bool) {
-        self.phase = Phase::Flushing;
+        (self.phase, self.holding) = (Phase::Flushing, false);
         self.submit();
         self.file.scheduler.then(&self.file, Step::Flush { length: Some(self.length), durable });
     }

@@ -1,6 +1,7 @@
 //! Small files that are synced with their file system.
 
 use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use dio_writer::Ring;
@@ -70,4 +71,53 @@ fn a_failed_sync_of_the_file_system_fails_the_ring_if_a_file_depended_on_it() {
             assert!(ring.drain().is_err());
         });
     });
+}
+
+#[test]
+fn a_file_said_to_be_tiny_is_whole_however_it_goes_on() {
+    let (dir, ring) = (scratch(), batching(0, true));
+    let mut expected = Vec::new();
+    for length in [100, 64 * KIB, 64 * KIB + 1, 2 * MIB] {
+        for between in ["nothing", "flush", "fill"] {
+            for wait in [false, true] {
+                let path = dir.path().join(format!("{length}-{between}-{wait}"));
+                let bytes = data(expected.len() as u64, length);
+                let mut writer = ring.create(&path, Some(100)).unwrap();
+                writer.append(&bytes[..50]).unwrap();
+                let mut done = 50;
+                if between == "flush" {
+                    writer.flush().unwrap();
+                    assert_holds(&path, &bytes[..done]);
+                } else if between == "fill" {
+                    let copy = |room: &mut [u8]| (&mut *room).write(&bytes[50..60]);
+                    done += writer.fill(copy).unwrap();
+                }
+                bytes[done..].chunks(30 * KIB).for_each(|piece| writer.append(piece).unwrap());
+                if wait {
+                    writer.finish().unwrap();
+                    assert_holds(&path, &bytes);
+                } else {
+                    writer.close_in_background().unwrap();
+                }
+                expected.push((path, bytes));
+            }
+        }
+    }
+    drop(write(&ring, dir.path(), 7));
+    expected.push((dir.path().join("7"), Vec::new()));
+    ring.drain().unwrap();
+    expected.iter().for_each(|(path, bytes)| assert_holds(path, bytes));
+}
+
+#[test]
+fn a_write_that_fails_after_the_close_fails_the_drain() {
+    let Some(mount) = Mount::new(FileSystem::Ext4, 32) else { return };
+    let ring = batching(0, false);
+    let last = write(&ring, mount.path(), 7);
+    let mut filler = File::create(mount.path().join("filler")).unwrap();
+    while filler.write_all(&[1; 256 * KIB]).and_then(|()| filler.sync_data()).is_ok() {}
+    while filler.write_all(&[1; KIB]).is_ok() {}
+    // The failure may come as early as this.
+    let _ = last.close_in_background();
+    assert_eq!(ring.drain().unwrap_err().kind(), ErrorKind::StorageFull);
 }
