@@ -25,7 +25,7 @@ pub(crate) struct Copier<'a> {
     pub increment: Option<&'a Increment>,
     pub verify_pages: bool,
     pub clone: bool,
-    pub buffer_size: usize,
+    pub read_size: usize,
     pub rate: Option<RateLimit>,
     pub cache_warning: Once,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Copier<'a> {
 impl Copier<'_> {
     /// Lends a reader to one job.
     pub fn with_reader(&self, job: impl FnOnce(&mut Reader) -> Result<()>) -> Result<()> {
-        let size = self.buffer_size.next_multiple_of(self.control.block_size() as usize);
+        let size = self.read_size.next_multiple_of(self.control.block_size() as usize);
         let mut reader = Reader::new(size, self.rate.as_ref(), self.context.cancel_token());
         job(&mut reader)?;
         if reader.left_traces && cfg!(all(target_os = "linux", not(pgbase_portable))) {

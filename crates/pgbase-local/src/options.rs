@@ -8,7 +8,7 @@ use pgbase_core::{Result, SourceRequest};
 
 use crate::LocalError;
 
-const BUFFER_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
+const READ_SIZES: RangeInclusive<usize> = 8 << 10..=16 << 20;
 const MOST_DEFAULT_JOBS: usize = 8;
 
 #[derive(Debug)]
@@ -16,11 +16,11 @@ pub(crate) struct Options {
     pub label: Vec<u8>,
     pub checkpoint: Checkpoint,
     pub wal: WalMethod,
-    pub max_rate: Option<u64>,
+    pub max_bytes_per_second: Option<u64>,
     pub estimate_size: bool,
     pub verify_page_checksums: bool,
     pub jobs: Option<usize>,
-    pub buffer_size: usize,
+    pub read_size: usize,
     pub clone_files: bool,
 }
 
@@ -30,11 +30,11 @@ impl Default for Options {
             label: DEFAULT_LABEL.into(),
             checkpoint: Checkpoint::default(),
             wal: WalMethod::default(),
-            max_rate: None,
+            max_bytes_per_second: None,
             estimate_size: true,
             verify_page_checksums: true,
             jobs: None,
-            buffer_size: 256 << 10,
+            read_size: 256 << 10,
             clone_files: false,
         }
     }
@@ -53,9 +53,9 @@ impl Options {
     pub fn validate(&self, request: &SourceRequest) -> Result<()> {
         check_label(&self.label)?;
         let refusals = [
-            (self.max_rate == Some(0), "the transfer rate cannot be zero"),
+            (self.max_bytes_per_second == Some(0), "the transfer rate cannot be zero"),
             (self.jobs() > parallel::MAX_THREADS, "there can be at most 256 jobs"),
-            (!BUFFER_SIZES.contains(&self.buffer_size), "a read must be from 8 KiB to 16 MiB"),
+            (!READ_SIZES.contains(&self.read_size), "a read must be from 8 KiB to 16 MiB"),
             (
                 self.clone_files && !request.can_clone(),
                 "files can be cloned only into a plain backup in a directory, and not through stages",

@@ -80,7 +80,7 @@ impl LocalSource {
     /// Limits the rate at which all jobs together read. Streamed WAL is not covered, and cloning
     /// reads nothing.
     pub fn max_bytes_per_second(mut self, bytes: u64) -> Self {
-        self.options.max_rate = Some(bytes);
+        self.options.max_bytes_per_second = Some(bytes);
         self
     }
 
@@ -105,7 +105,7 @@ impl LocalSource {
     /// Sets the size of each job's reads, from 8 KiB to 16 MiB. The default is 256 KiB, which stays
     /// in the CPU's cache while it is checked and passed on.
     pub fn read_size(mut self, bytes: usize) -> Self {
-        self.options.buffer_size = bytes;
+        self.options.read_size = bytes;
         self
     }
 
@@ -195,7 +195,7 @@ impl Source for LocalSource {
         let Self { data_dir, options, running, .. } = *self;
         let Running { server, wal, control, increment, listings, info, format, began } =
             running.ok_or_else(|| LocalError::refused("the backup was not started"))?;
-        let rate = options.max_rate.and_then(NonZeroU64::new);
+        let rate = options.max_bytes_per_second.and_then(NonZeroU64::new);
         let copier = Copier {
             data_dir: &data_dir.0,
             context: intake.context(),
@@ -204,7 +204,7 @@ impl Source for LocalSource {
             increment: increment.as_ref(),
             verify_pages: options.verify_page_checksums,
             clone: options.clone_files,
-            buffer_size: options.buffer_size,
+            read_size: options.read_size,
             rate: rate.map(RateLimit::new),
             cache_warning: Once::new(),
         };

@@ -1,11 +1,8 @@
 //! Bounds the members of an archive. Verify and combine remember something of each, and a small
 //! compressed archive can hold any number of them.
 
-use std::fs::File;
-use std::ops::Range;
-
-use astreamer::{Member, MemberSink};
-use pgbase_core::{Error, Result};
+use astreamer::{Filter, Member, MemberSink};
+use pgbase_core::Error;
 
 use crate::index::MAX_MEMORY;
 
@@ -13,40 +10,17 @@ use crate::index::MAX_MEMORY;
 const MEMBER_COST: usize = 32;
 
 pub(crate) fn limited(next: Box<dyn MemberSink>) -> Box<dyn MemberSink> {
-    Box::new(Limited { spent: 0, next })
-}
-
-struct Limited {
-    spent: usize,
-    next: Box<dyn MemberSink>,
-}
-
-impl MemberSink for Limited {
-    fn begin(&mut self, member: &Member) -> Result<()> {
-        self.spent += MEMBER_COST + member.path().len();
-        if self.spent > MAX_MEMORY {
+    let mut spent = 0;
+    let count = move |member: &Member| {
+        spent += MEMBER_COST + member.path().len();
+        if spent > MAX_MEMORY {
             return Err(Error::other(format!(
                 "the list of an archive's members is over the limit of {MAX_MEMORY} bytes"
             )));
         }
-        self.next.begin(member)
-    }
-
-    fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        self.next.data(bytes)
-    }
-
-    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        self.next.data_from(file, range)
-    }
-
-    fn end(&mut self) -> Result<()> {
-        self.next.end()
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.next.finish()
-    }
+        Ok(true)
+    };
+    Box::new(Filter::fallible(count, next))
 }
 
 #[cfg(test)]

@@ -73,7 +73,7 @@ impl ServerSource {
     /// Limits the rate of the archives to between 32 KiB and 1 GiB a second, rounded down to whole
     /// KiB. Streamed WAL is not covered.
     pub fn max_bytes_per_second(mut self, bytes: u64) -> Self {
-        self.options.max_rate = Some(bytes >> 10);
+        self.options.max_kib_per_second = Some(bytes >> 10);
         self
     }
 

@@ -109,8 +109,7 @@ pub(super) struct Options {
     pub checkpoint: Checkpoint,
     pub wal: WalMethod,
     pub compression: Option<Compression>,
-    /// In KiB a second, as the server takes it.
-    pub max_rate: Option<u64>,
+    pub max_kib_per_second: Option<u64>,
     pub estimate_size: bool,
     pub verify_page_checksums: bool,
     /// `None` mends wherever that is possible.
@@ -125,7 +124,7 @@ impl Default for Options {
             checkpoint: Checkpoint::default(),
             wal: WalMethod::default(),
             compression: None,
-            max_rate: None,
+            max_kib_per_second: None,
             estimate_size: true,
             verify_page_checksums: true,
             mend_incremental: None,
@@ -138,7 +137,7 @@ impl Options {
     /// Refuses what no server could do.
     pub fn validate(&self, request: &SourceRequest) -> Result<()> {
         check_label(&self.label)?;
-        let problem = if self.max_rate.is_some_and(|rate| !RATES.contains(&rate)) {
+        let problem = if self.max_kib_per_second.is_some_and(|rate| !RATES.contains(&rate)) {
             "the transfer rate is out of range: it must be from 32 kB to 1024 MB per second"
         } else if self.server_target.is_some() && matches!(self.wal, WalMethod::Stream(_)) {
             "WAL cannot be streamed when the server keeps the backup; fetch it, or take none"
@@ -197,7 +196,7 @@ impl Options {
         ];
         let mut options = vec![quoted("LABEL", &self.label)];
         options.extend(flags.iter().filter(|flag| flag.0).map(|flag| flag.1.into()));
-        options.extend(self.max_rate.map(|rate| format!("MAX_RATE {rate}").into()));
+        options.extend(self.max_kib_per_second.map(|rate| format!("MAX_RATE {rate}").into()));
         if let Some(manifest) = request.manifest() {
             options.push(quoted(
                 "MANIFEST",

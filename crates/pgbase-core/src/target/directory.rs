@@ -6,10 +6,10 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{ByteSink, Error, Extractor, MemberSink, Result};
+use astreamer::{ByteSink, Error, Extractor, Filter, MemberSink, Result};
 use fileclone::{Copier, Method};
 
-use super::unpack::{BaseRouter, Route, Unpacker};
+use super::unpack::{BaseRouter, Route, owning};
 use super::{BackupFormat, TablespaceMapping, Target};
 use crate::disk::Destinations;
 use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
@@ -119,26 +119,27 @@ impl DirectoryTarget {
     }
 
     fn sink(&self, archive: Archive, copier: Option<&Copier>) -> Result<Box<dyn MemberSink>> {
-        let mut data = self.unpacker(&self.directory_of(archive)?)?;
-        if let Some(copier) = copier {
-            data.extractor = data.extractor.copy_with(copier.clone(), drop).live_sources();
-        }
+        let data = self.unpacker(archive, copier)?;
         if archive != Archive::Base {
             return Ok(Box::new(data));
         }
         Ok(Box::new(BaseRouter {
+            destinations: Arc::clone(self.destinations()?),
             data,
-            wal: self.unpacker(&self.directory_of(Archive::Wal)?)?,
+            wal: self.unpacker(Archive::Wal, None)?,
             route: Route::Nowhere,
             announced: self.announced.clone(),
             context: self.context.clone(),
         }))
     }
 
-    fn unpacker(&self, directory: &Path) -> Result<Unpacker> {
-        let destinations = Arc::clone(self.destinations()?);
-        let extractor = Extractor::new(directory, Arc::new(destinations.ring().clone()))?;
-        Ok(Unpacker { destinations, directory: directory.into(), extractor })
+    fn unpacker(&self, archive: Archive, copier: Option<&Copier>) -> Result<Filter> {
+        let (destinations, directory) = (self.destinations()?, self.directory_of(archive)?);
+        let mut extractor = Extractor::new(&directory, Arc::new(destinations.ring().clone()))?;
+        if let Some(copier) = copier {
+            extractor = extractor.copy_with(copier.clone(), drop).live_sources();
+        }
+        Ok(owning(Arc::clone(destinations), directory, extractor))
     }
 }
 

@@ -7,39 +7,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{Error, Extractor, Member, MemberKind, MemberSink, Result};
+use astreamer::{Error, Extractor, Filter, Member, MemberKind, MemberSink, Result};
 
 use crate::disk::Destinations;
 use crate::{Archive, Context, Tablespace, names};
 
-/// An extractor that notes what it creates, for the clean-up.
-pub(super) struct Unpacker {
-    pub destinations: Arc<Destinations>,
-    pub directory: PathBuf,
-    pub extractor: Extractor,
-}
-
-impl MemberSink for Unpacker {
-    fn begin(&mut self, member: &Member) -> Result<()> {
-        self.destinations.own(&self.directory, member.as_path());
-        self.extractor.begin(member)
-    }
-
-    fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        self.extractor.data(bytes)
-    }
-
-    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        self.extractor.data_from(file, range)
-    }
-
-    fn end(&mut self) -> Result<()> {
-        self.extractor.end()
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        Box::new(self.extractor).finish()
-    }
+/// Makes `extractor` note what it creates in `directory`, for the clean-up.
+pub(super) fn owning(
+    destinations: Arc<Destinations>,
+    directory: PathBuf,
+    extractor: Extractor,
+) -> Filter {
+    let own = move |member: &Member| {
+        destinations.own(&directory, member.as_path());
+        true
+    };
+    Filter::new(own, Box::new(extractor))
 }
 
 pub(super) enum Route {
@@ -51,8 +34,9 @@ pub(super) enum Route {
 /// Sorts the members of the base archive: WAL goes to its own directory, the control file to its
 /// temporary name, and the source's tablespace links nowhere, since the target made its own.
 pub(super) struct BaseRouter {
-    pub data: Unpacker,
-    pub wal: Unpacker,
+    pub destinations: Arc<Destinations>,
+    pub data: Filter,
+    pub wal: Filter,
     pub route: Route,
     pub announced: Vec<Tablespace>,
     pub context: Context,
@@ -75,7 +59,7 @@ impl BaseRouter {
         })
     }
 
-    fn forward(&mut self, call: impl FnOnce(&mut Unpacker) -> Result<()>) -> Result<()> {
+    fn forward(&mut self, call: impl FnOnce(&mut Filter) -> Result<()>) -> Result<()> {
         match self.route {
             Route::Data => call(&mut self.data),
             Route::Wal => call(&mut self.wal),
@@ -95,7 +79,7 @@ impl MemberSink for BaseRouter {
             && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
         {
             self.check_link(member)?;
-            if !self.data.directory.join(member.as_path()).is_symlink() {
+            if !self.destinations.root().join(member.as_path()).is_symlink() {
                 self.context.warn(format_args!(
                     "tablespace {:?} was created during the backup; recovery will create it at {:?}",
                     member.as_path(),
@@ -110,7 +94,7 @@ impl MemberSink for BaseRouter {
         }
         self.route = Route::Data;
         if path == names::CONTROL_FILE.as_bytes() {
-            let temporary = self.data.destinations.withhold(names::CONTROL_FILE);
+            let temporary = self.destinations.withhold(names::CONTROL_FILE);
             return self.data.begin(&member.clone().with_path(temporary));
         }
         self.data.begin(member)
@@ -125,7 +109,7 @@ impl MemberSink for BaseRouter {
     }
 
     fn end(&mut self) -> Result<()> {
-        self.forward(Unpacker::end)
+        self.forward(Filter::end)
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
