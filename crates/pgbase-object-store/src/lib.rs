@@ -16,8 +16,9 @@ mod store;
 mod upload;
 
 pub use error::BucketError;
-/// The crate that [`BucketStore::from_object_store`] takes its argument from. It stays at 0.14.
-pub use object_store;
+/// The crate that [`BucketStore::from_object_store_0_14`] takes its argument from.
+#[cfg(feature = "object-store-0-14")]
+pub use object_store as object_store_0_14;
 pub use store::BucketStore;
 
 const MIB: u64 = 1 << 20;

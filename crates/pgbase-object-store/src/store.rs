@@ -4,12 +4,9 @@ use std::fmt;
 use std::io::{ErrorKind, Read};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use astreamer::ByteSink;
-use object_store::ObjectStore;
-use object_store::multipart::MultipartStore;
 use object_store::path::PathPart;
 use pgbase_core::{
     Archive, BackupInfo, CancelToken, Context, Error, NewObject, Receipt, Result, Store,
@@ -51,8 +48,8 @@ impl BucketStore {
     /// from the `AWS_*`, `GOOGLE_*` or `AZURE_*` variables of the environment.
     ///
     /// Opens no connection yet. If the variables hold no credentials, the first request asks the
-    /// cloud's metadata service for some. If the process has no default `rustls` provider, ring
-    /// becomes it. Fails if the URL or a variable is malformed.
+    /// cloud's metadata service for some. This may install a default TLS provider for the process, so
+    /// install your own first. Fails if the URL or a variable is malformed.
     pub fn from_env(url: &str) -> Result<Self> {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             name.into_string().ok().zip(value.into_string().ok())
@@ -72,9 +69,12 @@ impl BucketStore {
     /// The store under `prefix` in a client of your own, which is held to S3's limits. Give it a
     /// time limit that suits large parts. Fails if the prefix is malformed.
     ///
-    /// This stays on `object_store` 0.14. A later version would get a constructor of its own.
-    pub fn from_object_store(
-        store: Arc<impl ObjectStore + MultipartStore>,
+    /// Needs the feature `object-store-0-14`.
+    #[cfg(feature = "object-store-0-14")]
+    pub fn from_object_store_0_14(
+        store: std::sync::Arc<
+            impl object_store::ObjectStore + object_store::multipart::MultipartStore,
+        >,
         prefix: &str,
     ) -> Result<Self> {
         let url = format!("{store}/{prefix}").trim_end_matches('/').to_owned();

@@ -31,7 +31,7 @@ pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
-pub use pgbase_object_store::{BucketError, BucketStore, object_store};
+pub use pgbase_object_store::{BucketError, BucketStore};
 pub use pgbase_restore::{
     Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod, ManifestError,
     Problem, StoredBackup, Verify, VerifyError, VerifyReport,
