@@ -37,7 +37,7 @@ impl StoreSource {
 
         let info = BackupInfo::new(oldest.start, oldest.timeline)
             .with_wal(WalDelivery::Stream, WalSegmentSize::new(segment_size)?)
-            .with_manifest(algorithm);
+            .with_manifest_algorithm(algorithm);
         Ok(Self { objects, index, info, end: BackupEnd::new(newest.end, newest.timeline) })
     }
 

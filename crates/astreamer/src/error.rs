@@ -17,7 +17,7 @@ pub enum Error {
     #[error("{}{cause}", attempt(action, path, cause))]
     #[non_exhaustive]
     Io {
-        /// What was tried, such as "write".
+        /// What was tried, such as "write". Like every text in an error it is for people, and may change.
         action: &'static str,
         /// The file, if it has a name.
         path: Option<PathBuf>,

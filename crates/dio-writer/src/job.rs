@@ -190,7 +190,7 @@ mod tests {
             } else {
                 result.unwrap();
                 assert_eq!(std::fs::read(&path).unwrap(), b"\0abc");
-                let choice = ring.choices()[0].to_string();
+                let choice = ring.engines()[0].to_string();
                 assert!(choice.starts_with("buffered (a direct write was refused"), "{choice}");
             }
         }

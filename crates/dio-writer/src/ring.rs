@@ -128,7 +128,7 @@ impl Ring {
 
     /// The engine for each file system written to, in order of first use. An automatic choice
     /// changes to buffered if the file system refuses what it seemed to offer.
-    pub fn choices(&self) -> Vec<EngineChoice> {
+    pub fn engines(&self) -> Vec<EngineChoice> {
         lock(&self.0.volumes).iter().map(|volume| volume.choice()).collect()
     }
 
@@ -184,7 +184,7 @@ impl fmt::Debug for Ring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Ring")
             .field("settings", &self.0.scheduler.settings)
-            .field("choices", &self.choices())
+            .field("engines", &self.engines())
             .finish()
     }
 }

@@ -31,13 +31,13 @@ pub enum ErrorKind {
         reason: String,
     },
     /// The source ends before the range does.
-    #[error("the source has {length} bytes, but {needed} are needed")]
+    #[error("the source has {end} bytes, but {expected} are needed")]
     #[non_exhaustive]
     ShortSource {
         /// Where the source ends.
-        length: u64,
+        end: u64,
         /// Where the range ends.
-        needed: u64,
+        expected: u64,
     },
     /// The request makes no sense, such as copying a file onto itself. Nothing was changed.
     #[error("{0}")]
@@ -46,7 +46,7 @@ pub enum ErrorKind {
     #[error("could not {action}: {cause}")]
     #[non_exhaustive]
     Io {
-        /// What was being done.
+        /// What was being done. Like every text in an error it is for people, and may change.
         action: &'static str,
         /// The system's error.
         cause: io::Error,

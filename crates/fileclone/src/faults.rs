@@ -134,7 +134,7 @@ fn a_source_that_shrinks_is_an_error() {
     for method in [Method::CopyFileRange, Method::ReadWrite] {
         let kernel = Faulty { shrink: Some(5000), then: Ok(0), ..Faulty::default() };
         let error = kernel.run(&Copier::only(method), None).unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::ShortSource { length: 5000, .. }), "{error}");
+        assert!(matches!(error.kind(), ErrorKind::ShortSource { end: 5000, .. }), "{error}");
     }
 }
 

@@ -273,8 +273,8 @@ impl<'a, K: Kernel> Transfer<'a, K> {
     }
 }
 
-fn short_source(length: u64, needed: u64) -> Error {
-    Error::new(ErrorKind::ShortSource { length, needed })
+fn short_source(end: u64, expected: u64) -> Error {
+    Error::new(ErrorKind::ShortSource { end, expected })
 }
 
 pub(crate) fn examine_source(file: &File) -> Result<Metadata> {

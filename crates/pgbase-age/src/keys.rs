@@ -46,13 +46,14 @@ impl AgeKeys {
         &self,
         mut input: Box<dyn Read + Send>,
         name: &str,
+        cancel: &CancelToken,
     ) -> Result<Box<dyn Read + Send>> {
         let mut start = Vec::new();
         let read = input.by_ref().take(decrypt::SNIFF_LENGTH).read_to_end(&mut start);
         read.map_err(|cause| Error::io("read the input", cause))?;
         let is_encrypted = decrypt::looks_encrypted(&start);
         let input = Box::new(Cursor::new(start).chain(input));
-        if is_encrypted { self.decrypt(input, name) } else { Ok(input) }
+        if is_encrypted { self.decrypt(input, name, cancel) } else { Ok(input) }
     }
 }
 
@@ -62,7 +63,13 @@ impl Cipher for AgeKeys {
         Ok(Box::new(Offload::bytes(cancel, Box::new(stage))?))
     }
 
-    fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>> {
+    fn decrypt(
+        &self,
+        input: Box<dyn Read + Send>,
+        name: &str,
+        cancel: &CancelToken,
+    ) -> Result<Box<dyn Read + Send>> {
+        cancel.check()?;
         Ok(Box::new(decrypt::Decrypt::new(&self.identities, input, name)?))
     }
 

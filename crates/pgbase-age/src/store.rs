@@ -100,7 +100,7 @@ impl<S: Store> Store for AgeStore<S> {
             Err(error) if is_absent(&error) => self.inner.open(name, cancel),
             input => {
                 let name = format!("{}/{stored}", self.location().trim_end_matches('/'));
-                self.keys.decrypt(input?, &name)
+                self.keys.decrypt(input?, &name, cancel)
             }
         }
     }

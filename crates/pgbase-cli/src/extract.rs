@@ -34,7 +34,7 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
             File::open(&args.archive).map_err(|cause| Error::file("open", &args.archive, cause))?;
         Box::new(archive)
     };
-    let archive = args.keys.decrypt(archive, &args.archive);
+    let archive = args.keys.decrypt(archive, &args.archive, cancel);
     let outcome = archive.and_then(|archive| {
         Extract::new(archive, args.directory)
             .disk(args.disk.options())

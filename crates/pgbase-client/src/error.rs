@@ -56,8 +56,12 @@ pub enum ClientError {
     #[error("{0}")]
     Server(ServerError),
     /// The connection broke, or the server closed it.
-    #[error("the connection to the server was lost: {0}")]
-    ConnectionLost(io::Error),
+    #[error("the connection to the server was lost: {cause}")]
+    #[non_exhaustive]
+    ConnectionLost {
+        /// What the system said.
+        cause: io::Error,
+    },
     /// The server sent what the protocol does not allow.
     #[error("protocol violation by the server: {0}")]
     Protocol(String),
@@ -69,6 +73,10 @@ pub enum ClientError {
 impl ClientError {
     pub(crate) fn protocol(problem: impl fmt::Display) -> Error {
         Self::Protocol(problem.to_string()).into()
+    }
+
+    pub(crate) fn lost(cause: impl Into<io::Error>) -> Error {
+        Self::ConnectionLost { cause: cause.into() }.into()
     }
 
     pub(crate) fn refused(reason: impl fmt::Display) -> Error {
@@ -96,7 +104,7 @@ impl ClientError {
     /// Whether a new connection might succeed where this one failed.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Connect { .. } | Self::ConnectionLost(_) | Self::Unsuitable { .. } => true,
+            Self::Connect { .. } | Self::ConnectionLost { .. } | Self::Unsuitable { .. } => true,
             Self::Attempts(errors) => errors.last().is_some_and(Self::is_transient),
             // Shutdown, restart or idle timeout; no free connection; a slot that our former session still holds.
             Self::Server(error) => {
@@ -115,9 +123,7 @@ impl From<ClientError> for Error {
 
 pub(crate) fn from_wire(error: pgwire_copy::Error) -> Error {
     match error {
-        pgwire_copy::Error::Io(_) | pgwire_copy::Error::Eof { .. } => {
-            ClientError::ConnectionLost(error.into()).into()
-        }
+        pgwire_copy::Error::Io(_) | pgwire_copy::Error::Eof { .. } => ClientError::lost(error),
         error => ClientError::protocol(error),
     }
 }

@@ -11,10 +11,16 @@ pub trait Cipher: Send + Sync {
     /// end. Fails if there is no key to encrypt to.
     fn encrypt(&self, next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Box<dyn ByteSink>>;
 
-    /// Decrypts `input`, which messages call `name`. May block to read its start.
+    /// Decrypts `input`, which messages call `name`. May block to read its start, and should
+    /// watch `cancel` in any wait of its own.
     ///
     /// A wrong key, and input that is cut or altered, must fail this call or a read.
-    fn decrypt(&self, input: Box<dyn Read + Send>, name: &str) -> Result<Box<dyn Read + Send>>;
+    fn decrypt(
+        &self,
+        input: Box<dyn Read + Send>,
+        name: &str,
+        cancel: &CancelToken,
+    ) -> Result<Box<dyn Read + Send>>;
 
     /// A cipher with a new key that is kept only in memory, and that decrypts what it encrypts. It
     /// protects temporary files on a host that holds only a public key. Does not block, and fails

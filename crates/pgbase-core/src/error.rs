@@ -73,6 +73,7 @@ pub enum CheckError {
 pub enum TargetError {
     /// A destination already holds something.
     #[error("directory {path:?} exists but is not empty (it holds {entry:?})")]
+    #[non_exhaustive]
     NotEmpty { path: PathBuf, entry: OsString },
     /// Another run is writing to a destination.
     #[error("directory {path:?} is not empty: another run is writing to it")]
@@ -87,6 +88,7 @@ pub enum TargetError {
     Abandoned { path: PathBuf, remove: Vec<PathBuf> },
     /// Two parts of a backup would go to one directory.
     #[error("directory {path:?} is the destination of two parts of the backup")]
+    #[non_exhaustive]
     SharedDestination { path: PathBuf },
     /// A tablespace mapping is malformed.
     #[error("invalid tablespace mapping {mapping:?}: {reason}")]
@@ -109,6 +111,17 @@ pub enum TargetError {
     /// A method was called before the one that must precede it.
     #[error("the target was used before it was prepared and begun")]
     NotBegun,
+}
+
+#[doc(hidden)]
+impl TargetError {
+    pub fn not_empty(path: PathBuf, entry: OsString) -> Self {
+        Self::NotEmpty { path, entry }
+    }
+
+    pub fn shared_destination(path: PathBuf) -> Self {
+        Self::SharedDestination { path }
+    }
 }
 
 /// A backup cannot be changed as asked. Get it with [`Error::downcast_ref`].

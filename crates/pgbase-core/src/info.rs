@@ -129,8 +129,8 @@ impl BackupInfo {
         Self { stage: stage.map(|stage| SharedStage(stage.into())), ..self }
     }
 
-    /// Promises a manifest whose checksums use `algorithm`.
-    pub fn with_manifest(self, algorithm: Option<ChecksumAlgorithm>) -> Self {
+    /// Promises a manifest whose checksums use `algorithm`. With `None` the source sends no manifest.
+    pub fn with_manifest_algorithm(self, algorithm: Option<ChecksumAlgorithm>) -> Self {
         Self { manifest: algorithm, ..self }
     }
 
@@ -241,7 +241,7 @@ impl BackupInfo {
     }
 
     /// The checksum algorithm of the source's manifest, if it sends one.
-    pub fn manifest(&self) -> Option<ChecksumAlgorithm> {
+    pub fn manifest_algorithm(&self) -> Option<ChecksumAlgorithm> {
         self.manifest
     }
 }

@@ -66,7 +66,7 @@ impl<T> Task<T> {
     }
 
     /// Stops the operation, and resolves once it has cleaned up: to [`Error::Cancelled`], or to
-    /// its result if it had passed its commit point.
+    /// its result if it had passed its commit point or is one that runs until it is cancelled.
     ///
     /// It must be awaited. Without a runtime, use `cancel_token().cancel()` and [`join`](Self::join).
     pub async fn cancel(self) -> Result<T> {

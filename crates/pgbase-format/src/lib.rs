@@ -26,6 +26,7 @@ pub use incremental::IncrementalHeader;
 pub use label::BackupLabel;
 pub use lsn::{Lsn, WalRange};
 pub use page_checksum::Page;
+#[doc(hidden)]
 pub use relation::{Fork, Relation, RelationFile};
 pub use segment::{WalSegment, WalSegmentSize};
 pub use wal_check::{WalCheck, WalFault, WalFaultKind};

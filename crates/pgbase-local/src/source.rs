@@ -113,8 +113,8 @@ impl LocalSource {
     /// their checksums. **Such a backup shares its blocks with the database**: it is a fast snapshot,
     /// and not an independent copy.
     ///
-    /// Fails unless the target is a directory on the same file system, one that has reflinks, and
-    /// the backup has no stage of your own.
+    /// Fails unless the target is a [`DirectoryTarget`](pgbase_core::DirectoryTarget) itself, not a
+    /// wrapper, on the same file system, one that has reflinks, and the backup has no stage of your own.
     pub fn clone_files(mut self, clone: bool) -> Self {
         self.options.clone_files = clone;
         self

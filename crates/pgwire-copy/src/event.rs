@@ -27,7 +27,8 @@ pub enum Event<'a> {
         /// Its new value.
         value: &'a [u8],
     },
-    /// Any other message, whole.
+    /// Any other message, whole. Later versions will not move such a message to a variant of its
+    /// own unless the caller asks, so it is safe to match on the tag.
     Other {
         /// The type byte.
         tag: u8,

@@ -72,9 +72,7 @@ impl CopiedFile {
             copying.copier.copy_range(source, range.clone(), &self.file, self.length)
         };
         let tally = copied.map_err(|error| match *error.kind() {
-            ErrorKind::ShortSource { length, .. } => {
-                Error::ShortSource { end: length, expected: range.end }
-            }
+            ErrorKind::ShortSource { end, .. } => Error::ShortSource { end, expected: range.end },
             _ => Error::file("copy into", &self.name, error),
         })?;
         self.length += range.end - range.start;

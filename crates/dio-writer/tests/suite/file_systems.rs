@@ -26,7 +26,7 @@ fn automatic() -> Option<Ring> {
 fn exercise(kind: FileSystem, megabytes: u64, buffered_because: Option<&str>) {
     let (Some(mount), Some(ring)) = (Mount::new(kind, megabytes), automatic()) else { return };
     round_trip(&ring, mount.path());
-    let [choice] = &ring.choices()[..] else { panic!("{ring:?}") };
+    let [choice] = &ring.engines()[..] else { panic!("{ring:?}") };
     assert_eq!(choice.path(), mount.path().join("small"));
     match buffered_because {
         Some(word) => {
@@ -74,7 +74,7 @@ fn each_file_system_gets_its_own_choice() {
     let Some(ring) = automatic() else { return };
     round_trip(&ring, journalled.path());
     round_trip(&ring, plain.path());
-    let chosen: Vec<_> = ring.choices().iter().map(|choice| choice.engine()).collect();
+    let chosen: Vec<_> = ring.engines().iter().map(|choice| choice.engine()).collect();
     assert_eq!(chosen, [Engine::Buffered, engines()[0]]);
 }
 

@@ -40,7 +40,7 @@ fn in_child(test: impl Fn()) {
 fn choice() -> EngineChoice {
     let ring = Ring::new().unwrap();
     round_trip(&ring, scratch().path());
-    ring.choices().remove(0)
+    ring.engines().remove(0)
 }
 
 fn uring_is_chosen() -> bool {
@@ -80,7 +80,7 @@ fn the_environment_forces_an_engine_unless_the_caller_does() {
             each_engine(|builder, dir| {
                 let ring = builder.build().unwrap();
                 ring.create(dir.join("f"), None).unwrap();
-                assert_eq!(ring.choices()[0].reason(), "forced by the caller");
+                assert_eq!(ring.engines()[0].reason(), "forced by the caller");
             });
         },
     );
@@ -161,7 +161,7 @@ fn refusals_that_mean_buffered() {
                 assert!(error.to_string().contains("direct I/O"), "{error}");
             } else {
                 round_trip(&forced, dir.path());
-                assert_eq!(forced.choices()[0].engine(), Engine::Uring);
+                assert_eq!(forced.engines()[0].engine(), Engine::Uring);
             }
         },
     );

@@ -127,7 +127,7 @@ fn senseless_requests_lose_nothing() {
             assert!(matches!(error.kind(), ErrorKind::Invalid(_)), "{error}");
         }
         let short = copier.copy_range(&source, 2..7, &other, 0).unwrap_err();
-        assert!(matches!(short.kind(), ErrorKind::ShortSource { length: 6, needed: 7, .. }));
+        assert!(matches!(short.kind(), ErrorKind::ShortSource { end: 6, expected: 7, .. }));
         let exists = copier.copy_path(place.join("source"), place.join("other")).unwrap_err();
         assert_eq!(io::Error::from(exists).kind(), io::ErrorKind::AlreadyExists);
     }

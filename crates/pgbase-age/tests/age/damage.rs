@@ -65,7 +65,7 @@ fn a_flipped_bit_swapped_chunks_and_added_bytes_are_found() {
 fn a_reader_that_failed_never_reaches_the_end() {
     let (keys, file, start) = sample();
     let cut = Cursor::new(file[..start + 100].to_vec());
-    let mut reader = keys.decrypt(Box::new(cut), "the file").unwrap();
+    let mut reader = keys.decrypt(Box::new(cut), "the file", &CancelToken::new()).unwrap();
     assert!((0..3).all(|_| reader.read(&mut [0; 10]).is_err()));
 }
 
@@ -85,7 +85,10 @@ fn a_stream_that_was_not_finished_does_not_decrypt() {
 fn an_endless_header_is_refused() {
     for filler in [b'x', b'\n'] {
         let endless = Cursor::new(b"age-encryption.org/v1\n-> ").chain(io::repeat(filler));
-        let error = AgeKeys::new().decrypt(Box::new(endless), "the file").err().unwrap();
+        let error = AgeKeys::new()
+            .decrypt(Box::new(endless), "the file", &CancelToken::new())
+            .err()
+            .unwrap();
         assert!(matches!(age_error(&error), AgeError::DamagedHeader { .. }));
     }
 }
@@ -102,7 +105,9 @@ fn a_failure_of_the_input_is_not_called_damage() {
     for length in [30, start - 8, start + 100] {
         let error = |failure| {
             let input = Cursor::new(file[..length].to_vec()).chain(Failing(failure));
-            keys.decrypt(Box::new(input), "the file").and_then(read_all).unwrap_err()
+            keys.decrypt(Box::new(input), "the file", &CancelToken::new())
+                .and_then(read_all)
+                .unwrap_err()
         };
         assert!(matches!(error(|| Error::Cancelled.into()), Error::Cancelled));
         assert!(matches!(error(|| io::ErrorKind::UnexpectedEof.into()), Error::Io { .. }));
@@ -114,7 +119,8 @@ fn only_what_is_encrypted_is_decrypted() {
     let (keys, file, _) = sample();
     let through = |bytes: &[u8]| {
         let input = Box::new(Cursor::new(bytes.to_vec()));
-        read_all(keys.decrypt_if_encrypted(input, "the file").unwrap()).unwrap()
+        read_all(keys.decrypt_if_encrypted(input, "the file", &CancelToken::new()).unwrap())
+            .unwrap()
     };
     assert!(through(&file) == noise(1, 3 * CHUNK));
     for plain in [&b""[..], b"age", &noise(2, 1000)] {

@@ -31,7 +31,7 @@ pub fn read_all(mut reader: impl Read) -> Result<Vec<u8>> {
 }
 
 pub fn decrypt(keys: &dyn Cipher, file: &[u8]) -> Result<Vec<u8>> {
-    read_all(keys.decrypt(Box::new(Cursor::new(file.to_vec())), "the file")?)
+    read_all(keys.decrypt(Box::new(Cursor::new(file.to_vec())), "the file", &CancelToken::new())?)
 }
 
 #[track_caller]

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use pgbase::age::{AgeKeys, AgeStore, Identity};
-use pgbase::{Error, Result, Store, StreamTarget};
+use pgbase::{CancelToken, Error, Result, Store, StreamTarget};
 
 pub struct Keys(AgeKeys);
 
@@ -40,6 +40,7 @@ pub fn decrypt(
     identities: &[PathBuf],
     input: Box<dyn Read + Send>,
     name: &Path,
+    cancel: &CancelToken,
 ) -> Result<Box<dyn Read + Send>> {
-    Keys::secret(identities)?.0.decrypt_if_encrypted(input, &name.to_string_lossy())
+    Keys::secret(identities)?.0.decrypt_if_encrypted(input, &name.to_string_lossy(), cancel)
 }

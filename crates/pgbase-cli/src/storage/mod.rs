@@ -95,8 +95,9 @@ impl IdentityArgs {
         &self,
         input: Box<dyn Read + Send>,
         name: &Path,
+        cancel: &CancelToken,
     ) -> Result<Box<dyn Read + Send>> {
-        age::decrypt(&self.identity, input, name)
+        age::decrypt(&self.identity, input, name, cancel)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use pgbase::{Error, Result, Store, StreamTarget};
+use pgbase::{CancelToken, Error, Result, Store, StreamTarget};
 
 /// Always an empty set.
 pub struct Keys;
@@ -30,6 +30,7 @@ pub fn decrypt(
     identities: &[PathBuf],
     input: Box<dyn Read + Send>,
     _: &Path,
+    _: &CancelToken,
 ) -> Result<Box<dyn Read + Send>> {
     Keys::secret(identities).map(|_| input)
 }

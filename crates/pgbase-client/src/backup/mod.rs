@@ -162,7 +162,7 @@ impl Source for ServerSource {
             .with_group_access(group_access)
             .with_compression(options.compression.clone())
             .with_upstream(upstream)
-            .with_manifest(manifest.map(|manifest| manifest.algorithm()));
+            .with_manifest_algorithm(manifest.map(|manifest| manifest.algorithm()));
         let mender = mending.map(|mending| mending.into_stage(&info)).transpose()?;
         self.running = Some(Running { connection, wal, info: info.clone() });
         Ok(info.with_stage(mender))

@@ -128,7 +128,7 @@ fn read_copy_per_archive(
         sink.write(&TAR_END)?;
         sink.finish()?;
     }
-    if info.manifest().is_some() {
+    if info.manifest_algorithm().is_some() {
         let mut sink = intake.manifest();
         copy_out(connection, |chunk| sink.write(chunk.bytes()))?;
         sink.finish()?;

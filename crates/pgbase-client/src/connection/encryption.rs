@@ -40,7 +40,7 @@ pub(super) fn negotiate(
 
     let failed = |reason| ClientError::Tls { address: address.to_string(), reason };
     if !settings.direct_tls {
-        match ask(&mut *transport, patience)?.map_err(ClientError::ConnectionLost)? {
+        match ask(&mut *transport, patience)?.map_err(ClientError::lost)? {
             b'S' => {}
             b'N' if settings.ssl_mode < SslMode::Require => return Ok((transport, None)),
             b'N' => {

@@ -83,11 +83,13 @@ impl Login<'_> {
     fn name_address(&self, error: Error) -> Error {
         match error.downcast_ref() {
             // Under TLS 1.3, a client hears only after the handshake that its certificate is refused.
-            Some(ClientError::ConnectionLost(cause)) if cause.kind() == ErrorKind::InvalidData => {
+            Some(ClientError::ConnectionLost { cause })
+                if cause.kind() == ErrorKind::InvalidData =>
+            {
                 ClientError::Tls { address: self.address.to_string(), reason: cause.to_string() }
                     .into()
             }
-            Some(ClientError::ConnectionLost(cause)) => {
+            Some(ClientError::ConnectionLost { cause }) => {
                 self.address.unreachable(io::Error::new(cause.kind(), cause.to_string()))
             }
             _ => error,

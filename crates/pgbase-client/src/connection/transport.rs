@@ -82,7 +82,7 @@ impl Patience<'_> {
     pub fn check(self) -> Result<()> {
         self.cancel.check()?;
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return Err(ClientError::ConnectionLost(ErrorKind::TimedOut.into()).into());
+            return Err(ClientError::lost(ErrorKind::TimedOut));
         }
         Ok(())
     }

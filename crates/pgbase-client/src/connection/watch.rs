@@ -80,7 +80,7 @@ impl Watch {
             let seconds = silence.length().as_secs_f64();
             let problem = format!("it has stalled: nothing moved for {seconds:.1} s");
             let cause = io::Error::new(ErrorKind::TimedOut, problem);
-            return Err(ClientError::ConnectionLost(cause).into());
+            return Err(ClientError::lost(cause));
         }
         if silence.probed.elapsed() < self.timeout / PROBES {
             return Ok(());
@@ -156,7 +156,7 @@ impl Watch {
 pub(crate) fn is_timeout(error: &Error) -> bool {
     matches!(
         error.downcast_ref(),
-        Some(ClientError::Connect { cause, .. } | ClientError::ConnectionLost(cause))
+        Some(ClientError::Connect { cause, .. } | ClientError::ConnectionLost { cause })
             if cause.kind() == ErrorKind::TimedOut
     )
 }

@@ -148,8 +148,7 @@ impl Wire {
             }
             self.endure(silence.get_or_insert_with(Silence::begin))?;
         };
-        outcome
-            .map_err(|error| self.last_words().unwrap_or(ClientError::ConnectionLost(error).into()))
+        outcome.map_err(|error| self.last_words().unwrap_or(ClientError::lost(error)))
     }
 
     /// The error that a server sent before it hung up, which says more than a broken pipe.

@@ -52,7 +52,7 @@ pub(crate) fn connect(
             }
             // A server that goes away now may well be back soon.
             _ if settings.ssl_mode >= SslMode::Require => {
-                return Err(crate::ClientError::ConnectionLost(cause).into());
+                return Err(crate::ClientError::lost(cause));
             }
             _ => cause.to_string(),
         }));

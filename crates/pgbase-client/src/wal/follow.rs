@@ -196,7 +196,7 @@ impl<C: Consumer> Follower<C> {
                     Event::Done => return Ok(ControlFlow::Break(())),
                     Event::Other { tag: b'C', .. } => {
                         let cause = std::io::Error::other("the server is shutting down");
-                        return Err(ClientError::ConnectionLost(cause).into());
+                        return Err(ClientError::lost(cause));
                     }
                     event => return Err(Reply::from_event(event)?.unexpected("WAL")),
                 };

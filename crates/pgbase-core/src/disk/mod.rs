@@ -92,7 +92,7 @@ impl DiskOptions {
 
     fn receipt(&self, ring: &Ring) -> Receipt {
         let receipt = if self.skip_sync { Receipt::not_durable() } else { Receipt::durable() };
-        receipt.with_engines(ring.choices())
+        receipt.with_engines(ring.engines())
     }
 
     fn ring(&self, cancel: &CancelToken) -> Result<Ring> {

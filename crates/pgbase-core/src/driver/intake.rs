@@ -232,7 +232,7 @@ impl<'a> Intake<'a> {
         if let Some(options) = &self.settings.manifest {
             self.manifest.store(manifest, options, self.target)?;
         }
-        let files = match self.info.manifest().filter(|_| self.settings.check) {
+        let files = match self.info.manifest_algorithm().filter(|_| self.settings.check) {
             None => Checked::Unchecked,
             Some(ChecksumAlgorithm::None) => Checked::Sizes,
             Some(_) => Checked::Checksums,

@@ -45,14 +45,14 @@ impl ManifestKeeper {
     pub fn new(info: &BackupInfo, settings: &Settings) -> Self {
         let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
         let wanted = settings.manifest.as_ref().map(|options| options.algorithm());
-        let may_differ = settings.has_stages() || info.manifest() != wanted;
+        let may_differ = settings.has_stages() || info.manifest_algorithm() != wanted;
         let stored = wanted.filter(|_| may_differ).map(ledger);
         Self {
             clones: info.clones().then(|| Arc::new(Clones::new(stored.clone()))),
             cancel: settings.context.cancel_token().clone(),
             segment_size: info.wal_segment_size(),
             original: Arc::default(),
-            received: info.manifest().filter(|_| settings.check).map(ledger),
+            received: info.manifest_algorithm().filter(|_| settings.check).map(ledger),
             stored,
             dropped_map: Arc::default(),
         }
@@ -100,7 +100,7 @@ impl ManifestKeeper {
     }
 
     pub fn check(&self, info: &BackupInfo, end: &BackupEnd) -> Result<CheckedManifest> {
-        if info.manifest().is_none() {
+        if info.manifest_algorithm().is_none() {
             // The identifier makes it a version 2 manifest, which tools before 17 reject.
             let system_identifier =
                 info.system_identifier().filter(|_| info.major_version() >= Some(17));

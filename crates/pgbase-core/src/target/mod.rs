@@ -37,6 +37,9 @@ pub enum BackupFormat {
 /// archive (from several threads, since WAL arrives beside the data) and then for the manifest, and
 /// calls [`commit`](Self::commit). After a failure at any point, in `prepare` or `commit` too, it
 /// drops all sinks and calls [`abort`](Self::abort). Every method may block.
+///
+/// A wrapper that does not forward [`tar`](Self::tar) and [`more_members`](Self::more_members) is
+/// correct, but slower.
 pub trait Target: Send + Sync {
     /// How the backup is kept.
     fn format(&self) -> BackupFormat;

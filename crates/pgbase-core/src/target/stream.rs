@@ -176,7 +176,7 @@ impl Target for StreamTarget {
             spool.rewind().map_err(|cause| self.spool_failed(cause))?;
             let mut spool: Box<dyn Read + Send> = Box::new(spool);
             if let Some(cipher) = self.spool_cipher.take() {
-                spool = cipher.decrypt(spool, "the WAL spool")?;
+                spool = cipher.decrypt(spool, "the WAL spool", self.context.cancel_token())?;
             }
             let mut parser = Box::new(TarParser::new(Box::new(self.appender(Archive::Wal)?)));
             astreamer::pump(spool, &mut *parser, self.context.cancel_token())?;

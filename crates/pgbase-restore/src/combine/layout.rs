@@ -189,7 +189,7 @@ pub(super) fn check_apart<'a>(
             return Err(CombineError::OutputInsideInput { output, input }.into());
         }
         if taken.contains(&real) {
-            return Err(TargetError::SharedDestination { path: output.clone() }.into());
+            return Err(TargetError::shared_destination(output.clone()).into());
         }
         taken.push(real);
     }
@@ -199,9 +199,7 @@ pub(super) fn check_apart<'a>(
 /// Fails unless the directory is absent or empty.
 pub(super) fn check_empty(path: &Path) -> Result<()> {
     match fs::read_dir(path).and_then(|mut entries| entries.next().transpose()) {
-        Ok(Some(entry)) => {
-            Err(TargetError::NotEmpty { path: path.into(), entry: entry.file_name() }.into())
-        }
+        Ok(Some(entry)) => Err(TargetError::not_empty(path.into(), entry.file_name()).into()),
         Err(cause) if cause.kind() != ErrorKind::NotFound => {
             Err(Error::file("read directory", path, cause))
         }

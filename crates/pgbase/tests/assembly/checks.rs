@@ -95,7 +95,7 @@ fn a_source_without_a_manifest_gets_one_written() {
     let Some(postgres) = Postgres::newest() else { return };
     let recorded = Replay::record(source(&Cluster::new(&postgres)));
     let mut replay = recorded.edited(|objects| drop(objects.remove("backup_manifest")));
-    replay.info = replay.info.with_manifest(None);
+    replay.info = replay.info.with_manifest_algorithm(None);
     let scratch = Scratch::new();
     let report = Backup::new(replay, DirectoryTarget::new(scratch.join("data"))).run().unwrap();
     assert_eq!((report.files_checked(), report.wal_checked()), (Checked::Unchecked, true));
