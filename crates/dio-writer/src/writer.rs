@@ -211,9 +211,10 @@ impl Writer {
 
     /// Appends as much as the current buffer takes.
     pub(crate) fn copy_in(&mut self, bytes: &[u8]) -> usize {
+        let direct = self.file.volume.is_direct();
         let room = self.room();
         let count = room.len().min(bytes.len());
-        sys::copy_to_cold(&mut room[..count], &bytes[..count]);
+        sys::copy_to_cold(&mut room[..count], &bytes[..count], direct);
         self.advance(count);
         count
     }

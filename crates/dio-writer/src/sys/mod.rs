@@ -7,6 +7,7 @@ use std::os::fd::IntoRawFd;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+#[cfg(target_arch = "x86_64")]
 mod copy;
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod linux;
@@ -16,6 +17,7 @@ mod portable;
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod uring;
 
+#[cfg(target_arch = "x86_64")]
 pub(crate) use copy::copy_to_cold;
 pub(crate) use memory::Buffer;
 #[cfg(any(not(target_os = "linux"), pgbase_portable))]
@@ -28,6 +30,11 @@ pub(crate) struct Survey {
     /// Why direct I/O is not the default here, if it is not.
     pub against_direct: Option<&'static str>,
     pub preallocate: bool,
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn copy_to_cold(to: &mut [u8], from: &[u8], _direct: bool) {
+    to.copy_from_slice(from);
 }
 
 /// The unit of direct writes. Whole pages, so that no page is both cached and written around.
