@@ -1,49 +1,12 @@
 //! A loopback HTTP proxy that drops connections and makes up replies.
 
 use std::collections::HashSet;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use crate::http::{HttpRequest, read_reply};
 use crate::listener::Listener;
-
-/// The head of a request.
-#[derive(Clone, Debug)]
-pub struct HttpRequest {
-    /// Such as `PUT`.
-    pub method: String,
-    /// The path and the query.
-    pub target: String,
-    headers: Vec<(String, String)>,
-}
-
-impl HttpRequest {
-    /// The value of a header, by its name in lower case.
-    pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|header| header.0 == name).map(|header| header.1.as_str())
-    }
-
-    /// Whether it has this method, and `text` in its target.
-    pub fn is(&self, method: &str, text: &str) -> bool {
-        self.method == method && self.target.contains(text)
-    }
-
-    /// The length of its body.
-    pub fn length(&self) -> u64 {
-        self.header("content-length").map_or(0, |length| length.parse().expect("a length"))
-    }
-
-    fn read(client: &mut impl BufRead) -> Option<Self> {
-        let mut lines = client.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let first = lines.next()?;
-        let (method, rest) = first.split_once(' ')?;
-        let header = |line: String| {
-            line.split_once(':').map(|(name, value)| (name.to_lowercase(), value.trim().into()))
-        };
-        let headers = lines.filter_map(header).collect();
-        Some(Self { method: method.into(), target: rest.split(' ').next()?.into(), headers })
-    }
-}
 
 /// What an [`HttpProxy`] does with one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -155,13 +118,10 @@ fn serve(
     if client.take(request.length()).read_to_end(&mut body)? as u64 != request.length() {
         return Ok(());
     }
-    let mut head = format!("{} {} HTTP/1.1\r\n", request.method, request.target);
-    request.headers.iter().for_each(|(name, value)| head += &format!("{name}: {value}\r\n"));
     let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, server_port))?;
-    server.write_all((head + "connection: close\r\n\r\n").as_bytes())?;
+    server.write_all(request.head().as_bytes())?;
     server.write_all(&body)?;
-    let mut reply = Vec::new();
-    server.read_to_end(&mut reply)?;
+    let reply = read_reply(&mut BufReader::new(server), request)?;
     match fault {
         HttpFault::DropReply => Ok(()),
         HttpFault::CutReply => output.write_all(&reply[..reply.len() / 2]),

@@ -1,9 +1,10 @@
 //! The testkit is the judge of other tests, so its own verdicts are tested here.
 
-use std::io::{BufRead, BufReader, Read};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use pgbase_testkit::*;
 
@@ -135,4 +136,26 @@ fn the_proxy_strikes_the_chosen_byte_of_the_chosen_connection() {
     assert_eq!(stream.read(&mut [0; 10]).unwrap(), 3);
     proxy.resume();
     assert_eq!(read(stream), "3456789");
+}
+
+#[test]
+fn the_http_proxy_passes_a_reply_on_while_the_server_keeps_the_connection() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let proxy = HttpProxy::start(server.local_addr().unwrap().port(), |_| HttpFault::None);
+    for (method, head, body) in [
+        ("GET", "200 OK\r\ncontent-length: 5", "hello"),
+        ("GET", "200 OK\r\ntransfer-encoding: chunked", "a\r\n0\r\n\r\nhello\r\n0\r\n\r\n"),
+        ("HEAD", "200 OK\r\ncontent-length: 5", ""),
+        ("DELETE", "204 No Content", ""),
+    ] {
+        let mut client = TcpStream::connect(("127.0.0.1", proxy.port())).unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        write!(client, "{method} / HTTP/1.1\r\n\r\n").unwrap();
+        let (mut kept, _) = server.accept().unwrap();
+        write!(kept, "HTTP/1.1 {head}\r\nConnection: keep-alive\r\n\r\n{body}").unwrap();
+
+        let mut reply = String::new();
+        client.read_to_string(&mut reply).unwrap();
+        assert_eq!(reply, format!("HTTP/1.1 {head}\r\nconnection: close\r\n\r\n{body}"));
+    }
 }
