@@ -75,6 +75,8 @@ impl S3Server {
             .env_clear()
             .env("HOME", scratch.path())
             .env("TMPDIR", scratch.path())
+            // A new master waits 15 s between its first volume and the next, and holds up writes.
+            .env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")
             .current_dir(scratch.path())
             .args(["server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"])
             .args(["-dir=.", "-master.peers=none", "-master.volumeSizeLimitMB=1024"])
