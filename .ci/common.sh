@@ -26,7 +26,8 @@ step() {
 # Commands that read the workspace's profile must also pass "${unoptimized[@]}".
 share_builds() {
     export CARGO_TARGET_DIR=$PGBASE_CI_DIR/build CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
-    unoptimized=(--config 'profile.dev.package."*".opt-level=0')
+    # A package that the profile names can only be overridden by name.
+    mapfile -t unoptimized < <(sed -n 's/^\(.*\.opt-level\) = .*/--config=profile.dev.package.\1=0/p' Cargo.toml)
 }
 
 # Prints what a jq filter makes of each crate that is released.
