@@ -87,8 +87,7 @@ impl Aim<'_> {
             self.window.drain(..self.window.len().saturating_sub(self.marker.len() - 1));
             let carried = self.window.len();
             self.window.extend_from_slice(piece);
-            let mut windows = self.window.windows(self.marker.len());
-            let found = windows.position(|w| w[0] == self.marker[0] && w == self.marker)?;
+            let found = memchr::memmem::find(&self.window, self.marker)?;
             start = found + self.marker.len() - carried;
             self.marker = &[];
         }
