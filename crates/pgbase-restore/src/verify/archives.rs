@@ -8,11 +8,12 @@ use astreamer::{ByteSink, TarParser};
 use pgbase_core::support::{lock, parallel};
 use pgbase_core::{Archive, Error, Result, names};
 
+use super::archived_wal::Passing;
 use super::audit::Audit;
 use super::contents::{Buffer, Piece, Reader, pieces};
 use super::members::{Inspector, Wish, Wishes};
 use super::problem::cause_of;
-use super::wal::{self, Passing};
+use super::wal::{self, WalDirectory};
 use super::{Problem, WalPlace};
 use crate::StoredBackup;
 use crate::stored::open_regular;
@@ -57,7 +58,9 @@ pub(super) fn check(audit: &Arc<Audit>, backup: &StoredBackup) -> Result<()> {
     let damaged = lock(&run.damaged);
     audit.excuse(|path| damaged.iter().any(|archive| belongs_in(*archive, path)));
     match (&audit.settings.wal, carrier) {
-        (WalPlace::Directory(path), _) => wal::check_directory(audit, path, &mut Buffer::new()),
+        (WalPlace::Directory(path), _) => {
+            wal::audit_directory(audit, WalDirectory::Elsewhere(path))
+        }
         (_, Some(carrier)) if !damaged.contains(&carrier) => {
             let object = wal_object.iter().chain(&objects).find(|object| object.0 == carrier);
             std::mem::take(&mut *lock(&run.wal)).conclude(audit, backup, object)

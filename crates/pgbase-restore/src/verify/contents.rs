@@ -58,7 +58,7 @@ impl Buffer {
 
 /// One thread's means of reading pieces.
 pub(super) struct Reader {
-    pub buffer: Buffer,
+    buffer: Buffer,
     /// Threads share no descriptor, since the kernel keeps one read-ahead window for each.
     open: Option<(Arc<Path>, File)>,
 }

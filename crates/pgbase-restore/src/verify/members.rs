@@ -10,8 +10,8 @@ use pgbase_core::{Archive, Result, digest, names};
 use pgbase_format::ControlFile;
 
 use super::Problem;
+use super::archived_wal::{self, Passing};
 use super::audit::Audit;
-use super::wal::{self, Passing};
 
 /// What an [`Inspector`] wants done with the contents of the member that has just begun.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ impl Inspector {
     /// Compares all but the contents, and prepares for those.
     fn examine(&mut self, member: &Member) -> Result<Wish> {
         let (audit, path) = (&*self.audit, &self.path[..]);
-        if let (Some(wal), Some(name)) = (&self.wal, wal::name_in(self.archive, member)) {
+        if let (Some(wal), Some(name)) = (&self.wal, archived_wal::name_in(self.archive, member)) {
             self.in_segment = lock(wal).begin(audit, name, member.size());
         }
         if member.kind() == MemberKind::File && path == names::CONTROL_FILE.as_bytes() {

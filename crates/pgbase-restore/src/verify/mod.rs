@@ -1,5 +1,6 @@
 //! Compares a stored backup with its manifest, and checks the WAL that it needs.
 
+mod archived_wal;
 mod archives;
 mod audit;
 mod contents;
@@ -7,7 +8,7 @@ mod members;
 mod plain;
 mod problem;
 mod report;
-mod wal;
+pub(crate) mod wal;
 
 use std::fmt;
 use std::fs::File;

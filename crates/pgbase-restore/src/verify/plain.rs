@@ -4,7 +4,7 @@ use std::fs::{self, DirEntry, ReadDir};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use pgbase_core::support::{as_path, parallel};
@@ -14,30 +14,32 @@ use pgbase_format::manifest::ListedFile;
 
 use super::audit::Audit;
 use super::contents::{PIECE_SIZE, Piece, Reader, pieces};
-use super::{Problem, WalPlace, wal};
+use super::wal::{self, WalDirectory};
+use super::{Problem, WalPlace};
 use crate::stored::open_regular;
 
 enum Job<'a> {
-    Wal(PathBuf),
+    Wal(WalDirectory<'a>),
     /// A small file, whose size is yet to be compared.
     File(ListedFile<'a>),
     Piece(Piece<'a>),
 }
 
 pub(super) fn check(audit: &Audit, root: &Path) -> Result<()> {
+    let own = root.join(names::WAL_DIRECTORY);
     let walk =
         Walk::new(audit, root).map_err(|cause| Error::file("read directory", root, cause))?;
     check_control_file(audit, root)?;
     // First, since one thread has to do all of it.
     let wal = match &audit.settings.wal {
-        WalPlace::InBackup => Some(root.join(names::WAL_DIRECTORY)),
-        WalPlace::Directory(path) => Some(path.clone()),
+        WalPlace::InBackup => Some(WalDirectory::Own(&own)),
+        WalPlace::Directory(path) => Some(WalDirectory::Elsewhere(path)),
         WalPlace::Unchecked => None,
     };
-    let jobs = wal.map(|path| Ok(Job::Wal(path))).into_iter().chain(walk);
+    let jobs = wal.map(|directory| Ok(Job::Wal(directory))).into_iter().chain(walk);
     parallel::run(audit.settings.jobs, audit.cancel_token(), jobs, Reader::new, |reader, job| {
         match job? {
-            Job::Wal(directory) => wal::check_directory(audit, &directory, &mut reader.buffer),
+            Job::Wal(directory) => wal::audit_directory(audit, directory),
             Job::File(listed) => measure(audit, root, listed)?.map_or(Ok(()), |path| {
                 pieces(audit, listed, path, 0).try_for_each(|piece| reader.check(audit, piece))
             }),
