@@ -1,5 +1,6 @@
 //! A flag that stops work that is waiting.
 
+use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
@@ -8,16 +9,28 @@ use crate::{Error, Result};
 /// Asks an operation to stop. Clones share one flag, and it is never cleared.
 ///
 /// Every stage that waits takes one, and returns [`Error::Cancelled`] soon after it is set.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct CancelToken(Arc<Shared>);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    /// Kept alive so that a cancellation passes through a token whose handles are all dropped.
+    parent: Option<Arc<Shared>>,
 }
 
-#[derive(Debug, Default)]
+/// A loop, because recursion would overflow the stack on a long line of ancestors.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let mut parent = self.parent.take();
+        while let Some(mut unshared) = parent.and_then(Arc::into_inner) {
+            parent = unshared.parent.take();
+        }
+    }
+}
+
+#[derive(Default)]
 struct State {
     cancelled: bool,
     children: Vec<Weak<Shared>>,
@@ -29,9 +42,12 @@ impl CancelToken {
         Self::default()
     }
 
-    /// A token that is cancelled when this one is, and can also be cancelled alone.
+    /// A token that is cancelled when this one or any of its ancestors is, even if this one has been
+    /// dropped by then. It can also be cancelled alone.
     pub fn child(&self) -> Self {
-        let child = Self::new();
+        let parent = Some(Arc::clone(&self.0));
+        let child =
+            Self(Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), parent }));
         let mut state = self.state();
         child.state().cancelled = state.cancelled;
         state.children.retain(|child| child.strong_count() > 0);
@@ -41,13 +57,16 @@ impl CancelToken {
 
     /// Sets the flag and wakes all who wait on it. Does not wait for them to stop.
     pub fn cancel(&self) {
-        let children = {
-            let mut state = self.state();
-            state.cancelled = true;
-            std::mem::take(&mut state.children)
-        };
-        self.0.changed.notify_all();
-        children.iter().filter_map(Weak::upgrade).for_each(|child| Self(child).cancel());
+        let mut pending = vec![self.clone()];
+        while let Some(token) = pending.pop() {
+            let children = {
+                let mut state = token.state();
+                state.cancelled = true;
+                std::mem::take(&mut state.children)
+            };
+            token.0.changed.notify_all();
+            pending.extend(children.iter().filter_map(Weak::upgrade).map(Self));
+        }
     }
 
     /// Whether the flag is set.
@@ -68,5 +87,37 @@ impl CancelToken {
 
     fn state(&self) -> MutexGuard<'_, State> {
         crate::lock(&self.0.state)
+    }
+}
+
+impl fmt::Debug for CancelToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CancelToken").field("cancelled", &self.is_cancelled()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cancellation_passes_through_dropped_tokens() {
+        for depth in [2, 200_000] {
+            let root = CancelToken::new();
+            let leaf = (0..depth).fold(root.clone(), |token, _| token.child());
+            assert!(!leaf.is_cancelled());
+            root.cancel();
+            assert!(leaf.is_cancelled());
+        }
+    }
+
+    #[test]
+    fn a_parent_does_not_collect_dead_children() {
+        let root = CancelToken::new();
+        for _ in 0..1000 {
+            drop(root.child().child());
+        }
+        assert_eq!(root.state().children.len(), 1);
+        assert_eq!(Arc::strong_count(&root.0), 1);
     }
 }
