@@ -91,7 +91,7 @@ impl Builder {
     }
 
     /// Asks `cancelled` before every wait, and every 20 ms during a blocking one. Once it says
-    /// yes, unfinished files are aborted and every call on the ring fails, with an error for which
+    /// yes, unfinished files are discarded and every call on the ring fails, with an error for which
     /// [`Error::is_cancelled`] holds unless another error came first.
     pub fn cancel_when(mut self, cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.cancel = Some(Arc::new(cancelled));

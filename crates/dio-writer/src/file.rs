@@ -57,8 +57,10 @@ pub(crate) struct OpenFile {
     batch: Mutex<Option<Arc<Witness>>>,
     /// The start of the file, which its next step writes.
     held: Mutex<Vec<u8>>,
-    /// Aborted or failed, so that what is still queued is skipped.
+    /// Discarded or failed, so that what is still queued is skipped.
     abandoned: AtomicBool,
+    /// Its writer was dropped while it was open.
+    dropped: AtomicBool,
 }
 
 struct Layout {
@@ -66,7 +68,7 @@ struct Layout {
     reserve: Reserve,
     /// How long padding and preallocation may have made the file.
     extent: u64,
-    /// The length at the last flush, to which an abort cuts the file back.
+    /// The length at the last flush, to which discarding cuts the file back.
     flushed: u64,
 }
 
@@ -97,6 +99,7 @@ impl OpenFile {
             batch: Mutex::default(),
             held: Mutex::default(),
             abandoned: AtomicBool::new(false),
+            dropped: AtomicBool::new(false),
         })
     }
 
@@ -130,6 +133,16 @@ impl OpenFile {
         self.abandoned.store(true, Ordering::Release);
     }
 
+    /// Readies the file to be closed by the drop of its writer.
+    pub fn note_dropped(&self) {
+        // A batched file may be written by the thread that closes it, and a drop must not block.
+        self.leave_batch();
+        self.dropped.store(true, Ordering::Release);
+        if self.scheduler.check().is_err() {
+            self.abandon();
+        }
+    }
+
     pub fn is_abandoned(&self) -> bool {
         self.abandoned.load(Ordering::Acquire) || self.scheduler.is_cancelled()
     }
@@ -139,7 +152,11 @@ impl OpenFile {
         if let Err(error) = &result
             && !self.is_abandoned()
         {
-            self.scheduler.fail(error.clone());
+            if self.dropped.load(Ordering::Acquire) {
+                self.scheduler.fail_at_drain(error.clone());
+            } else {
+                self.scheduler.fail(error.clone());
+            }
             self.abandon();
         }
         result

@@ -105,7 +105,7 @@ impl Job {
     pub fn abandon(self, cause: io::Error) {
         self.buffer.leak_mapping();
         let error = self.file.error(Action::Write, cause);
-        // Even for an aborted file: no other may fill this buffer again.
+        // Even for a discarded file: no other may fill this buffer again.
         self.file.scheduler.fail(error.clone());
         self.complete(Err(error));
     }
@@ -175,8 +175,7 @@ mod tests {
             let file = std::fs::File::create(&path).unwrap();
             let suited = sys::survey(&file).against_direct.is_none();
             if !suited {
-                eprintln!("skipped: the temporary directory has no direct I/O");
-                return;
+                return pgbase_testkit::skip("the temporary directory has no direct I/O");
             }
             let (file, _) = ring.adopt(file, path.clone(), Reserve::Never).unwrap();
             let mut buffer = file.scheduler.buffer(&file).unwrap();

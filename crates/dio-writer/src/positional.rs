@@ -17,8 +17,8 @@ use crate::{Error, Result, Ring};
 /// boundaries are direct. Others go through the page cache, and each switch between the two kinds
 /// waits for the file's queued writes.
 ///
-/// As with [`Writer`](crate::Writer), a failure shows at a later call. Dropping it is an abort,
-/// after which each write since the last flush or sync may or may not have happened.
+/// As with [`Writer`](crate::Writer), a failure shows at a later call. Dropping it closes the file
+/// in the background, behind its writes, and [`Ring::drain`] gives the outcome.
 pub struct PositionalWriter {
     file: Arc<OpenFile>,
     large: bool,
@@ -119,6 +119,13 @@ impl PositionalWriter {
         self.flush()
     }
 
+    /// Closes without the writes that are still queued, so each write since the last flush or sync
+    /// may or may not have happened. Does not fail the ring.
+    pub fn discard(mut self) {
+        self.file.abandon();
+        self.queue_close();
+    }
+
     fn queue_close(&mut self) {
         self.closed = true;
         self.file.scheduler.then(&self.file, Step::Close { length: None, straight: false });
@@ -128,7 +135,7 @@ impl PositionalWriter {
 impl Drop for PositionalWriter {
     fn drop(&mut self) {
         if !self.closed {
-            self.file.abandon();
+            self.file.note_dropped();
             self.queue_close();
         }
     }

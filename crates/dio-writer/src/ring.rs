@@ -20,7 +20,8 @@ use crate::{
 /// same ring, and may be used from any thread.
 ///
 /// The first failure to write, sync or close any file fails the ring for good: every later call on
-/// it or its writers returns that error.
+/// it or its writers returns that error. A file whose writer was dropped fails it at the next
+/// [`drain`](Self::drain).
 ///
 /// Dropping the last handle (each writer holds one) blocks until closed files are finished and
 /// the threads have ended. Only [`drain`](Self::drain) says whether those files succeeded.
@@ -118,8 +119,8 @@ impl Ring {
         Ok(PositionalWriter::new(self.clone(), file, large))
     }
 
-    /// Blocks until every file closed or aborted has been seen to and its descriptor closed, then
-    /// returns the ring's first error, if any. Files still open are not waited for.
+    /// Blocks until every file that was closed, dropped or discarded has been seen to, then returns
+    /// the ring's first error, if any. Files still open are not waited for.
     ///
     /// With [`Builder::sync_on_close`], success means that the closed files' contents are durable.
     pub fn drain(&self) -> Result<()> {

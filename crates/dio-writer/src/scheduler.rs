@@ -35,6 +35,8 @@ pub(crate) struct Scheduler {
     pub settings: Builder,
     state: Watched<State>,
     error: OnceLock<Error>,
+    /// The first failure of a file whose writer was dropped.
+    error_at_drain: OnceLock<Error>,
     cancelled: AtomicBool,
     max_closing: usize,
     uring: io::Result<Uring>,
@@ -52,7 +54,7 @@ pub(crate) struct Scheduler {
 
 pub(crate) struct State {
     pub pool: Pool,
-    /// Files closed or aborted whose descriptors are still open.
+    /// Files closed or discarded whose descriptors are still open.
     closing: usize,
     batches: Batches,
 }
@@ -96,6 +98,7 @@ impl Scheduler {
             settings,
             state: Watched::new(State { pool, closing: 0, batches: Batches::default() }),
             error: OnceLock::new(),
+            error_at_drain: OnceLock::new(),
             cancelled: AtomicBool::new(false),
             max_closing: (sys::limit(Resource::Nofile) / 4).clamp(1, MAX_CLOSING) as usize,
             uring,
@@ -149,6 +152,12 @@ impl Scheduler {
     pub fn fail(&self, error: Error) {
         let _ = self.error.set(error);
         self.state.notify(self.state.lock());
+    }
+
+    /// A writer is often dropped because of an error, which must reach the caller ahead of this
+    /// one. So the other writers are not failed before the next drain.
+    pub fn fail_at_drain(&self, error: Error) {
+        let _ = self.error_at_drain.set(error);
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -340,6 +349,9 @@ impl Scheduler {
     pub fn drain(self: &Arc<Self>) -> Result<()> {
         self.start_syncs(self.wait(|state| (state.closing == 0).then(|| state.batches.take()))?);
         self.wait(|state| (!state.batches.is_syncing()).then_some(()))?;
+        if let Some(error) = self.error_at_drain.get() {
+            self.fail(error.clone());
+        }
         self.check()
     }
 }

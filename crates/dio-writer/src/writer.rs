@@ -18,10 +18,8 @@ const MAX_HELD: u64 = 64 << 10;
 /// Data is copied into the ring and written in the background, so a failure shows at a later call,
 /// here or on another of the ring's writers. Calls block while every buffer is queued.
 ///
-/// Dropping it without [`close_in_background`](Self::close_in_background) or
-/// [`finish`](Self::finish) is an abort: in the background, queued writes are discarded and the file
-/// is cut back to its length at the last flush or sync. The same befalls a file that fails.
-/// [`Ring::drain`] before reusing either.
+/// Dropping it closes the file in the background with all that was appended, and [`Ring::drain`]
+/// gives the outcome. Only [`discard`](Self::discard) and a failure throw data away.
 ///
 /// With the `tokio` feature it is an `AsyncWrite`, whose `shutdown` is `finish`.
 pub struct Writer {
@@ -134,7 +132,7 @@ impl Writer {
     }
 
     /// Queues the last write, the cut to the true length and the close. Their outcome comes from
-    /// [`Ring::drain`]; this fails only with an earlier error, and then aborts the file.
+    /// [`Ring::drain`]; this fails only with an earlier error, and then discards the file.
     ///
     /// Returns at once, unless 128 files (or a quarter of the descriptor limit) are closing.
     pub fn close_in_background(mut self) -> Result<()> {
@@ -147,6 +145,16 @@ impl Writer {
         self.file.leave_batch();
         self.close_in_place()?;
         self.file.scheduler.wait_until_idle(&self.file)
+    }
+
+    /// Gives up the file: in the background, queued writes are skipped and it is cut back to its
+    /// length at the last flush or sync. [`Ring::drain`] before reusing it. Does not fail the ring.
+    pub fn discard(mut self) {
+        if self.phase != Phase::Closed {
+            self.file.abandon();
+            self.filled = 0;
+            self.queue_close();
+        }
     }
 
     fn close_in_place(&mut self) -> Result<()> {
@@ -265,8 +273,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if self.phase != Phase::Closed {
-            self.file.abandon();
-            self.filled = 0;
+            self.file.note_dropped();
             self.queue_close();
         }
     }

@@ -103,7 +103,7 @@ fn a_file_said_to_be_tiny_is_whole_however_it_goes_on() {
             }
         }
     }
-    drop(write(&ring, dir.path(), 7));
+    write(&ring, dir.path(), 7).discard();
     expected.push((dir.path().join("7"), Vec::new()));
     ring.drain().unwrap();
     expected.iter().for_each(|(path, bytes)| assert_holds(path, bytes));

@@ -3,6 +3,7 @@
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod batches;
 mod common;
+mod dropping;
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 mod file_systems;
 mod model;

@@ -51,14 +51,14 @@ fn a_range_is_read_straight_into_the_ring() {
 }
 
 #[test]
-fn an_abort_does_not_cut_the_file() {
+fn discarding_does_not_cut_the_file() {
     each_engine(|builder, dir| {
         let bytes = data(1, 2 * MIB + 3);
         fs::write(dir.join("f"), &bytes).unwrap();
         let ring = builder.build().unwrap();
         let writer = ring.positional(write_only(&dir.join("f")), "f", None).unwrap();
         writer.write_at(0, &bytes[..MIB]).unwrap();
-        drop(writer);
+        writer.discard();
         ring.drain().unwrap();
         assert_holds(&dir.join("f"), &bytes);
     });

@@ -257,7 +257,7 @@ fn the_last_handle_leaves_no_thread_or_descriptor() {
         each_engine(|builder, dir| {
             let ring = builder.sync_on_close(true).build().unwrap();
             round_trip(&ring, dir);
-            let mut writer = ring.create(dir.join("aborted"), None).unwrap();
+            let mut writer = ring.create(dir.join("dropped"), None).unwrap();
             drop(ring);
             writer.append(&data(1, 10 * MIB)).unwrap();
             assert!(count("/proc/self/task") > threads);

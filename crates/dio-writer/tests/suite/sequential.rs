@@ -27,7 +27,7 @@ fn lengths_around_every_boundary_whatever_size_was_promised() {
 }
 
 #[test]
-fn an_abort_keeps_what_was_synced_and_spares_the_ring() {
+fn discarding_keeps_what_was_synced_and_spares_the_ring() {
     let bytes = data(2, 9 * MIB);
     each_engine(|builder, dir| {
         let ring = builder.build().unwrap();
@@ -37,7 +37,7 @@ fn an_abort_keeps_what_was_synced_and_spares_the_ring() {
             writer.append(&bytes[..kept]).unwrap();
             writer.sync().unwrap();
             writer.append(&bytes[kept..]).unwrap();
-            drop(writer);
+            writer.discard();
             // Buffers in flight must not be handed out again too early.
             round_trip(&ring, dir);
             assert_holds(&path, &bytes[..kept]);
