@@ -2,7 +2,7 @@
 
 #![cfg(all(feature = "gzip", feature = "lz4", feature = "zstd"))]
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::process::Command;
 
 use astreamer::{
@@ -72,20 +72,12 @@ fn unpack(codec: Codec, input: &[u8], piece: usize) -> Result<Vec<u8>> {
 fn judge(codec: Codec, options: &str, input: &[u8]) -> Option<Vec<u8>> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(input).unwrap();
-    let mut command = Command::new(codec.to_string());
-    match command.arg("-c").args(options.split_whitespace()).arg(file.path()).output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            assert!(std::env::var_os("CI").is_none(), "the {codec} program is not installed");
-            // Not `eprintln!`, which the test harness would hide.
-            let _ = writeln!(std::io::stderr(), "skipped: the {codec} program is not installed");
-            None
-        }
-        output => {
-            let output = output.unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            Some(output.stdout)
-        }
-    }
+    let name = codec.to_string();
+    let mut command = Command::new(pgbase_testkit::require_program(&name, &name)?);
+    let output = command.arg("-c").args(options.split_whitespace()).arg(file.path()).output();
+    let output = output.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(output.stdout)
 }
 
 fn skippable(length: u32) -> Vec<u8> {

@@ -163,11 +163,14 @@ mod tests {
     }
 
     /// A misaligned job draws a real `EINVAL`, as a file system that only claims direct I/O does.
+    #[cfg(all(target_os = "linux", not(pgbase_portable)))]
     #[test]
     fn a_refused_direct_write_goes_buffered_unless_forced() {
         use crate::{Builder, Engine, Ring, file::Reserve};
         for forced in [false, true] {
-            let dir = tempfile::tempdir().unwrap();
+            // The system's temporary directory may be tmpfs.
+            let program = std::env::current_exe().unwrap();
+            let dir = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
             let path = dir.path().join("refused");
             let builder = Builder::default();
             let builder = if forced { builder.engine(Engine::Threads) } else { builder };
@@ -175,7 +178,7 @@ mod tests {
             let file = std::fs::File::create(&path).unwrap();
             let suited = sys::survey(&file).against_direct.is_none();
             if !suited {
-                return pgbase_testkit::skip("the temporary directory has no direct I/O");
+                return pgbase_testkit::skip("the build directory has no direct I/O");
             }
             let (file, _) = ring.adopt(file, path.clone(), Reserve::Never).unwrap();
             let mut buffer = file.scheduler.buffer(&file).unwrap();

@@ -147,6 +147,11 @@ mod tests {
         if is_x86_feature_detected!("sse4.1") {
             // SAFETY: the CPU has SSE4.1.
             assert_eq!(unsafe { fold_sse41(rows) }, fold_portably(rows));
+        } else {
+            pgbase_testkit::skip_unsupported("this CPU has no SSE4.1");
+        }
+        if !is_x86_feature_detected!("avx2") {
+            pgbase_testkit::skip_unsupported("this CPU has no AVX2");
         }
     }
 }

@@ -72,5 +72,5 @@ pub use proxy::{Fault, Proxy};
 pub use s3::{S3Prefix, S3Server, find_seaweedfs};
 pub use scratch::{Scratch, noise};
 pub use scripted::{ScriptedServer, Session};
-pub use skip::{require_program, skip};
+pub use skip::{require_program, skip, skip_unsupported};
 pub use tls::Certificate;

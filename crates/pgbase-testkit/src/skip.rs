@@ -12,6 +12,12 @@ use std::path::PathBuf;
 pub fn skip(reason: impl Display) {
     let in_ci = std::env::var_os("CI").is_some_and(|value| !value.is_empty());
     assert!(!in_ci, "CI is set, so this cannot be skipped: {reason}");
+    skip_unsupported(reason);
+}
+
+/// Does as [`skip`], but passes in CI too. It is only for what cannot be installed, such as an
+/// instruction set that the CPU lacks.
+pub fn skip_unsupported(reason: impl Display) {
     let thread = std::thread::current();
     announce(format_args!("SKIPPED {}: {reason}", thread.name().unwrap_or("a test")));
 }

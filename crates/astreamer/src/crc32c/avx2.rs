@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn every_length_and_split_agrees_with_the_general_code() {
         let Some(fresh) = Crc::new() else {
-            eprintln!("skipped: this CPU has no 256-bit carry-less multiplication");
+            pgbase_testkit::skip_unsupported("this CPU has no 256-bit carry-less multiplication");
             return;
         };
         let bytes = pgbase_testkit::noise(1, 1 << 20);

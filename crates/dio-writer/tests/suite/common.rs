@@ -17,8 +17,8 @@ pub fn engines() -> Vec<Engine> {
     if cfg!(any(not(target_os = "linux"), pgbase_portable)) {
         return vec![Engine::Buffered];
     }
-    // Valgrind lets no other thread run while one waits for io_uring.
     if std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload")) {
+        pgbase_testkit::skip_unsupported("Valgrind runs no thread while one waits for io_uring");
         return vec![Engine::Threads, Engine::Buffered];
     }
     let dir = scratch();

@@ -1,7 +1,7 @@
 //! Tests that change or inspect a whole process, and so each run in a child.
 
 use std::io::ErrorKind;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -25,6 +25,8 @@ fn in_children<T>(cases: &[T], engine: impl Fn(&T) -> &str, test: impl Fn(&T)) {
             .args(["--exact", thread::current().name().unwrap(), "--test-threads=2"])
             .env(CASE, index.to_string())
             .env(ENGINE, engine(case))
+            // A child that skips says so there.
+            .stderr(Stdio::inherit())
             .output()
             .unwrap();
         let text = String::from_utf8_lossy(&output.stdout);

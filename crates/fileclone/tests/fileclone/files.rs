@@ -65,7 +65,10 @@ fn a_strict_copier_fails_with_the_reason_and_leaves_nothing() {
 #[test]
 fn links_are_made_on_request_and_fall_back_if_allowed() {
     let places = Place::all();
-    let [here, .., elsewhere] = &places[..] else { return };
+    let [here, .., elsewhere] = &places[..] else {
+        // Where a file system could have been mounted and was not, CI has failed already.
+        return pgbase_testkit::skip_unsupported("it needs two file systems");
+    };
     let source = here.file("source", b"abc");
     std::os::unix::fs::symlink("source", here.join("symlink")).unwrap();
     let copier = Copier::among([Method::HardLink, Method::ReadWrite]);
