@@ -35,7 +35,7 @@ pub use error::{CheckError, StageError, TargetError};
 pub use event::{Event, Phase, Progress};
 pub use info::{BackupEnd, BackupInfo, WalDelivery};
 pub use report::{BackupReport, Checked, Receipt};
-pub use source::{ManifestOptions, Source, SourceRequest};
+pub use source::{ManifestOptions, SideEffect, Source, SourceRequest};
 pub use stage::{Exclusion, StandbyConfig, Upstream};
 pub use store::{BlackholeStore, DirectoryStore, NewObject, Store};
 pub use target::{

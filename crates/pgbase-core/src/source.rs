@@ -118,3 +118,16 @@ impl ManifestOptions {
         self.force_encode
     }
 }
+
+/// A change that a [`Source`] makes outside the target, and that must last only if the backup does,
+/// such as a new replication slot. Give it to [`Intake::tie_to_commit`].
+///
+/// Dropping it without [`keep`](Self::keep) must undo whatever [`apply`](Self::apply) did.
+pub trait SideEffect: Send {
+    /// Makes the change, once all checks have passed and before the target commits. An error fails
+    /// the backup.
+    fn apply(&mut self) -> Result<()>;
+
+    /// Learns that the target has committed.
+    fn keep(self: Box<Self>);
+}

@@ -3,6 +3,7 @@
 mod auth;
 mod dial;
 mod encryption;
+mod endpoint;
 mod login;
 mod query;
 mod row;
@@ -22,6 +23,7 @@ use pgbase_core::{Context, Error, Result};
 
 #[cfg(feature = "tls")]
 pub(crate) use encryption::{Encryption, Secured};
+pub(crate) use endpoint::Endpoint;
 pub(crate) use query::only_row;
 pub use row::Row;
 pub use stream::ConnectorStream;

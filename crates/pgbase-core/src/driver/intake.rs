@@ -15,8 +15,8 @@ use super::{Settings, StageContext, guard};
 use crate::stage::Excluder;
 use crate::support::lock;
 use crate::{
-    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, Target,
-    WalDelivery, names,
+    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, SideEffect,
+    Target, WalDelivery, names,
 };
 
 /// What the checks before commit covered.
@@ -38,6 +38,7 @@ pub struct Intake<'a> {
     excluder: Excluder,
     manifest: ManifestKeeper,
     wal: Option<WalAudit>,
+    side_effects: Mutex<Vec<Box<dyn SideEffect>>>,
 }
 
 impl<'a> Intake<'a> {
@@ -56,6 +57,7 @@ impl<'a> Intake<'a> {
             excluder: Excluder::new(&settings.exclusions),
             manifest: ManifestKeeper::new(info, settings),
             wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
+            side_effects: Mutex::default(),
         }
     }
 
@@ -130,6 +132,15 @@ impl<'a> Intake<'a> {
     /// that the driver does not open need this.
     pub fn progress(&self, bytes: u64) {
         self.meter.source_reports(bytes);
+    }
+
+    /// Has `effect` applied just before the target commits, and undone if the backup then fails.
+    pub fn tie_to_commit(&self, effect: impl SideEffect + 'static) {
+        lock(&self.side_effects).push(Box::new(effect));
+    }
+
+    pub(super) fn take_side_effects(&self) -> Vec<Box<dyn SideEffect>> {
+        std::mem::take(&mut lock(&self.side_effects))
     }
 
     /// Says that `archive` went elsewhere, as it does when a server writes its own backup.

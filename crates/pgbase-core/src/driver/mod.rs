@@ -218,10 +218,13 @@ fn drive(
 
     enter(Phase::Check)?;
     let verdict = intake.settle(&end)?;
+    let mut side_effects = intake.take_side_effects();
     drop(intake);
 
     let commit_began = enter(Phase::Commit)?;
+    side_effects.iter_mut().try_for_each(|effect| effect.apply())?;
     let receipt = target.commit()?;
+    side_effects.into_iter().for_each(|effect| effect.keep());
     Ok(BackupReport {
         info,
         end,
