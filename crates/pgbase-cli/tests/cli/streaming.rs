@@ -1,12 +1,14 @@
 //! The WAL stream of a backup: slots, status messages, lost connections, and the spool for a pipe.
 
+mod new_slot;
+
 use std::fs::{self, File};
 use std::io::Read;
 use std::process::Stdio;
 
-use pgbase_testkit::{Cluster, Fault, FileSystem, Mount, Postgres, Proxy, Scratch};
+use pgbase_testkit::{Cluster, FileSystem, Mount, Postgres, Proxy, Scratch};
 
-use crate::fixtures::{self, END_OF_MANIFEST, Source, roomy};
+use crate::fixtures::{self, Source, roomy};
 use crate::output::{Output, assert_lacks_trailer, names_in};
 use crate::program::{Launch, Running, assert_names, backup};
 
@@ -45,7 +47,7 @@ fn each_kind_of_slot() {
     for postgres in [Postgres::version(13), Postgres::newest()].into_iter().flatten() {
         let source = Source::new(roomy(&postgres));
         source.sql("SELECT pg_create_physical_replication_slot('old')");
-        for (flags, temporary) in [("", "t"), ("--no-slot", ""), ("-S old", "f"), ("-CS new", "f")]
+        for (flags, temporary) in [("", "t"), ("--no-slot", ""), ("-S old", "f"), ("-CS new", "t")]
         {
             let output = Output::new(&source);
             let (proxy, running) = held_up(&source, &output, "slots", flags);
@@ -59,11 +61,8 @@ fn each_kind_of_slot() {
         assert_eq!(source.sql(slots), "new|f|t\nold|f|t");
 
         let output = Output::new(&source);
-        let stderr = output.backup("-CS new").fails_naming(&["\"new\" already exists"]);
-        assert!(!stderr.contains("stays"), "{stderr}");
+        output.backup("-CS new").fails_naming(&["\"new\" already exists"]);
         output.backup("-S missing").fails_naming(&["\"missing\" does not exist"]);
-        let proxy = Proxy::start(source.port(), Fault::cut().after(END_OF_MANIFEST));
-        output.backup_from(proxy.port(), "-CS left").fails_naming(&["slot \"left\" stays"]);
         output.assert_absent();
     }
 }
@@ -109,7 +108,8 @@ fn a_lost_stream_goes_on_if_its_wal_is_there_and_fails_at_once_if_not() {
         output.assert_absent();
     }
     let output = Output::new(&source);
-    let (proxy, running) = held_up(&source, &output, "losing", "-C -S kept");
+    source.sql("SELECT pg_create_physical_replication_slot('kept', true)");
+    let (proxy, running) = held_up(&source, &output, "losing", "-S kept");
     lose_the_stream(&source, &running);
     proxy.resume();
     assert_names(&running.succeeds(), &["reconnecting"]);

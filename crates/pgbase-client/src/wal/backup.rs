@@ -11,7 +11,7 @@ use pgbase_format::Lsn;
 
 use super::finish_line::FinishLine;
 use super::follow::{Consumer, Follower, Item, Position};
-use super::new_slot::NewSlot;
+use super::new_slot::{NewSlot, TemporarySlot};
 use super::segments::Segments;
 use super::{BackupSlot, WalStreaming};
 use crate::connection::is_timeout;
@@ -35,8 +35,8 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct BackupWal {
     connection: Connection,
     streaming: WalStreaming,
+    /// The slot that is streamed through.
     slot: Option<String>,
-    new_slot: Option<NewSlot>,
 }
 
 impl BackupWal {
@@ -44,23 +44,29 @@ impl BackupWal {
     /// backup's checkpoint. Blocks, and fails with a [`ClientError`].
     pub(crate) fn reserve(peer: &Connection, streaming: &WalStreaming) -> Result<Self> {
         let connection = peer.open_sibling(Mode::Replication)?;
-        let mut wal = Self { connection, streaming: streaming.clone(), slot: None, new_slot: None };
+        let mut wal = Self { connection, streaming: streaming.clone(), slot: None };
         match &streaming.slot {
             BackupSlot::Temporary => wal.create_temporary_slot()?,
             BackupSlot::Existing(name) => wal.slot = Some(name.clone()),
             BackupSlot::Create(name) => {
-                wal.connection.create_slot(name, false)?;
-                wal.slot = Some(name.clone());
+                NewSlot::check_name(&mut wal.connection, name)?;
+                wal.create_temporary_slot()?;
             }
             BackupSlot::None => {}
         }
-        wal.new_slot = Some(NewSlot::watch(&streaming.slot, peer.wire.context()));
         Ok(wal)
     }
 
     /// The slot's name, if it outlasts the backup.
     pub(crate) fn permanent_slot(&self) -> Option<&str> {
-        self.slot.as_deref().filter(|_| self.streaming.slot != BackupSlot::Temporary)
+        match &self.streaming.slot {
+            BackupSlot::Existing(name) | BackupSlot::Create(name) => Some(name),
+            BackupSlot::Temporary | BackupSlot::None => None,
+        }
+    }
+
+    fn has_temporary_slot(&self) -> bool {
+        matches!(self.streaming.slot, BackupSlot::Temporary | BackupSlot::Create(_))
     }
 
     fn create_temporary_slot(&mut self) -> Result<()> {
@@ -82,7 +88,6 @@ impl BackupWal {
         send_data: impl FnOnce() -> Result<BackupEnd>,
     ) -> Result<BackupEnd> {
         let cancel = intake.context().cancel_token();
-        let new_slot = self.new_slot.take();
         let start = Position::segment_start(
             info.start_timeline(),
             info.start_lsn(),
@@ -96,7 +101,7 @@ impl BackupWal {
             Follower::new(queue, start, info.wal_segment_size(), self.streaming.status_interval);
         let segments = Segments::new(intake.members(Archive::Wal)?, info);
 
-        thread::scope(|scope| {
+        let sent = thread::scope(|scope| {
             let spawn = |name: &str, work: Box<dyn FnOnce() -> Result<()> + Send>| {
                 let spawned = thread::Builder::new()
                     .name(name.into())
@@ -118,12 +123,17 @@ impl BackupWal {
                 (Ok(_) | Err(Error::Cancelled), Err(cause)) => Err(cause),
                 (sent, _) => sent,
             })
-        })
-        .inspect(|_| new_slot.into_iter().for_each(NewSlot::served_its_purpose))
+        })?;
+        if let (BackupSlot::Create(permanent), Some(name)) = (self.streaming.slot, self.slot) {
+            let temporary = TemporarySlot { connection: self.connection, name };
+            let start = Lsn(stored.into_inner());
+            intake.tie_to_commit(NewSlot::new(permanent, temporary, info, start));
+        }
+        Ok(sent)
     }
 
     fn receive(
-        mut self,
+        &mut self,
         mut follower: Follower<Queue<'_>>,
         end: &FinishLine,
         info: &BackupInfo,
@@ -191,16 +201,12 @@ impl BackupWal {
 
     fn reconnect(&mut self) -> Result<()> {
         self.connection = self.connection.open_sibling(Mode::Replication)?;
-        if self.streaming.slot == BackupSlot::Temporary {
-            self.create_temporary_slot()
-        } else {
-            Ok(())
-        }
+        if self.has_temporary_slot() { self.create_temporary_slot() } else { Ok(()) }
     }
 }
 
-/// Runs `work`, and stops the backup's other threads if it fails or panics.
-fn or_cancel<T>(cancel: &CancelToken, work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Runs `work`, and stops the operation's other threads if it fails or panics.
+pub(super) fn or_cancel<T>(cancel: &CancelToken, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work));
     if !matches!(outcome, Ok(Ok(_))) {
         cancel.cancel();

@@ -8,10 +8,11 @@ use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 use pgwire_copy::wal::{Decoder, Message, Status, Timestamp};
 use pgwire_copy::{Event, encode};
 
+use super::continuity::{Overlap, Recent, Seam};
 use super::screen::Screen;
+use super::server_wal::start_replication;
 use crate::connection::{Reply, only_row};
 use crate::error::from_wire;
-use crate::replication::quote_slot;
 use crate::{ClientError, Connection};
 
 /// While the consumer is full the server's requests for a status go unread, so one is sent this
@@ -72,6 +73,9 @@ pub(crate) struct Follower<C> {
     last_status: Instant,
     reported_flush: Lsn,
     screen: Option<Screen>,
+    recent: Option<Recent>,
+    overlap: Option<Overlap>,
+    seam: Option<Seam>,
 }
 
 /// Why a copy ended.
@@ -96,12 +100,46 @@ impl<C: Consumer> Follower<C> {
             last_status: Instant::now(),
             reported_flush: Lsn(0),
             screen: None,
+            recent: None,
+            overlap: None,
+            seam: None,
         }
     }
 
     /// Gives the consumer only records that passed their CRCs, and fails at one that does not.
     pub fn check_wal_of(&mut self, system_identifier: u64) {
         self.screen = Some(Screen::new(self.segment_size, system_identifier));
+    }
+
+    /// Fails unless the stream fits `seam`, and remembers the latest WAL from now on.
+    pub fn prove_continuity(&mut self, seam: Option<Seam>) {
+        (self.seam, self.recent) = (seam, Some(Recent::default()));
+    }
+
+    /// Has the next connection send the timeline's history and the latest WAL again, and fail if
+    /// that WAL differs. Says whether there is any to compare.
+    pub fn ask_for_overlap(&mut self) -> bool {
+        self.history_through = 1;
+        let recent = self.recent.as_ref();
+        self.overlap = recent.and_then(|it| it.overlap(self.next.lsn, self.segment_size));
+        self.is_in_overlap()
+    }
+
+    pub fn is_in_overlap(&self) -> bool {
+        self.overlap.is_some()
+    }
+
+    /// The next byte that the server is to send.
+    fn expected(&self) -> Position {
+        Position { lsn: self.overlap.as_ref().map_or(self.next.lsn, Overlap::next), ..self.next }
+    }
+
+    /// What the server is told. Nothing counts as flushed for one that may have other WAL.
+    fn progress(&self) -> (Lsn, Lsn) {
+        match &self.overlap {
+            Some(overlap) => (overlap.next(), Lsn(0)),
+            None => self.consumer.progress(self.taken()),
+        }
     }
 
     /// How far the consumer has got.
@@ -114,7 +152,7 @@ impl<C: Consumer> Follower<C> {
     }
 
     /// Goes on with a later timeline, whose first segment repeats its parent's up to the switch.
-    pub fn switch_timeline(
+    fn switch_timeline(
         &mut self,
         connection: &Connection,
         timeline: u32,
@@ -126,19 +164,16 @@ impl<C: Consumer> Follower<C> {
             torn = self.offer(connection, item)?;
         }
         self.screen.iter_mut().for_each(Screen::restart);
+        self.recent.iter_mut().for_each(|recent| *recent = Recent::default());
+        self.overlap = None;
         self.next = Position::segment_start(timeline, switch_point, self.segment_size);
         Ok(())
     }
 
     /// Streams until the consumer has enough. The connection is then still in its copy.
     pub fn follow(&mut self, connection: &mut Connection, slot: Option<&str>) -> Result<()> {
-        let slot = slot
-            .map(quote_slot)
-            .transpose()?
-            .map(|name| format!("SLOT {name} "))
-            .unwrap_or_default();
         loop {
-            let Position { timeline, lsn } = self.next;
+            let timeline = self.next.timeline;
             if timeline > self.history_through {
                 let mut history = Some(Item::History {
                     timeline,
@@ -149,9 +184,7 @@ impl<C: Consumer> Follower<C> {
                 }
                 self.history_through = timeline;
             }
-            connection.send_command(
-                format!("START_REPLICATION {slot}{lsn} TIMELINE {timeline}").as_bytes(),
-            )?;
+            connection.send_command(start_replication(slot, self.expected())?.as_bytes())?;
             match connection.wire.reply()? {
                 Reply::CopyBoth => match self.copy(connection)? {
                     Ending::Enough => return Ok(()),
@@ -163,10 +196,10 @@ impl<C: Consumer> Follower<C> {
             }
             let switch = only_row(connection.rows_until(b'Z')?)?;
             let (next_timeline, switch_point): (u32, Lsn) = (switch.get(0)?, switch.get(1)?);
-            if next_timeline <= timeline || switch_point > self.next.lsn {
+            let reached = self.expected().lsn;
+            if next_timeline <= timeline || switch_point > reached {
                 return Err(ClientError::protocol(format_args!(
-                    "timeline {next_timeline} at {switch_point} cannot follow timeline {timeline} at {}",
-                    self.next.lsn
+                    "timeline {next_timeline} at {switch_point} cannot follow timeline {timeline} at {reached}"
                 )));
             }
             self.switch_timeline(connection, next_timeline, switch_point)?;
@@ -190,6 +223,7 @@ impl<C: Consumer> Follower<C> {
         while in_message || !self.consumer.has_enough(self.taken()) {
             let mut batch = Vec::new();
             let mut status_wanted = false;
+            let batch_start = self.expected().lsn;
             let ended = connection.wire.poll(|event| {
                 let chunk = match event {
                     Event::Data(chunk) => chunk,
@@ -203,7 +237,7 @@ impl<C: Consumer> Follower<C> {
                 in_message = !chunk.is_last();
                 match decoder.decode(chunk).map_err(from_wire)? {
                     Some(Message::Data { start, server_end, bytes, .. }) => {
-                        let expected = Lsn(self.next.lsn.0.wrapping_add(batch.len() as u64));
+                        let expected = Lsn(batch_start.0.wrapping_add(batch.len() as u64));
                         if start != expected.0 || start.checked_add(bytes.len() as u64).is_none() {
                             let problem =
                                 format_args!("WAL from {} came in place of {expected}", Lsn(start));
@@ -220,11 +254,15 @@ impl<C: Consumer> Follower<C> {
                 Ok(ControlFlow::Continue(()))
             });
             // What came before an error may be the last that this server ever sends.
-            let delivered = self.deliver(connection, batch);
-            if ended?.is_some() {
-                return delivered.map(|()| Ending::EndOfTimeline);
+            match (self.deliver(connection, batch), ended) {
+                // A refusal of these bytes is final, so a lost connection must not hide it.
+                (Err(refusal), _) if refusal.downcast_ref::<ClientError>().is_none() => {
+                    return Err(refusal);
+                }
+                (_, Err(error)) | (Err(error), _) => return Err(error),
+                (Ok(()), Ok(Some(()))) => return Ok(Ending::EndOfTimeline),
+                (Ok(()), Ok(None)) => {}
             }
-            delivered?;
             let silence = connection.wire.silent_for();
             // Inside a message whose length was damaged, the answers would pass for WAL.
             let pings = !in_message && silence >= ping_after && last_ping.elapsed() >= ping_after;
@@ -248,17 +286,29 @@ impl<C: Consumer> Follower<C> {
             if is_due {
                 self.consumer.want_sync();
             }
-            if is_due || self.consumer.progress(self.taken()).1 != self.reported_flush {
+            if is_due || self.progress().1 != self.reported_flush {
                 self.send_status(connection)?;
             }
         }
         Ok(Ending::Enough)
     }
 
-    fn deliver(&mut self, connection: &mut Connection, bytes: Vec<u8>) -> Result<()> {
+    fn deliver(&mut self, connection: &mut Connection, mut bytes: Vec<u8>) -> Result<()> {
+        if let Some(overlap) = &mut self.overlap {
+            overlap.take(&mut bytes)?;
+            self.overlap.take_if(|overlap| overlap.is_repeated());
+        }
+        if bytes.is_empty() {
+            return Ok(());
+        }
         let (start, length) = (self.next, bytes.len() as u64);
+        if let Some(seam) = &mut self.seam
+            && seam.take(start.lsn, &bytes)?
+        {
+            self.seam = None;
+        }
+        self.recent.iter_mut().for_each(|recent| recent.push(start.lsn, &bytes));
         let items = match &mut self.screen {
-            _ if bytes.is_empty() => return Ok(()),
             Some(screen) => screen.pass(start, bytes)?,
             None => [Some(Item::Wal { start, bytes }), None],
         };
@@ -295,7 +345,7 @@ impl<C: Consumer> Follower<C> {
 
     fn report(&mut self, connection: &mut Connection, wants_reply: bool) -> Result<()> {
         let mut message = Vec::new();
-        let (written, flushed) = self.consumer.progress(self.taken());
+        let (written, flushed) = self.progress();
         Status::new(written.0, flushed.0, 0, Timestamp::now())
             .with_reply_requested(wants_reply)
             .encode(&mut message);
@@ -315,7 +365,7 @@ fn leave_ended_copy(connection: &mut Connection) -> Result<()> {
     })
 }
 
-fn send_done(connection: &mut Connection) -> Result<()> {
+pub(super) fn send_done(connection: &mut Connection) -> Result<()> {
     let mut message = Vec::new();
     encode::done(&mut message);
     connection.wire.send(&message)

@@ -1,6 +1,7 @@
 //! Streaming WAL from a server.
 
 mod backup;
+mod continuity;
 mod finish_line;
 mod follow;
 #[cfg(any(fuzzing, clippy))]
@@ -9,6 +10,7 @@ mod new_slot;
 mod receive;
 mod screen;
 mod segments;
+mod server_wal;
 mod slot;
 
 use std::time::Duration;
@@ -26,7 +28,8 @@ pub enum BackupSlot {
     Temporary,
     /// This existing slot.
     Existing(String),
-    /// A permanent slot of this name, which is created first and stays even if the backup fails.
+    /// A permanent slot of this name, which holds the WAL that follows the backup. It is created as
+    /// the backup commits, so one that fails leaves none. Until then the slot is a temporary one.
     Create(String),
     /// None, so that a busy server may remove WAL too early and fail the backup.
     None,

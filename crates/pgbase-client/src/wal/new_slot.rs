@@ -1,34 +1,161 @@
-//! The permanent slot of a backup.
+//! The permanent slot that a backup leaves behind.
+//!
+//! A forgotten slot fills the server's disk, and a client that is killed or cut off cannot drop
+//! one. So the backup runs under a temporary slot, and the permanent one takes over at the commit.
 
-use pgbase_core::Context;
+use std::time::{Duration, Instant};
 
-use crate::BackupSlot;
+use pgbase_core::{BackupInfo, CancelToken, Context, Error, Result, SideEffect};
+use pgbase_format::{Lsn, WalSegmentSize};
 
-/// Warns, when a transfer fails, of the slot that was created for it: a forgotten slot fills the
-/// server's disk.
-#[derive(Debug)]
+use super::server_wal::{ServerWal, sqlstate};
+use super::slot::DUPLICATE_OBJECT;
+use crate::connection::Endpoint;
+use crate::{ClientError, Connection, Mode};
+
+const UNDEFINED_OBJECT: &str = "42704";
+/// The SQLSTATE for a server whose slots are all in use.
+const LIMIT_EXCEEDED: &str = "53400";
+/// A whole backup is lost if the slot cannot be made.
+const CREATE_PATIENCE: Duration = Duration::from_secs(60);
+/// Someone may be waiting for a cancelled backup to end.
+const DROP_PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// The session whose temporary slot holds the WAL until the permanent slot does.
+pub(super) struct TemporarySlot {
+    pub connection: Connection,
+    pub name: String,
+}
+
 pub(super) struct NewSlot {
-    name: Option<String>,
+    name: String,
+    server: Endpoint,
     context: Context,
+    system_identifier: Option<u64>,
+    /// The start of the first segment that the backup does not hold whole.
+    start: Lsn,
+    segment_size: WalSegmentSize,
+    temporary: Option<TemporarySlot>,
+    /// Whether this backup may have created the slot, and has not succeeded yet.
+    is_provisional: bool,
 }
 
 impl NewSlot {
-    pub fn watch(slot: &BackupSlot, context: &Context) -> Self {
-        let name = if let BackupSlot::Create(name) = slot { Some(name.clone()) } else { None };
-        Self { name, context: context.clone() }
+    /// Fails if no slot of this name could be created now, so that no backup is taken in vain.
+    pub fn check_name(connection: &mut Connection, name: &str) -> Result<()> {
+        connection.create_slot(name, true)?;
+        connection.drop_slot(name)
     }
 
-    pub fn served_its_purpose(mut self) {
-        self.name = None;
+    /// The slot `name`, which is to hold WAL from `start` on. Nothing is created yet.
+    pub fn new(name: String, temporary: TemporarySlot, info: &BackupInfo, start: Lsn) -> Self {
+        Self {
+            name,
+            server: Endpoint::of(&temporary.connection),
+            context: temporary.connection.wire.context().clone(),
+            system_identifier: info.system_identifier(),
+            start,
+            segment_size: info.wal_segment_size(),
+            temporary: Some(temporary),
+            is_provisional: false,
+        }
+    }
+
+    /// Uses a new connection, because any error in a session drops its temporary slots.
+    fn try_to_create(&mut self, deadline: Instant) -> Result<()> {
+        let mut connection = self.server.open(Mode::Replication, &self.context, deadline)?;
+        let wal = ServerWal::ask(&mut connection)?;
+        if self.system_identifier.is_some_and(|expected| expected != wal.system_identifier) {
+            return Err(ClientError::refused(
+                "the connection for the new slot reached another cluster than the backup's",
+            ));
+        }
+        // A command whose answer is lost may still have been carried out.
+        let was_tried = std::mem::replace(&mut self.is_provisional, true);
+        if let Err(error) = connection.create_slot(&self.name, false) {
+            match sqlstate(&error) {
+                Some(DUPLICATE_OBJECT) if was_tried => {}
+                Some(DUPLICATE_OBJECT) => {
+                    self.is_provisional = false;
+                    return Err(error);
+                }
+                Some(LIMIT_EXCEEDED) => {
+                    self.is_provisional = false;
+                    self.remove_temporary();
+                    return Err(error);
+                }
+                _ => return Err(error),
+            }
+        }
+        // A new slot holds WAL only from the latest checkpoint on, which may be after the backup.
+        wal.move_slot(&mut connection, &self.name, wal.segment_start(self.start, self.segment_size))
+    }
+
+    fn remove_temporary(&mut self) {
+        if let Some(TemporarySlot { mut connection, name }) = self.temporary.take() {
+            connection.wire.set_deadline(Some(Instant::now() + DROP_PATIENCE));
+            let _dropped_with_the_session_otherwise = connection.drop_slot(&name);
+        }
+    }
+
+    fn try_to_drop(&self, context: &Context, deadline: Instant) -> Result<()> {
+        let mut connection = self.server.open(Mode::Replication, context, deadline)?;
+        match connection.drop_slot(&self.name) {
+            Err(error) if sqlstate(&error) == Some(UNDEFINED_OBJECT) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl SideEffect for NewSlot {
+    fn apply(&mut self) -> Result<()> {
+        let cancel = self.context.cancel_token().clone();
+        persist(CREATE_PATIENCE, &cancel, |deadline| self.try_to_create(deadline))?;
+        self.remove_temporary();
+        Ok(())
+    }
+
+    fn keep(mut self: Box<Self>) {
+        self.is_provisional = false;
     }
 }
 
 impl Drop for NewSlot {
     fn drop(&mut self) {
-        if let Some(name) = &self.name {
+        if !self.is_provisional {
+            return;
+        }
+        // The backup's own token may be cancelled.
+        let context = Context::new();
+        let attempt = |deadline| self.try_to_drop(&context, deadline);
+        if let Err(error) = persist(DROP_PATIENCE, context.cancel_token(), attempt) {
             self.context.warn(format_args!(
-                "the new replication slot {name:?} stays, and holds WAL until it is used or dropped"
+                "could not drop the new replication slot {:?}, which holds WAL until it is \
+                 dropped: {error}",
+                self.name
             ));
+        }
+    }
+}
+
+/// Repeats `attempt`, which is given the deadline, for as long as waiting may help.
+fn persist(
+    patience: Duration,
+    cancel: &CancelToken,
+    mut attempt: impl FnMut(Instant) -> Result<()>,
+) -> Result<()> {
+    let deadline = Instant::now() + patience;
+    let may_pass = |error: &Error| {
+        error.downcast_ref().is_some_and(ClientError::is_transient)
+            || sqlstate(error) == Some(LIMIT_EXCEEDED)
+    };
+    loop {
+        match attempt(deadline) {
+            Err(error) if may_pass(&error) && Instant::now() + RETRY_PAUSE < deadline => {
+                cancel.sleep(RETRY_PAUSE)?;
+            }
+            outcome => return outcome,
         }
     }
 }

@@ -1,12 +1,18 @@
 //! Permanent replication slots.
 
-use pgbase_core::{CancelToken, Context, Event, Result};
+use std::time::{Duration, Instant};
+
+use pgbase_core::{CancelToken, Context, Error, Event, Result};
+use pgbase_format::{Lsn, WalSegmentSize};
 
 use super::follow::Position;
+use super::server_wal::{ServerWal, sqlstate};
+use crate::connection::Endpoint;
 use crate::replication::quote_slot;
 use crate::{ClientError, Config, Connection, Mode};
 
-const DUPLICATE_OBJECT: &str = "42710";
+pub(super) const DUPLICATE_OBJECT: &str = "42710";
+const SQL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A physical replication slot on a server. Each action connects, blocks, and fails with a
 /// [`ClientError`].
@@ -42,8 +48,8 @@ impl ReplicationSlot {
     /// Creates the slot unless it exists, and says whether it did. Blocks, and fails if the server
     /// cannot be reached or refuses.
     pub fn create_if_absent(&self) -> Result<bool> {
-        self.create().map(|()| true).or_else(|error| match error.downcast_ref() {
-            Some(ClientError::Server(refusal)) if refusal.code() == DUPLICATE_OBJECT => Ok(false),
+        self.create().map(|()| true).or_else(|error| match sqlstate(&error) {
+            Some(DUPLICATE_OBJECT) => Ok(false),
             _ => Err(error),
         })
     }
@@ -58,14 +64,36 @@ impl ReplicationSlot {
     }
 }
 
-/// The oldest WAL that a slot holds, unless it holds none or the server is too old to say.
-pub(super) fn position(connection: &mut Connection, name: &str) -> Result<Option<Position>> {
+/// Where the WAL that a slot holds begins, or a position before that. `None` if it holds none.
+pub(super) fn position(
+    connection: &mut Connection,
+    name: &str,
+    wal: &ServerWal,
+    size: WalSegmentSize,
+) -> Result<Option<Position>> {
+    let quoted = quote_slot(name)?;
     if connection.major_version() < 15 {
-        return Ok(None);
+        return match restart_lsn_by_sql(connection, name) {
+            Ok(lsn) => Ok(lsn.map(|lsn| wal.segment_start(lsn, size))),
+            Err(Error::Cancelled) => Err(Error::Cancelled),
+            // Whatever the slot holds, the server has not removed.
+            Err(_no_database) => wal.oldest_segment(connection, size).map(Some),
+        };
     }
-    let row = connection.query_one(format!("READ_REPLICATION_SLOT {}", quote_slot(name)?))?;
+    let row = connection.query_one(format!("READ_REPLICATION_SLOT {quoted}"))?;
     if row.bytes(0).is_none() {
         return Err(ClientError::refused(format_args!("replication slot {name:?} does not exist")));
     }
     Ok(row.optional(2)?.zip(row.optional(1)?).map(|(timeline, lsn)| Position { timeline, lsn }))
+}
+
+/// Before PostgreSQL 15, no replication command reads a slot. `name` must be a valid one.
+fn restart_lsn_by_sql(peer: &Connection, name: &str) -> Result<Option<Lsn>> {
+    let deadline = Instant::now() + SQL_PATIENCE;
+    let mut connection = Endpoint::of(peer).open(Mode::Sql, peer.wire.context(), deadline)?;
+    let slot = connection.query_one(format!(
+        "SELECT restart_lsn FROM pg_catalog.pg_replication_slots
+         WHERE slot_name OPERATOR(pg_catalog.=) '{name}'"
+    ))?;
+    slot.optional(0)
 }

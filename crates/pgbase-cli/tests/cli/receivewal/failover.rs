@@ -3,7 +3,12 @@ use pgbase_testkit::{Fault, Proxy, Scratch};
 use super::*;
 use crate::program::{Launch, assert_names, backup};
 
-fn either(first: &Cluster, second: &Cluster, directory: &Scratch, flags: &str) -> Command {
+pub(super) fn either(
+    first: &Cluster,
+    second: &Cluster,
+    directory: &Scratch,
+    flags: &str,
+) -> Command {
     let hosts = format!("-h 127.0.0.1,127.0.0.1 -p {},{}", first.port(), second.port());
     let mut command = pgbase(&format!("receivewal {hosts} -U postgres {flags} -D"));
     command.arg(directory.path());

@@ -1,5 +1,6 @@
 //! `pgbase receivewal`, judged by the server's own files, by `pg_receivewal` and by recovery.
 
+mod continuity;
 mod durability;
 mod failover;
 mod flags;

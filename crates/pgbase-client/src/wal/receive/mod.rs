@@ -1,12 +1,15 @@
 //! Keeps a directory filled with a server's WAL, for point-in-time recovery.
 
 mod directory;
+mod earlier;
+mod feed;
 mod handover;
 mod partial;
 mod report;
 mod resume;
 mod session;
 mod store;
+mod stored;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -41,6 +44,7 @@ type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
 ///
 /// It starts where the directory's WAL ends, or else where the slot is, or else at the server's
 /// current segment. It follows timeline switches, and connects again when the connection is lost.
+/// Each connection must prove that it continues the directory's WAL, or the run fails.
 /// A slow disk holds the stream back without losing the connection.
 ///
 /// ```no_run

@@ -9,56 +9,11 @@ use astreamer::{ByteSink, Compression, Flush, OpenWriter, StdWriter};
 use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::WalSegment;
 
-use super::directory::{CODECS, SegmentFile, WalDirectory};
-use super::{ReceiveWal, WalSync, resume};
+use super::directory::{SegmentFile, WalDirectory};
+use super::earlier::Earlier;
+use super::{ReceiveWal, WalSync};
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
-
-/// What an earlier run left of a segment.
-///
-/// A segment is always streamed from its start, but these bytes may be the only copy of commits
-/// that were acknowledged. So they stay in place until the stream has repeated or contradicted them.
-pub(super) struct Earlier {
-    paths: Vec<PathBuf>,
-    /// Without padding.
-    bytes: Vec<u8>,
-    repeated: usize,
-}
-
-impl Earlier {
-    /// Reads the partial files of `segment`. Of several, the longest counts, and is made durable.
-    pub fn find(directory: &mut WalDirectory, segment: WalSegment) -> Result<Self> {
-        let mut earlier = Self { paths: Vec::new(), bytes: Vec::new(), repeated: 0 };
-        for codec in CODECS {
-            let path = directory.join(SegmentFile { segment, codec, is_whole: false });
-            if !path.try_exists().map_err(|cause| Error::file("examine", &path, cause))? {
-                continue;
-            }
-            let mut bytes = resume::read(&path, codec, segment)?.bytes;
-            bytes.truncate(bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
-            if bytes.len() > earlier.bytes.len() {
-                directory.rewrite(&path)?;
-                earlier.bytes = bytes;
-            }
-            earlier.paths.push(path);
-        }
-        Ok(earlier)
-    }
-
-    /// Whether the files already hold `next`, and more after it.
-    pub fn covers(&mut self, next: &[u8]) -> bool {
-        let rest = &self.bytes[self.repeated..];
-        let covers = rest.len() > next.len() && rest.starts_with(next);
-        if covers {
-            self.repeated += next.len();
-        }
-        covers
-    }
-
-    fn is_contradicted_by(&self, next: &[u8]) -> bool {
-        !next.starts_with(&self.bytes[self.repeated..])
-    }
-}
 
 /// A `.partial` file that is open for writing.
 pub(super) struct Partial {
@@ -69,7 +24,7 @@ pub(super) struct Partial {
 }
 
 impl Partial {
-    /// Makes the file, with what was repeated of `earlier` and then `next`, in `earlier`'s place.
+    /// Makes the file, with what `earlier` absorbed and then `next`, in `earlier`'s place.
     pub fn create(
         directory: &mut WalDirectory,
         options: &ReceiveWal,
@@ -96,21 +51,21 @@ impl Partial {
             Some(settings) => compress(settings, output)?,
         };
         let mut partial = Self { name, path, file, sink };
-        partial.write(&earlier.bytes[..earlier.repeated])?;
+        partial.write(earlier.received())?;
         partial.write(next)?;
-        let Some(replaced) = earlier.paths.first() else {
+        if earlier.paths().next().is_none() {
             directory.publish_draft(&partial.path)?;
             return Ok(partial);
-        };
-        if earlier.is_contradicted_by(next) {
-            options
-                .context
-                .warn(format_args!("replacing {replaced:?}, which differs from the server's WAL"));
+        }
+        if let Some(torn) = earlier.torn_file() {
+            options.context.warn(format_args!(
+                "replacing {torn:?}, whose torn or damaged part differs from the server's WAL"
+            ));
         }
         partial.sync(directory)?;
         directory.publish_draft(&partial.path)?;
         directory.sync_names()?;
-        for other in earlier.paths.iter().filter(|path| **path != partial.path) {
+        for other in earlier.paths().filter(|path| *path != partial.path) {
             directory.remove(other)?;
         }
         Ok(partial)

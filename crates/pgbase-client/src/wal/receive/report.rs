@@ -57,6 +57,13 @@ pub enum WalDirectoryError {
     #[error("{path:?} differs from the server's history of that timeline; use a new directory")]
     #[non_exhaustive]
     OtherHistory { path: PathBuf },
+    /// The server wrote other WAL on the same timeline, as one started from an older backup does.
+    #[error(
+        "the server's WAL at {lsn} does not continue that in {path:?}: the server has another \
+         past, as one started from an older backup does; use a new directory"
+    )]
+    #[non_exhaustive]
+    Diverged { path: PathBuf, lsn: Lsn },
 }
 
 impl From<WalDirectoryError> for Error {

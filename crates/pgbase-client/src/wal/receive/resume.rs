@@ -1,98 +1,206 @@
-//! Reads what earlier runs left in the directory.
+//! Decides where a stream starts, so that it skips nothing and repeats enough to be recognised.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::Path;
+use std::collections::{BTreeSet, VecDeque};
+use std::path::PathBuf;
+use std::{fs, io};
 
-use astreamer::{Codec, Collect};
-use pgbase_core::{CancelToken, Context, Error, Result};
-use pgbase_format::WalSegment;
+use pgbase_core::{Context, Error, Result};
+use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 
 use super::WalDirectoryError;
 use super::directory::{SegmentFile, WalDirectory};
-use super::session::Cluster;
+use super::stored::StoredFile;
+use crate::ClientError;
+use crate::wal::continuity::{OVERLAP_BYTES, Seam};
 use crate::wal::follow::Position;
+use crate::wal::server_wal::ServerWal;
 
-/// What can be read of a segment's file.
-pub(super) struct Contents {
-    pub bytes: Vec<u8>,
-    /// Whether that is a whole segment, and all that the file holds.
-    pub is_whole: bool,
+/// A segment at which a stream may start.
+pub(super) struct Start {
+    pub position: Position,
+    /// The proof, where the segment has no stored record to compare.
+    pub seam: Option<Seam>,
+    /// Its file, if that lacks WAL though later ones follow or its name says otherwise.
+    pub defective: Option<PathBuf>,
 }
 
-/// Reads no more than a segment, and keeps what comes before any damage.
-pub(super) fn read(path: &Path, codec: Option<Codec>, segment: WalSegment) -> Result<Contents> {
-    let size = segment.size().bytes() as usize;
-    let file = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
-    let Some(codec) = codec else {
-        let mut bytes = Vec::with_capacity(size + 1);
-        let read = file.take(size as u64 + 1).read_to_end(&mut bytes);
-        let is_whole = read.map_err(|cause| Error::file("read", path, cause))? == size;
-        bytes.truncate(size);
-        return Ok(Contents { bytes, is_whole });
-    };
-    let (sink, collected) = Collect::new(size);
-    let mut chain = astreamer::decompress(codec, Box::new(sink))?;
-    let outcome = astreamer::pump(file, &mut *chain, &CancelToken::new());
-    let outcome = outcome.and_then(|_| chain.finish());
-    if let Err(Error::Io { cause, .. }) = outcome {
-        return Err(Error::file("read", path, cause));
+pub(super) struct Resumption {
+    /// The oldest first. A later one is used if the server has removed the segment of an earlier.
+    pub starts: VecDeque<Start>,
+    /// The segment boundary up to which the directory has its WAL, if it has any.
+    pub stored: Option<Position>,
+}
+
+impl Resumption {
+    /// For a directory that has nothing to compare. `position` is at the start of a segment.
+    pub fn afresh(position: Position, server: &ServerWal, size: WalSegmentSize) -> Self {
+        let position = match server.fork_from(position.timeline) {
+            Some(fork) if fork.lsn < position.lsn => {
+                Position::segment_start(fork.timeline, fork.lsn, size)
+            }
+            _ => position,
+        };
+        Self { starts: [Start { position, seam: None, defective: None }].into(), stored: None }
     }
-    let bytes = collected.take();
-    Ok(Contents { is_whole: outcome.is_ok() && bytes.len() == size, bytes })
+
+    /// Reads the end of the directory's WAL, if it has any. Fails if that is of another cluster, or
+    /// on a timeline that the server did not pass through.
+    pub fn find(
+        directory: &mut WalDirectory,
+        server: &ServerWal,
+        size: WalSegmentSize,
+        context: &Context,
+    ) -> Result<Option<Self>> {
+        let segments = list(directory, size)?;
+        // By timeline first: an abandoned one can reach further than its successor.
+        let Some(&(mut last)) = segments.last() else { return Ok(None) };
+        let tail = Tail { directory, server, context };
+        let end = tail.identify(&segments, last)?;
+        require_timeline(server, last.timeline())?;
+
+        let fork = server.fork_from(last.timeline());
+        if let Some(Position { timeline, lsn }) = fork {
+            if lsn < end {
+                context.warn(format_args!(
+                    "the server left timeline {} at {lsn}, but WAL up to {end} was received on it; \
+                     keeping that, and going on with timeline {timeline}",
+                    last.timeline()
+                ));
+            }
+            if lsn <= last.start() {
+                last = segment_before(last, lsn).unwrap_or(last);
+            }
+            if !segments.contains(&last) {
+                let position = Position::segment_start(timeline, lsn, size);
+                return Ok(Some(Self::afresh(position, server, size)));
+            }
+        }
+        let may_pass_last = fork.is_none_or(|fork| fork.lsn >= last.end());
+        let resumption = tail.walk_back(last, may_pass_last)?;
+        directory.sync_names()?;
+        Ok(Some(resumption))
+    }
 }
 
-/// Where the directory's WAL ends, if it has any. Fails if that WAL is not `cluster`'s.
-pub(super) fn find_end(
-    directory: &mut WalDirectory,
-    cluster: &Cluster,
-    context: &Context,
-) -> Result<Option<Position>> {
+/// Fails unless `timeline` is the server's or leads to it.
+pub(super) fn require_timeline(server: &ServerWal, timeline: u32) -> Result<()> {
+    if timeline == server.end.timeline || server.fork_from(timeline).is_some() {
+        return Ok(());
+    }
+    Err(ClientError::refused(format_args!(
+        "the WAL received so far is on timeline {timeline}, which is not in the history of the \
+         server's timeline {}",
+        server.end.timeline
+    )))
+}
+
+fn list(directory: &WalDirectory, size: WalSegmentSize) -> Result<BTreeSet<WalSegment>> {
     let parse = |entry: io::Result<fs::DirEntry>| {
         let name = entry.map(|entry| entry.file_name());
-        name.map(|name| SegmentFile::parse(name.to_str()?, cluster.segment_size)).transpose()
+        name.map(|name| Some(SegmentFile::parse(name.to_str()?, size)?.segment)).transpose()
     };
-    let files = fs::read_dir(directory.path()).and_then(|all| all.filter_map(parse).collect());
-    let mut files: Vec<_> =
-        files.map_err(|cause| Error::file("read directory", directory.path(), cause))?;
-    // By timeline first: an abandoned one can reach further than its successor.
-    files.sort_unstable_by_key(|file| (file.segment, file.is_whole));
-
-    let mut end = None;
-    for file @ SegmentFile { segment, codec, is_whole } in files.into_iter().rev() {
-        context.cancel_token().check()?;
-        let path = directory.join(file);
-        let contents = read(&path, codec, segment)?;
-        let owner = system_identifier(&contents.bytes);
-        if let Some(expected) = owner.filter(|owner| *owner != cluster.system_identifier) {
-            let (path, found) = (directory.path().into(), cluster.system_identifier);
-            return Err(WalDirectoryError::OtherCluster { path, expected, actual: found }.into());
-        }
-        if end.is_none() && is_whole && !contents.is_whole {
-            context.warn(format_args!("{path:?} does not hold a whole segment, skipping it"));
-            continue;
-        }
-        if end.is_none() {
-            directory.adopt(&path)?;
-            let lsn = if is_whole { segment.end() } else { segment.start() };
-            end = Some(Position { timeline: segment.timeline(), lsn });
-        }
-        // A file that was only just begun does not say whose the directory is.
-        if owner.is_some() || is_whole {
-            break;
-        }
-    }
-    directory.sync_names()?;
-    Ok(end)
+    let segments = fs::read_dir(directory.path()).and_then(|all| all.filter_map(parse).collect());
+    segments.map_err(|cause| Error::file("read directory", directory.path(), cause))
 }
 
-/// The cluster that a segment's first page names, if the page starts with such a header.
-fn system_identifier(segment: &[u8]) -> Option<u64> {
-    let field = |offset: usize| segment.get(offset..)?.first_chunk().copied();
-    let identifier = u64::from_ne_bytes(field(24)?);
-    let segment_size = u32::from_ne_bytes(*segment.get(32..)?.first_chunk()?);
-    let address = u64::from_ne_bytes(field(8)?);
-    let is_header = pgbase_format::WalSegmentSize::new(segment_size.into())
-        .is_ok_and(|size| address.is_multiple_of(size.bytes()));
-    is_header.then_some(identifier)
+/// The segment, of the same timeline as `like`, that holds the byte before `lsn`.
+fn segment_before(like: WalSegment, lsn: Lsn) -> Option<WalSegment> {
+    Some(WalSegment::containing(like.timeline(), Lsn(lsn.0.checked_sub(1)?), like.size()))
+}
+
+/// Reads the directory's last segments.
+struct Tail<'a> {
+    directory: &'a WalDirectory,
+    server: &'a ServerWal,
+    context: &'a Context,
+}
+
+impl Tail<'_> {
+    /// The best file of `segment`. Fails if it is of another cluster than the server.
+    fn read(&self, segment: WalSegment) -> Result<Option<StoredFile>> {
+        self.context.cancel_token().check()?;
+        let Some(file) = StoredFile::all(self.directory, segment)?.into_iter().next() else {
+            return Ok(None);
+        };
+        let actual = self.server.system_identifier;
+        if let Some(expected) = file.system_identifier().filter(|owner| *owner != actual) {
+            let path = self.directory.path().into();
+            return Err(WalDirectoryError::OtherCluster { path, expected, actual }.into());
+        }
+        Ok(Some(file))
+    }
+
+    /// Makes sure that the WAL is the server's cluster's, and gives where that of `last` ends.
+    fn identify(&self, segments: &BTreeSet<WalSegment>, last: WalSegment) -> Result<Lsn> {
+        let mut end = last.start();
+        for &segment in segments.iter().rev() {
+            let Some(file) = self.read(segment)? else { continue };
+            if segment == last {
+                end = file.lsn_at(file.sound_end);
+            }
+            // A file that was only just begun does not say whose the directory is.
+            if file.system_identifier().is_some() {
+                break;
+            }
+        }
+        Ok(end)
+    }
+
+    /// Goes back from `last` over files that lack WAL, and until there is enough to compare.
+    fn walk_back(&self, last: WalSegment, may_pass_last: bool) -> Result<Resumption> {
+        let position = |lsn| Position { timeline: last.timeline(), lsn };
+        let mut starts = VecDeque::<Start>::new();
+        let (mut stored, mut evidence, mut complete_files) = (last.start(), 0, 0);
+        let mut next_segment = Some(last);
+        while let Some(segment) = next_segment
+            && let Some(file) = self.read(segment)?
+        {
+            if file.is_complete {
+                self.directory.adopt(&file.path)?;
+                if segment == last && may_pass_last {
+                    stored = last.end();
+                    starts.push_front(Start {
+                        position: position(stored),
+                        seam: None,
+                        defective: None,
+                    });
+                }
+            }
+            if evidence == 0 {
+                match starts.front_mut() {
+                    Some(next) if file.is_complete => {
+                        next.seam = Some(Seam::after(segment, &file.bytes));
+                    }
+                    // Starting after this file would leave a gap, and nothing would vouch for it.
+                    _ => {
+                        starts.clear();
+                        stored = segment.start();
+                    }
+                }
+            }
+            if file.is_complete && evidence >= OVERLAP_BYTES {
+                break;
+            }
+            let is_defective = !file.is_complete && (file.name.is_whole || segment != last);
+            if is_defective {
+                self.context.warn(format_args!(
+                    "{:?} does not hold a whole segment, so it is asked for again",
+                    file.path
+                ));
+            }
+            evidence += file.sound_end.min(file.unpadded);
+            complete_files += usize::from(file.is_complete);
+            let defective = is_defective.then_some(file.path);
+            starts.push_front(Start { position: position(segment.start()), seam: None, defective });
+            if file.is_complete && (evidence >= OVERLAP_BYTES || complete_files > 1) {
+                break;
+            }
+            next_segment = segment_before(segment, segment.start());
+        }
+        if starts.is_empty() {
+            // The file was removed after it was listed.
+            starts.push_front(Start { position: position(stored), seam: None, defective: None });
+        }
+        Ok(Resumption { starts, stored: Some(position(stored)) })
+    }
 }

@@ -1,17 +1,22 @@
-//! The side that talks to the server: where to start, what to report, and when to connect again.
+//! The side that talks to the server: which stream to start, and when to connect again.
 
 use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use pgbase_core::{CancelToken, Context, Error, Result};
-use pgbase_format::{Lsn, TimelineHistory, WalSegmentSize};
+use pgbase_format::{Lsn, WalSegmentSize};
 
 use super::directory::WalDirectory;
+use super::feed::Feed;
 use super::handover::Handover;
+use super::resume::{Resumption, Start, require_timeline};
 use super::store::Store;
-use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync, resume};
-use crate::wal::follow::{Consumer, Follower, Item, Position};
+use super::{ReceiveWal, WalDirectoryError, WalReport};
+use crate::wal::backup::or_cancel;
+use crate::wal::continuity::Discontinuity;
+use crate::wal::follow::{Follower, Position};
+use crate::wal::server_wal::{ServerWal, is_removed_wal};
 use crate::wal::slot;
 use crate::{ClientError, Connection, Mode};
 
@@ -19,30 +24,18 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How long the server has, once the run is to end, to take the last status and let go of the slot.
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
-/// How long the connection goes unattended while a commit waits for a slow sync.
-const SYNC_PATIENCE: Duration = Duration::from_millis(100);
-/// The SQLSTATE for WAL that the server has removed.
-const UNDEFINED_FILE: &str = "58P01";
-
-/// What never changes about a cluster.
-pub(super) struct Cluster {
-    pub system_identifier: u64,
-    pub segment_size: WalSegmentSize,
-}
 
 struct Server {
     connection: Connection,
-    system_identifier: u64,
-    position: Position,
+    wal: ServerWal,
 }
 
 impl Server {
     fn reach(options: &ReceiveWal, context: &Context) -> Result<Self> {
         let mut connection = Connection::open(&options.config, Mode::Replication, context)?;
         connection.require_supported_version()?;
-        let row = connection.query_one("IDENTIFY_SYSTEM")?;
-        let position = Position { timeline: row.get(1)?, lsn: row.get(2)? };
-        Ok(Self { connection, system_identifier: row.get(0)?, position })
+        let wal = ServerWal::ask(&mut connection)?;
+        Ok(Self { connection, wal })
     }
 }
 
@@ -64,15 +57,14 @@ fn spawn<'scope, T: Send + 'scope>(
     thread.map_err(|cause| Error::io("start a thread", cause))
 }
 
-pub(super) fn run(options: &ReceiveWal, directory: WalDirectory) -> Result<WalReport> {
+pub(super) fn run(options: &ReceiveWal, mut directory: WalDirectory) -> Result<WalReport> {
     // The connection outlasts the order to stop, so it has a token of its own.
     let stop = options.context.cancel_token();
     let hang_up = CancelToken::new();
     let wire_context = options.context.clone().with_cancel_token(&hang_up);
-    let handover = Handover::default();
+    let mut report = WalReport::default();
     let outcome = thread::scope(|scope| {
         let _release_threads = Finally(|| {
-            handover.close();
             stop.cancel();
             hang_up.cancel();
         });
@@ -81,182 +73,234 @@ pub(super) fn run(options: &ReceiveWal, directory: WalDirectory) -> Result<WalRe
             let _or_until_done = hang_up.sleep(GOODBYE_TIME);
             hang_up.cancel();
         })?;
-        receive(scope, options, directory, &handover, &wire_context)
+        receive(options, &mut directory, &wire_context, &mut report)
     });
     match outcome {
-        // Stopped before there was anything to store.
-        Err(Error::Cancelled) => Ok(WalReport::default()),
-        outcome => outcome,
+        Ok(()) | Err(Error::Cancelled) => Ok(report),
+        Err(error) => Err(error),
     }
 }
 
-fn receive<'scope, 'env>(
-    scope: &'scope Scope<'scope, 'env>,
-    options: &'env ReceiveWal,
-    mut directory: WalDirectory,
-    handover: &'env Handover,
+/// Why a stream ended, unless the run fails.
+enum Ending {
+    /// The run has enough, and the connection is still in its copy.
+    Enough,
+    /// The server has removed the segment that holds this position.
+    Removed(Position, Error),
+    /// What is in memory cannot show that a new connection continues the WAL. The files must.
+    Unproven,
+    /// A new connection differs here from the last. The files show whether that was acknowledged.
+    Differs(Lsn),
+}
+
+struct Session<'a> {
+    options: &'a ReceiveWal,
+    wire_context: &'a Context,
+    system_identifier: u64,
+    segment_size: WalSegmentSize,
+    pause: Duration,
+    /// Whether no WAL has arrived yet and no connection was lost.
+    is_first: bool,
+}
+
+fn receive(
+    options: &ReceiveWal,
+    directory: &mut WalDirectory,
     wire_context: &Context,
-) -> Result<WalReport> {
-    let stop = options.context.cancel_token();
+    report: &mut WalReport,
+) -> Result<()> {
+    let context = &options.context;
     let mut server = Server::reach(options, wire_context)?;
     let segment_size = server.connection.wal_segment_size()?;
-    let cluster = Cluster { system_identifier: server.system_identifier, segment_size };
     if server.connection.has_group_access()? {
         directory.file_mode = 0o640;
     }
-    let stored = resume::find_end(&mut directory, &cluster, &options.context)?;
-    let from = match (stored, &options.slot) {
-        (None, Some(slot)) => slot::position(&mut server.connection, slot)?,
-        _ => stored,
+    let mut resumption = match Resumption::find(directory, &server.wal, segment_size, context)? {
+        Some(resumption) => resumption,
+        None => {
+            let Server { connection, wal } = &mut server;
+            let held = match &options.slot {
+                Some(slot) => slot::position(connection, slot, wal, segment_size)?,
+                None => None,
+            };
+            let Position { timeline, lsn } = held.unwrap_or(wal.end);
+            let start = Position::segment_start(timeline, lsn, segment_size);
+            Resumption::afresh(start, wal, segment_size)
+        }
     };
-    let Position { timeline, lsn } = from.unwrap_or(server.position);
-    let start = Position::segment_start(timeline, lsn, segment_size);
-
-    let store = Store::new(options, handover, directory, segment_size, stored);
-    let storing = spawn(scope, "pgbase-wal-sink", move || {
-        let _end_the_run = Finally(|| {
-            handover.close();
-            stop.cancel();
-        });
-        store.run()
-    })?;
-    let feed = Feed { options, handover };
-    let mut follower = Follower::new(feed, start, segment_size, options.status_interval);
-    if options.check {
-        follower.check_wal_of(cluster.system_identifier);
+    let mut session = Session {
+        options,
+        wire_context,
+        system_identifier: server.wal.system_identifier,
+        segment_size,
+        pause: FIRST_PAUSE,
+        is_first: true,
+    };
+    while let Some(mut start) = resumption.starts.pop_front() {
+        let (began, defective) = (start.position, start.defective.take());
+        let ending;
+        (ending, server) = session.stream(server, directory, start, resumption.stored, report)?;
+        let differs_at = match ending {
+            Ending::Enough => break,
+            Ending::Removed(needed, error) => {
+                if resumption.starts.front().is_none_or(|next| next.position <= needed) {
+                    return Err(error);
+                }
+                if let Some(path) = defective {
+                    context.warn(format_args!(
+                        "the server no longer has the WAL that {path:?} lacks, so recovery cannot \
+                         pass that file; take a new backup"
+                    ));
+                }
+                continue;
+            }
+            Ending::Unproven => None,
+            Ending::Differs(lsn) => Some(lsn),
+        };
+        let wal = &server.wal;
+        let found = Resumption::find(directory, wal, segment_size, context)?;
+        // Finished files may have been moved away, and the stream must still leave no gap.
+        resumption = match (found, report.end, differs_at) {
+            (Some(resumption), ..) => resumption,
+            (None, Some(_), Some(lsn)) => return Err(session.diverged(lsn)),
+            (None, Some((timeline, lsn)), None) => {
+                let start = Position::segment_start(timeline, lsn, segment_size);
+                Resumption::afresh(start, wal, segment_size)
+            }
+            (None, None, _) => Resumption::afresh(began, wal, segment_size),
+        };
     }
-    let followed = keep_following(&mut follower, server, &cluster, feed, wire_context);
-    handover.close();
-    let report = storing.join().unwrap_or_else(|panic| resume_unwind(panic))?;
-    match followed {
-        // All is stored, so nothing is lost if the server does not hear this.
-        Ok(mut connection) => drop(follower.stop(&mut connection)),
-        Err(Error::Cancelled) => {}
-        Err(error) => return Err(error),
-    }
-    Ok(report)
+    Ok(())
 }
 
-/// Streams over one connection after another. Gives the last, which is still in its copy.
-fn keep_following(
-    follower: &mut Follower<Feed<'_>>,
-    first: Server,
-    cluster: &Cluster,
-    Feed { options, handover }: Feed<'_>,
-    wire_context: &Context,
-) -> Result<Connection> {
-    let stop = options.context.cancel_token();
-    let (mut server, mut pause, mut is_first) = (Ok(first), FIRST_PAUSE, true);
-    loop {
-        let before = follower.position();
-        let error = match server.and_then(|server| follow(follower, server, cluster, options)) {
-            Ok(connection) => return Ok(connection),
-            Err(error) => error,
+impl Session<'_> {
+    /// Receives from `start` on, and returns once all that arrived is synced.
+    fn stream(
+        &mut self,
+        server: Server,
+        directory: &mut WalDirectory,
+        start: Start,
+        stored: Option<Position>,
+        report: &mut WalReport,
+    ) -> Result<(Ending, Server)> {
+        let (options, size) = (self.options, self.segment_size);
+        let handover = &Handover::default();
+        if stored.is_some() {
+            // A server that has nothing more to send cannot shut down until it hears this.
+            handover.note_written(Some(start.position));
+        }
+        let feed = Feed { options, handover, stored };
+        let mut follower = Follower::new(feed, start.position, size, options.status_interval);
+        follower.prove_continuity(start.seam);
+        if options.check {
+            follower.check_wal_of(self.system_identifier);
+        }
+        let store = Store::new(options, handover, directory, size);
+        let (followed, progress) = thread::scope(|scope| {
+            let storing = spawn(scope, "pgbase-wal-sink", move || {
+                let _refuse_more = Finally(|| handover.close());
+                or_cancel(options.context.cancel_token(), || store.run())
+            })?;
+            let release_the_store = Finally(|| handover.close());
+            let followed = self.keep_following(server, &mut follower, handover);
+            drop(release_the_store);
+            let progress = storing.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            Result::<_>::Ok((followed, progress))
+        })?;
+        report.segments += progress.segments;
+        report.end = report.end.max(progress.end).max(stored.map(|it| (it.timeline, it.lsn)));
+        let (ending, mut server) = followed?;
+        if let Ending::Enough = ending {
+            // All is stored, so nothing is lost if the server does not hear this.
+            drop(follower.stop(&mut server.connection));
+        }
+        Ok((ending, server))
+    }
+
+    /// Streams over one connection after another.
+    fn keep_following(
+        &mut self,
+        mut server: Server,
+        follower: &mut Follower<Feed<'_>>,
+        handover: &Handover,
+    ) -> Result<(Ending, Server)> {
+        let ending = loop {
+            let before = follower.position();
+            let slot = self.options.slot.as_deref();
+            let Err(error) = follower.follow(&mut server.connection, slot) else {
+                break Ending::Enough;
+            };
+            if follower.position() != before {
+                (self.pause, self.is_first) = (FIRST_PAUSE, false);
+            }
+            match error.downcast_ref() {
+                Some(Discontinuity::Seam(lsn)) => return Err(self.diverged(*lsn)),
+                Some(Discontinuity::Overlap(lsn)) => {
+                    let lsn = *lsn;
+                    // This connection is still in its copy.
+                    if let Err(error) = follower.stop(&mut server.connection) {
+                        server = self.reconnect(server, error, follower.position())?;
+                    }
+                    break Ending::Differs(lsn);
+                }
+                None if !is_removed_wal(&error) => {}
+                None if follower.is_in_overlap() => break Ending::Unproven,
+                None => break Ending::Removed(follower.position(), error),
+            }
+            handover.want_sync();
+            let ours = follower.position();
+            server = self.reconnect(server, error, ours)?;
+            // A standby that had received less than we had forks behind us when it is promoted.
+            let fork = server.wal.fork_from(ours.timeline);
+            if fork.is_some_and(|fork| fork.lsn < ours.lsn) || !follower.ask_for_overlap() {
+                break Ending::Unproven;
+            }
         };
-        stop.check()?;
-        if follower.position() != before {
-            (pause, is_first) = (FIRST_PAUSE, false);
+        Ok((ending, server))
+    }
+
+    /// After `error`, waits for a server that has the timeline of `ours`.
+    fn reconnect(&mut self, lost: Server, mut error: Error, ours: Position) -> Result<Server> {
+        let (options, context) = (self.options, &self.options.context);
+        // Its session may still hold the slot.
+        drop(lost);
+        loop {
+            context.cancel_token().check()?;
+            if !options.reconnect || !is_worth_retrying(&error, self.is_first) {
+                return Err(error);
+            }
+            let seconds = self.pause.as_secs_f64();
+            context.warn(format_args!("{error}\ndisconnected; waiting {seconds} s to try again"));
+            context.cancel_token().sleep(self.pause)?;
+            (self.pause, self.is_first) = ((self.pause * 2).min(LONGEST_PAUSE), false);
+            match self.reach_same_cluster(ours.timeline) {
+                Ok(server) => return Ok(server),
+                Err(next) => error = next,
+            }
         }
-        if !options.reconnect || !is_worth_retrying(&error, is_first) {
-            return Err(error);
+    }
+
+    fn reach_same_cluster(&self, timeline: u32) -> Result<Server> {
+        let server = Server::reach(self.options, self.wire_context)?;
+        let (expected, actual) = (self.system_identifier, server.wal.system_identifier);
+        if actual != expected {
+            let path = self.options.directory.clone();
+            return Err(WalDirectoryError::OtherCluster { path, expected, actual }.into());
         }
-        handover.want_sync();
-        let seconds = pause.as_secs_f64();
-        options
-            .context
-            .warn(format_args!("{error}\ndisconnected; waiting {seconds} s to try again"));
-        stop.sleep(pause)?;
-        (pause, is_first) = ((pause * 2).min(LONGEST_PAUSE), false);
-        server = Server::reach(options, wire_context);
+        require_timeline(&server.wal, timeline)?;
+        Ok(server)
+    }
+
+    fn diverged(&self, lsn: Lsn) -> Error {
+        WalDirectoryError::Diverged { path: self.options.directory.clone(), lsn }.into()
     }
 }
 
 /// A refusal at the start means wrong settings. Later, it is part of a failover more often than
-/// not: a standby lags, or lacks the slot as yet. Only WAL that is gone never comes back.
+/// not: a standby lags, or lacks the slot as yet.
 fn is_worth_retrying(error: &Error, is_first: bool) -> bool {
     match error.downcast_ref::<ClientError>() {
         None | Some(ClientError::Config(_)) => false,
-        Some(ClientError::Server(error)) if error.code() == UNDEFINED_FILE => false,
         Some(error) => error.is_transient() || !is_first,
-    }
-}
-
-fn follow(
-    follower: &mut Follower<Feed<'_>>,
-    mut server: Server,
-    cluster: &Cluster,
-    options: &ReceiveWal,
-) -> Result<Connection> {
-    if server.system_identifier != cluster.system_identifier {
-        let (expected, found) = (cluster.system_identifier, server.system_identifier);
-        let path = options.directory.clone();
-        return Err(WalDirectoryError::OtherCluster { path, expected, actual: found }.into());
-    }
-    let ours = follower.position();
-    if let Some(Position { timeline, lsn }) = fork_behind(&mut server, ours)? {
-        options.context.warn(format_args!(
-            "the server left timeline {} at {lsn}, but WAL up to {} was received on it; \
-             keeping that, and going on with timeline {timeline}",
-            ours.timeline, ours.lsn
-        ));
-        follower.switch_timeline(&server.connection, timeline, lsn)?;
-    }
-    follower.follow(&mut server.connection, options.slot.as_deref())?;
-    Ok(server.connection)
-}
-
-/// The timeline that the server switched to, and where, if that was before `ours`. A standby that
-/// had received less than we had does so when it is promoted.
-fn fork_behind(server: &mut Server, ours: Position) -> Result<Option<Position>> {
-    let newest = server.position.timeline;
-    if newest <= ours.timeline {
-        return Ok(None);
-    }
-    let history = TimelineHistory::parse(newest, &server.connection.timeline_history(newest)?);
-    let history = history.map_err(ClientError::protocol)?;
-    let mut from_ours = history.ancestors().iter().skip_while(|it| it.timeline != ours.timeline);
-    let fork = from_ours.next().filter(|fork| fork.end < ours.lsn);
-    let timeline = from_ours.next().map_or(newest, |child| child.timeline);
-    Ok(fork.map(|fork| Position { timeline, lsn: fork.end }))
-}
-
-#[derive(Clone, Copy)]
-struct Feed<'a> {
-    options: &'a ReceiveWal,
-    handover: &'a Handover,
-}
-
-impl Consumer for Feed<'_> {
-    fn offer(&mut self, item: Item) -> Result<Option<Item>> {
-        self.handover.offer(item)
-    }
-
-    fn progress(&self, next: Position) -> (Lsn, Lsn) {
-        // What an earlier timeline holds past the switch says nothing about this one.
-        let [written, synced] = self.handover.progress().map(|position| {
-            position.filter(|it| it.timeline == next.timeline).map_or(Lsn(0), |it| it.lsn)
-        });
-        // A flush position lets the server choose this client as its synchronous standby.
-        let is_wanted = self.options.slot.is_some() || self.options.sync == WalSync::Immediate;
-        (written, if is_wanted { synced } else { Lsn(0) })
-    }
-
-    fn has_enough(&self, next: Position) -> bool {
-        self.options.context.cancel_token().is_cancelled()
-            || self.options.stop_after.is_some_and(|last| next.lsn > last)
-    }
-
-    fn began(&self, Position { timeline, lsn }: Position) {
-        self.options.emit(WalEvent::Streaming { timeline, start: lsn });
-    }
-
-    fn want_sync(&self) {
-        self.handover.want_sync();
-    }
-
-    fn caught_up(&self, next: Position) {
-        if self.options.sync == WalSync::Immediate {
-            self.handover.await_sync(next, SYNC_PATIENCE);
-        }
     }
 }

@@ -8,8 +8,9 @@ use pgbase_core::{Error, Result};
 use pgbase_format::{TimelineHistory, WalSegment, WalSegmentSize};
 
 use super::directory::WalDirectory;
+use super::earlier::Earlier;
 use super::handover::Handover;
-use super::partial::{Earlier, Partial};
+use super::partial::Partial;
 use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
 use crate::wal::follow::{Item, Position};
 
@@ -22,8 +23,9 @@ enum Open {
 pub(super) struct Store<'a> {
     options: &'a ReceiveWal,
     handover: &'a Handover,
-    directory: WalDirectory,
+    directory: &'a mut WalDirectory,
     segment_size: WalSegmentSize,
+    timeline: u32,
     open: Open,
     taken: Option<Position>,
     synced: Option<Position>,
@@ -31,24 +33,21 @@ pub(super) struct Store<'a> {
 }
 
 impl<'a> Store<'a> {
-    /// `synced` is where the directory's WAL ends, if it has any.
     pub fn new(
         options: &'a ReceiveWal,
         handover: &'a Handover,
-        directory: WalDirectory,
+        directory: &'a mut WalDirectory,
         segment_size: WalSegmentSize,
-        synced: Option<Position>,
     ) -> Self {
-        handover.note_synced(synced);
-        let open = Open::Nothing;
         Self {
             options,
             handover,
             directory,
             segment_size,
-            open,
-            taken: synced,
-            synced,
+            timeline: 1,
+            open: Open::Nothing,
+            taken: None,
+            synced: None,
             segments: 0,
         }
     }
@@ -64,7 +63,7 @@ impl<'a> Store<'a> {
                 }
             }
             // A compressor holds bytes back until they are synced.
-            if self.options.compression.is_none() {
+            if self.options.compression.is_none() && self.taken.is_some() {
                 self.handover.note_written(self.taken);
             }
             // A new slot holds no WAL until the first report of a sync.
@@ -82,7 +81,7 @@ impl<'a> Store<'a> {
             return Ok(());
         }
         if let Open::Writing(partial) = &mut self.open {
-            partial.sync(&self.directory)?;
+            partial.sync(self.directory)?;
         }
         self.directory.sync_names()?;
         self.synced = self.taken;
@@ -92,7 +91,7 @@ impl<'a> Store<'a> {
 
     fn close(&mut self) -> Result<()> {
         if let Open::Writing(partial) = std::mem::replace(&mut self.open, Open::Nothing) {
-            partial.close(&self.directory)?;
+            partial.close(self.directory)?;
         }
         self.sync()
     }
@@ -104,16 +103,31 @@ impl<'a> Store<'a> {
             (part, bytes) = bytes.split_at(bytes.len().min((segment.end().0 - at.lsn.0) as usize));
             self.write(segment, part)?;
             at.lsn.0 += part.len() as u64;
-            self.taken = Some(at);
-            if at.lsn == segment.end()
-                && let Open::Writing(partial) = std::mem::replace(&mut self.open, Open::Nothing)
-            {
-                let path = partial.complete(&mut self.directory)?;
+            // What mends a torn file is only in memory until that file can be replaced.
+            if !matches!(&self.open, Open::Repeating(earlier) if earlier.torn_file().is_some()) {
+                self.taken = Some(at);
+            }
+            if at.lsn == segment.end() {
+                self.end_segment(segment)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn end_segment(&mut self, segment: WalSegment) -> Result<()> {
+        match std::mem::replace(&mut self.open, Open::Nothing) {
+            Open::Writing(partial) => {
+                let path = partial.complete(self.directory)?;
                 self.sync()?;
                 self.segments += 1;
-                let Position { timeline, lsn: end } = at;
+                let (timeline, end) = (segment.timeline(), segment.end());
                 self.options.emit(WalEvent::Segment { path: &path, timeline, end });
             }
+            Open::Repeating(earlier) => {
+                earlier.remove_incomplete(self.directory)?;
+                self.sync()?;
+            }
+            Open::Nothing => {}
         }
         Ok(())
     }
@@ -123,21 +137,23 @@ impl<'a> Store<'a> {
             Open::Writing(partial) => return partial.write(bytes),
             open => match std::mem::replace(open, Open::Nothing) {
                 Open::Repeating(earlier) => earlier,
-                _ => Earlier::find(&mut self.directory, segment)?,
+                _ => Earlier::find(self.directory, segment)?,
             },
         };
-        self.open = if earlier.covers(bytes) {
+        self.open = if earlier.absorb(bytes)? {
             Open::Repeating(earlier)
         } else {
-            let directory = &mut self.directory;
+            let directory = &mut *self.directory;
             Open::Writing(Partial::create(directory, self.options, segment, &earlier, bytes)?)
         };
         Ok(())
     }
 
-    /// Begins a timeline. The last segment of the one before stays partial.
+    /// Begins a timeline, or a new connection on it. The last segment of the one before stays partial.
     fn history(&mut self, timeline: u32, contents: &[u8]) -> Result<()> {
-        self.close()?;
+        if std::mem::replace(&mut self.timeline, timeline) != timeline {
+            self.close()?;
+        }
         let path = self.directory.join(TimelineHistory::file_name(timeline));
         match fs::metadata(&path) {
             // An empty one is what a crash leaves of a run without syncs.

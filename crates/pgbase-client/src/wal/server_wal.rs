@@ -1,0 +1,130 @@
+//! What WAL a server has, found out over a replication connection.
+
+use std::ops::ControlFlow;
+
+use pgbase_core::{Error, Result};
+use pgbase_format::{Lsn, TimelineHistory, WalSegment, WalSegmentSize};
+use pgwire_copy::Event;
+use pgwire_copy::wal::{Decoder, Message, Status, Timestamp};
+
+use super::follow::{Position, send_done};
+use crate::connection::Reply;
+use crate::error::from_wire;
+use crate::replication::quote_slot;
+use crate::{ClientError, Connection};
+
+/// The SQLSTATE for WAL that the server has removed.
+const UNDEFINED_FILE: &str = "58P01";
+
+pub(super) struct ServerWal {
+    pub system_identifier: u64,
+    pub end: Position,
+    pub history: TimelineHistory,
+}
+
+impl ServerWal {
+    pub fn ask(connection: &mut Connection) -> Result<Self> {
+        let row = connection.query_one("IDENTIFY_SYSTEM")?;
+        let end = Position { timeline: row.get(1)?, lsn: row.get(2)? };
+        // The first timeline has no history file.
+        let text =
+            if end.timeline > 1 { connection.timeline_history(end.timeline)? } else { Vec::new() };
+        let history = TimelineHistory::parse(end.timeline, &text).map_err(ClientError::protocol)?;
+        Ok(Self { system_identifier: row.get(0)?, end, history })
+    }
+
+    /// The start of the segment that holds `lsn`, on the newest timeline that has a part of it.
+    pub fn segment_start(&self, lsn: Lsn, size: WalSegmentSize) -> Position {
+        let segment = WalSegment::containing(self.end.timeline, lsn, size);
+        let timeline = self.history.timeline_at(Lsn(segment.end().0 - 1));
+        Position { timeline, lsn: segment.start() }
+    }
+
+    /// Where the server's history leaves `timeline`, and for which, if it does.
+    pub fn fork_from(&self, timeline: u32) -> Option<Position> {
+        let mut rest = self.history.ancestors().iter().skip_while(|it| it.timeline != timeline);
+        let lsn = rest.next()?.end;
+        Some(Position { timeline: rest.next().map_or(self.end.timeline, |it| it.timeline), lsn })
+    }
+
+    /// A segment from which on the server has all WAL, and whose predecessor it has removed.
+    pub fn oldest_segment(
+        &self,
+        connection: &mut Connection,
+        size: WalSegmentSize,
+    ) -> Result<Position> {
+        let start_of = |number: u64| self.segment_start(Lsn(number * size.bytes()), size);
+        // There is no segment zero.
+        let (mut absent, mut present) = (0, self.end.lsn.0 / size.bytes());
+        while absent + 1 < present {
+            let middle = absent.midpoint(present);
+            match self.begin_stream(connection, None, start_of(middle)) {
+                Ok(()) => present = middle,
+                Err(error) if is_removed_wal(&error) => absent = middle,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(start_of(present))
+    }
+
+    /// Makes `slot` hold WAL from `start` on, which may be further back than it does now. Fails if
+    /// the server has removed that WAL.
+    pub fn move_slot(
+        &self,
+        connection: &mut Connection,
+        slot: &str,
+        start: Position,
+    ) -> Result<()> {
+        self.begin_stream(connection, Some(slot), start)
+    }
+
+    /// Streams only until the server has shown that it has the WAL at `start`.
+    fn begin_stream(
+        &self,
+        connection: &mut Connection,
+        slot: Option<&str>,
+        start: Position,
+    ) -> Result<()> {
+        connection.send_command(start_replication(slot, start)?.as_bytes())?;
+        match connection.wire.reply()? {
+            Reply::CopyBoth => {}
+            reply => return Err(reply.unexpected("the start of the WAL stream")),
+        }
+        if slot.is_some() {
+            let mut status = Vec::new();
+            Status::new(start.lsn.0, start.lsn.0, 0, Timestamp::now()).encode(&mut status);
+            connection.wire.send(&status)?;
+        }
+        if start.lsn < self.end.lsn {
+            let mut decoder = Decoder::new();
+            connection.wire.receive(|event| match event {
+                Event::Data(chunk) => match decoder.decode(chunk).map_err(from_wire)? {
+                    Some(Message::Data { .. }) => Ok(ControlFlow::Break(())),
+                    _ => Ok(ControlFlow::Continue(())),
+                },
+                event => Err(Reply::from_event(event)?.unexpected("WAL")),
+            })?;
+        }
+        send_done(connection)?;
+        connection.skip_rest_of_command()
+    }
+}
+
+/// The command that streams from `start`.
+pub(super) fn start_replication(slot: Option<&str>, start: Position) -> Result<String> {
+    let slot = slot.map(quote_slot).transpose()?.map(|name| format!("SLOT {name} "));
+    let Position { timeline, lsn } = start;
+    Ok(format!("START_REPLICATION {}{lsn} TIMELINE {timeline}", slot.unwrap_or_default()))
+}
+
+/// The SQLSTATE of `error`, if the server reported it.
+pub(super) fn sqlstate(error: &Error) -> Option<&str> {
+    match error.downcast_ref() {
+        Some(ClientError::Server(refusal)) => Some(refusal.code()),
+        _ => None,
+    }
+}
+
+pub(super) fn is_removed_wal(error: &Error) -> bool {
+    sqlstate(error) == Some(UNDEFINED_FILE)
+}
