@@ -61,7 +61,10 @@ pub use backup::Unpacked;
 pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
 pub use effort::effort;
-pub use history::{Chain, CombineStep, History, TakeStep};
+pub use history::{
+    Chain, Change, CombineStep, Contents, Dice, Effect, History, SqlClient, Steps, TakeStep,
+    Workload,
+};
 pub use http::HttpRequest;
 pub use http_proxy::{HttpFault, HttpProxy};
 pub use mount::{FileSystem, Mount};

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::judge;
+use super::contents::Rules;
+use super::{Contents, Steps, files};
 use crate::{Cluster, Run, Scratch};
 
 /// A backup that the caller is to take. It must end up in `directory` in plain format, with its
@@ -71,28 +72,31 @@ fn mapping_flags(mapping: &[(PathBuf, PathBuf)]) -> impl Iterator<Item = OsStrin
 }
 
 /// A source, and the backups taken of it so far.
-///
-/// Every table in a schema `public` needs a column `id` of positive integers.
 #[derive(Debug)]
 pub struct Chain {
     source: Cluster,
     home: Scratch,
     backups: Vec<PathBuf>,
     expected: OnceLock<Expected>,
+    steps: Steps,
 }
 
 #[derive(Debug)]
 struct Expected {
     files: PathBuf,
-    answers: String,
+    contents: Contents,
     _home: Option<Scratch>,
 }
 
 impl Chain {
     /// An empty chain, whose backups go somewhere in `directory` and are removed on drop.
     pub fn new(source: Cluster, directory: &Path) -> Self {
+        Self::with_steps(source, directory, Steps::default())
+    }
+
+    pub(super) fn with_steps(source: Cluster, directory: &Path, steps: Steps) -> Self {
         let home = Scratch::inside(directory);
-        Self { source, home, backups: Vec::new(), expected: OnceLock::new() }
+        Self { source, home, backups: Vec::new(), expected: OnceLock::new(), steps }
     }
 
     /// The server that is being backed up. Judge the chain before changing it again.
@@ -114,7 +118,7 @@ impl Chain {
     #[track_caller]
     pub fn back_up(&mut self, take: impl FnOnce(&TakeStep)) {
         let index = self.backups.len();
-        println!("  backup {index}");
+        self.steps.note(format!("backup {index}"));
         let locations = self.source.sql("SELECT pg_tablespace_location(oid) FROM pg_tablespace");
         let step = TakeStep {
             index,
@@ -137,8 +141,7 @@ impl Chain {
     ///
     /// - has the files that `pg_combinebackup` makes when given one incremental at a time,
     /// - passes `pg_verifybackup`,
-    /// - boots, and has the source's databases, rows and relation lengths, with unlogged tables
-    ///   empty.
+    /// - boots, and has the source's [`Contents`] and relation lengths.
     ///
     /// Booting changes the result, so one that is hard linked to the backups must be the last.
     #[track_caller]
@@ -147,12 +150,10 @@ impl Chain {
         let home = Scratch::inside(directory);
         let step = CombineStep::new(self.backups.clone(), home.path());
         combine(&step);
-        judge::assert_same_files(&expected.files, &step.output);
+        files::assert_same_files(&expected.files, &step.output);
         let postgres = self.source.postgres();
         postgres.verify_backup(&step.output).unwrap_or_else(|why| panic!("{why}"));
-        let answers = judge::answers(&postgres.boot(&step.output), judge::Unlogged::Ask);
-        let source = &expected.answers;
-        assert!(answers == *source, "the source says\n{source}\n\nbut the result says\n{answers}");
+        expected.contents.assert_restored_in(&postgres.boot(&step.output));
     }
 
     fn work_out_expected(&self) -> Expected {
@@ -168,7 +169,10 @@ impl Chain {
                 .run();
             (files, home) = (step.output, Some(next));
         }
-        let answers = judge::answers(&self.source, judge::Unlogged::AssumeEmpty);
-        Expected { files, answers, _home: home }
+        // Older servers leave cleared bits of the visibility map out of incremental backups.
+        let version: u32 = self.source.sql("SHOW server_version_num").parse().expect("a version");
+        let sound_visibility_maps = matches!(version, 170_011..180_000 | 180_006..);
+        let rules = Rules { same_lengths: true, sound_visibility_maps };
+        Expected { files, contents: Contents::with_rules(&self.source, rules), _home: home }
     }
 }

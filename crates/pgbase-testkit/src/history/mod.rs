@@ -1,25 +1,38 @@
-//! Seeded random histories: a cluster that changes between the backups of a chain.
+//! Seeded random histories: a [`Workload`] changes a cluster, and [`Contents`] judge its restores.
+//!
+//! A [`History`] puts the two in an order that the stock tools get right too, and leaves a chain
+//! for any tool to combine. The command's own tests branch, crash and write during backups as well.
 
 mod chain;
-mod changes;
-mod judge;
+mod change;
+mod client;
+mod contents;
+mod dice;
+mod files;
+mod steps;
+mod workload;
 
 use std::ops::Range;
 use std::path::Path;
 
 pub use chain::{Chain, CombineStep, TakeStep};
+pub use change::{Change, Effect};
+pub use client::SqlClient;
+pub use contents::Contents;
+pub use dice::Dice;
+pub use steps::Steps;
+pub use workload::Workload;
 
-use self::changes::{Change, Workload};
-use crate::{Cluster, ClusterBuilder, Postgres};
+use crate::{ClusterBuilder, Postgres};
 
 /// Describes a history. The same seed and major version give the same one.
 ///
-/// Every history has every kind of change: updates, deletes, vacuum, truncation and regrowth,
+/// Every history has updates, deletes, vacuum, truncation and regrowth,
 /// rewrites, created and dropped tables and databases, moves between tablespaces, unlogged tables,
 /// and a new tablespace unless a standby is in the way.
 ///
 /// Any eight seeds in a row give chains of two to five backups, each with and
-/// without a promotion. The steps are printed, for a failing test to show.
+/// without a promotion. A failing test shows the steps.
 ///
 /// ```no_run
 /// use pgbase_testkit::{History, Postgres, Run, Scratch};
@@ -56,12 +69,14 @@ impl History {
         text.split_once("..").and_then(parse).expect("PGBASE_HISTORY_SEEDS is like 0..50")
     }
 
-    /// A cluster fit for incremental backups, for histories written by hand with a [`Chain`].
+    /// A cluster fit for histories, and from PostgreSQL 17 for the incremental backups of a [`Chain`].
     pub fn cluster(postgres: &Postgres) -> ClusterBuilder {
-        postgres
-            .cluster()
+        let mut builder = postgres.cluster();
+        if postgres.major() >= 17 {
+            builder = builder.setting("summarize_wal", "on");
+        }
+        builder
             .initdb_arg("--wal-segsize=1")
-            .setting("summarize_wal", "on")
             .setting("wal_keep_size", "1GB")
             // No checkpoint but those that a history asks for.
             .setting("max_wal_size", "1GB")
@@ -87,27 +102,36 @@ impl History {
     #[track_caller]
     pub fn run(self, directory: &Path, mut take: impl FnMut(&TakeStep)) -> Chain {
         let major = self.postgres.major();
-        let mut dice = Dice(self.seed << 8 | u64::from(major));
+        let mut dice = Dice::new(self.seed << 8 | u64::from(major));
         let incrementals = 4 - (self.seed / 2 % 4) as usize;
         let promotion = (self.seed % 2 == 1).then(|| dice.below(incrementals));
-        println!("history {} on {major}: {incrementals} incrementals", self.seed);
+        let steps = Steps::default();
+        steps.note(format!("history {} on {major}: {incrementals} incrementals", self.seed));
 
         let source = Self::cluster(&self.postgres).start();
-        let mut deck = Change::deck(&mut dice);
-        let mut workload = Workload::start(&source, dice, self.copy_after_truncation);
+        let mut deck = deck(&mut dice);
+        let mut workload = Workload::start(&source, 30_000, dice, steps.clone());
+        workload.apply(&source, Change::CreateTablespace);
+        workload.apply(&source, Change::MoveTable);
+        workload.apply(&source, Change::CreateDatabase);
         // It must have summarized the WAL since the last backup that its primary gave.
         let mut standby = promotion.map(|_| source.standby());
-        let mut chain = Chain::new(source, directory);
+        let mut chain = Chain::with_steps(source, directory, steps.clone());
         chain.back_up(&mut take);
 
         for round in 0..incrementals {
             let mut hand = deck.split_off(deck.len() - deck.len() / (incrementals - round));
+            if !self.copy_after_truncation {
+                workload.avoid_copy_after_truncation();
+            }
+            // A standby on the same machine would write into the same directory.
+            hand.retain(|change| standby.is_none() || *change != Change::CreateTablespace);
             if let Some(standby) = standby.take_if(|_| promotion == Some(round)) {
                 let early = if self.truncation_before_promotion { hand.len() / 2 } else { 0 };
                 for change in hand.drain(..early).chain([Change::Update; 2]) {
-                    workload.apply(chain.source(), change, true);
+                    workload.apply(chain.source(), change);
                 }
-                println!("  promotion");
+                steps.note("promotion");
                 standby.catch_up_with(chain.source());
                 standby.promote();
                 chain.replace_source(standby);
@@ -118,35 +142,28 @@ impl History {
             }
             // A checkpoint starts a new WAL summary, and a server merges summaries in directory order.
             // One between a truncation and later writes would make it lose those writes by chance.
-            hand.sort_by_key(|change| !change.makes_checkpoint());
+            hand.sort_by_key(|change| !makes_checkpoint(*change));
             for change in hand {
-                workload.apply(chain.source(), change, standby.is_some());
+                workload.apply(chain.source(), change);
             }
             chain.back_up(&mut take);
-            workload.backed_up();
         }
         chain
     }
 }
 
-/// Seeded choices.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, limit: usize) -> usize {
-        self.0 = u64::from_le_bytes(crate::noise(self.0, 8).try_into().expect("eight bytes"));
-        (self.0 % limit as u64) as usize
-    }
-
-    fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
-        &choices[self.below(choices.len())]
-    }
+/// The changes of a history, shuffled. Those that keep most of a file, so that it is sent in part,
+/// come often.
+fn deck(dice: &mut Dice) -> Vec<Change> {
+    use Change::*;
+    let mut deck = [Update, Update, Delete, Insert, Copy, Copy, Freeze, Shrink].repeat(3);
+    deck.extend([ShrinkAndRegrow, ShrinkAndRegrow, Truncate, Rewrite, ToggleLogging]);
+    deck.extend([CreateTable, CreateTable, DropTable, MoveTable, MoveTable]);
+    deck.extend([CreateDatabase, DropDatabase, MoveDatabase, CreateTablespace]);
+    dice.shuffle(&mut deck);
+    deck
 }
 
-/// Runs each statement in a transaction of its own.
-#[track_caller]
-fn run_each(cluster: &Cluster, database: &str, statements: &[String]) -> String {
-    let mut psql = cluster.command("psql");
-    psql.args(["-XqAtw", "-v", "ON_ERROR_STOP=1", "-d", database]);
-    crate::Run::run(psql.args(statements.iter().flat_map(|statement| ["-c", statement])))
+fn makes_checkpoint(change: Change) -> bool {
+    matches!(change, Change::CreateDatabase | Change::DropDatabase | Change::MoveDatabase)
 }

@@ -1,0 +1,3 @@
+//! Seeded random histories of real servers, backed up and restored by the command.
+
+mod chains;
