@@ -68,8 +68,8 @@ fn run(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     let matches = identity::adapt(Cli::command()).try_get_matches_from(identity::arguments());
-    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
-        Ok(cli) => cli,
+    let (cli, matches) = match matches.and_then(|it| Ok((Cli::from_arg_matches(&it)?, it))) {
+        Ok(parsed) => parsed,
         Err(mut error) => {
             console::escape::arguments_in(&mut error);
             let _ = error.print();
@@ -77,7 +77,9 @@ fn main() -> ExitCode {
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
-    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
+    let outcome =
+        storage::refuse_stray_urls(&Cli::command(), &matches).and_then(|()| run(cli.command));
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     console::fail(&error);
     if matches!(error, Error::Cancelled) {
         interrupt::die_of_signal();

@@ -1,4 +1,6 @@
-//! The names that PostgreSQL gives to the special files of a backup.
+//! The names that PostgreSQL gives to the special files of a backup, and those that are URLs.
+
+use std::path::Path;
 
 /// The manifest, at the top of a backup.
 pub const MANIFEST: &str = "backup_manifest";
@@ -22,7 +24,8 @@ pub const STANDBY_SIGNAL: &str = "standby.signal";
 pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 /// The directory of WAL segments.
 pub const WAL_DIRECTORY: &str = "pg_wal";
-/// The file that marks a directory as being written, or as left by a run that was killed.
+/// The file that marks a directory as being written, or as left by a run that was killed. A
+/// number follows if the source has a file of this name.
 #[doc(hidden)]
 pub const UNFINISHED_MARKER: &str = "pgbase_unfinished";
 
@@ -36,4 +39,17 @@ pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {
 #[doc(hidden)]
 pub fn unfinished(name: &str) -> String {
     format!("{name}.partial")
+}
+
+/// How `path` begins, if it looks like a URL or a mistyped one: `s3://vault`, `s3:/vault`, `s3:vault`,
+/// `s3//vault` or `host:/vault`. No destination may look so; `./s3:/vault` means the directory.
+pub fn url_start(path: &Path) -> Option<&str> {
+    const STORAGE_SCHEMES: [&str; 8] = ["s3", "s3a", "gs", "gcs", "az", "azure", "abfs", "abfss"];
+    let text = path.as_os_str().as_encoded_bytes().utf8_chunks().next()?.valid().trim_start();
+    let end = text.find(|it: char| !it.is_ascii_alphanumeric() && !"+-._@".contains(it))?;
+    let (scheme, rest) = text.split_at(end);
+    let is_storage = STORAGE_SCHEMES.iter().any(|known| known.eq_ignore_ascii_case(scheme));
+    let separators: &[&str] = if is_storage { &[":", "//", ";/"] } else { &[":/", ":\\"] };
+    let separator = separators.iter().find(|separator| rest.starts_with(**separator))?;
+    Some(&text[..end + separator.len()])
 }

@@ -36,6 +36,23 @@ pub(crate) async fn require_empty(client: Client) -> Result<()> {
     refusal(&client, &client.list_some(SAMPLE).await?).map_or(Ok(()), Err)
 }
 
+/// Refuses a prefix below that of a finished backup, which would no longer verify.
+pub(crate) async fn require_outside_backups(client: Client) -> Result<()> {
+    let encrypted = format!("{}{}", names::MANIFEST, names::ENCRYPTED_SUFFIX);
+    let mut next = client.parent();
+    while let Some(above) = next {
+        for manifest in [names::MANIFEST, &encrypted] {
+            // A refusal counts as absence, since a key may be good for its own prefix alone.
+            if above.head(manifest).await.is_ok() {
+                let (url, backup) = (client.url(), above.url());
+                return Err(BucketError::InsideBackup { url, backup }.into());
+            }
+        }
+        next = above.parent();
+    }
+    Ok(())
+}
+
 pub(crate) async fn write(client: Client, claim: String) -> Result<()> {
     client.put(&claim, NOTE.into()).await
 }

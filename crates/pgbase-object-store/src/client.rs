@@ -71,6 +71,14 @@ impl Client {
         self.prefix.clone().join(PathPart::parse(name).unwrap_or_else(|_| name.into()))
     }
 
+    /// The client of the prefix one level up, unless this one is the whole bucket's.
+    pub fn parent(&self) -> Option<Self> {
+        let depth = self.prefix.parts().count().checked_sub(1)?;
+        let prefix = self.prefix.parts().take(depth).collect();
+        let (url, _) = self.url.rsplit_once('/')?;
+        Some(Self { prefix, url: url.into(), ..self.clone() })
+    }
+
     pub fn has_answered(&self) -> bool {
         self.has_answered.load(Relaxed)
     }

@@ -25,6 +25,10 @@ pub enum BucketError {
     #[error("{url} is not empty (it holds {entry:?}); a backup needs a prefix of its own")]
     #[non_exhaustive]
     NotEmpty { url: String, entry: String },
+    /// The prefix lies below that of a finished backup.
+    #[error("{url} is inside the backup {backup}, which would no longer verify")]
+    #[non_exhaustive]
+    InsideBackup { url: String, backup: String },
     /// The prefix holds another run's claim.
     #[error(
         "{url} is claimed by another run ({claim:?}); if that run was killed, remove all objects \

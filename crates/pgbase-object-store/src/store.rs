@@ -154,6 +154,7 @@ impl Store for BucketStore {
         }
         self.client.context = context.clone();
         self.client.spawn(claim::require_empty).wait(context.cancel_token())?;
+        self.client.spawn(claim::require_outside_backups).wait(context.cancel_token())?;
         self.run.insert(Run::new(self.client.clone())).claim()
     }
 

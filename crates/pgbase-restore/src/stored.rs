@@ -10,6 +10,7 @@ use astreamer::{MemberSink, TarParser};
 use pgbase_core::{
     Archive, BackupFormat, CancelToken, DirectoryStore, Error, Result, Store, names,
 };
+use pgbase_format::BackupLabel;
 
 use crate::index::{ManifestError, ManifestIndex};
 use crate::member_limit;
@@ -98,8 +99,26 @@ impl StoredBackup {
     fn unfinished(&self, cancel: &CancelToken) -> Option<ManifestError> {
         let suffix = names::unfinished("");
         let is_sign = |name: &String| name == names::UNFINISHED_MARKER || name.ends_with(&suffix);
-        let sign = self.object_names(cancel).ok()?.into_iter().find(is_sign)?;
+        let mut signs = self.object_names(cancel).ok()?.into_iter().filter(is_sign);
+        // With its control file, a plain backup lacks at most the name of its manifest. Any other
+        // sign is a file that its source had.
+        let sign = if self.path().is_some_and(|root| root.join(names::CONTROL_FILE).exists()) {
+            signs.find(|name| self.is_own_manifest(name, cancel) == Some(true))?
+        } else {
+            signs.next()?
+        };
         Some(ManifestError::Unfinished { backup: self.name.clone(), sign })
+    }
+
+    /// Whether the file `name` of a plain backup is a manifest that starts where the label does.
+    fn is_own_manifest(&self, name: &str, cancel: &CancelToken) -> Option<bool> {
+        const LABEL_LIMIT: u64 = 64 << 10;
+        let mut label = Vec::new();
+        self.open(names::LABEL, cancel).ok()?.take(LABEL_LIMIT).read_to_end(&mut label).ok()?;
+        let start = BackupLabel::parse(&label).ok()?.start_lsn();
+        let manifest =
+            ManifestIndex::read(self.open(name, cancel).ok()?, &self.name, cancel).ok()?;
+        Some(manifest.wal_ranges().iter().any(|range| range.start == start))
     }
 
     /// Lists a tar backup.

@@ -4,6 +4,7 @@
 
 #[cfg_attr(not(feature = "age"), path = "no_age.rs")]
 mod age;
+mod arguments;
 mod bucket;
 
 use std::io::Read;
@@ -16,6 +17,7 @@ use pgbase::{
 };
 
 use age::Keys;
+pub use arguments::refuse_stray_urls;
 
 /// The flags of a command that writes a tar backup.
 #[derive(clap::Args)]
@@ -130,7 +132,7 @@ impl ReadArgs {
     }
 }
 
-/// Anything with a scheme counts, so that a mistyped one is refused and does not become a directory.
+/// Any scheme counts, so that the store can say which ones there are.
 pub fn url(place: &Path) -> Option<&str> {
     let text = place.to_str()?;
     let (scheme, _) = text.split_once("://")?;

@@ -5,6 +5,7 @@ mod bucket;
 mod combine;
 mod connections;
 mod damage;
+mod destinations;
 mod drop_in;
 #[cfg(feature = "age")]
 mod encryption;
@@ -18,6 +19,7 @@ mod in_place;
 mod incremental;
 mod interruptions;
 mod layouts;
+mod leftovers;
 mod limits;
 mod local;
 mod modes;

@@ -1,28 +1,23 @@
 //! One empty directory, reserved for one run.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
 
 use astreamer::{Error, Result};
 
-use crate::TargetError;
+use super::marker::{FoundMarker, Marker};
 use crate::support::lock;
-
-/// Exists while a run writes to a directory, and is locked while that run lives. It lists the run's
-/// other directories, each ended by a zero byte.
-const MARKER: &str = crate::names::UNFINISHED_MARKER;
-const MARKER_READ_LIMIT: u64 = 1 << 20;
+use crate::{TargetError, names};
 
 #[derive(Debug)]
 pub(super) struct Claim {
     path: PathBuf,
-    marker: Option<File>,
+    marker: Mutex<Option<Marker>>,
     /// The directories that were made on the way, outermost first.
     created: Vec<PathBuf>,
     /// The mode that an existing directory had before it was tightened.
@@ -34,9 +29,8 @@ pub(super) struct Claim {
 impl Claim {
     /// Creates `path`, which is absolute, or makes sure that it is empty, and locks it.
     pub fn take(path: &Path) -> Result<Self> {
-        let (former_mode, entries) = Default::default();
-        let mut claim =
-            Self { path: path.into(), marker: None, created: vec![], former_mode, entries };
+        let (marker, former_mode, entries) = Default::default();
+        let mut claim = Self { path: path.into(), marker, created: vec![], former_mode, entries };
         match claim.create_and_lock() {
             Ok(()) => Ok(claim),
             Err(error) => {
@@ -57,27 +51,20 @@ impl Claim {
             }
         }
         self.require_empty()?;
-        let path = self.path.join(MARKER);
-        let marker = match File::options().append(true).create_new(true).mode(0o600).open(&path) {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-                return Err(TargetError::Locked { path: self.path.clone() }.into());
-            }
-            opened => opened.map_err(|cause| Error::file("create a file in", &self.path, cause))?,
-        };
-        // Creating the marker excludes other runs. The lock only tells them that this one lives,
-        // so a file system without locks is no obstacle.
-        let _ = marker.try_lock();
-        self.marker = Some(marker);
+        *lock(&self.marker) = Some(Marker::create(&self.path)?);
         // Another run may have come and gone since the first look.
         self.require_empty()
     }
 
     fn require_empty(&self) -> Result<()> {
         let unreadable = |cause| Error::file("read directory", &self.path, cause);
+        let is_ours = lock(&self.marker).is_some();
         for entry in fs::read_dir(&self.path).map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?.file_name();
-            if self.marker.is_none() || entry != MARKER {
+            if !is_ours {
                 return Err(self.why_occupied(entry).into());
+            } else if entry != names::UNFINISHED_MARKER {
+                return Err(TargetError::NotEmpty { path: self.path.clone(), entry }.into());
             }
         }
         Ok(())
@@ -85,19 +72,17 @@ impl Claim {
 
     fn why_occupied(&self, entry: OsString) -> TargetError {
         let path = self.path.clone();
-        let foreign = File::open(path.join(MARKER)).ok().filter(|_| self.marker.is_none());
-        let Some(marker) = foreign else { return TargetError::NotEmpty { path, entry } };
-        if matches!(marker.try_lock_shared(), Err(TryLockError::WouldBlock)) {
+        let Some(marker) = FoundMarker::find(&path) else {
+            return TargetError::NotEmpty { path, entry };
+        };
+        if marker.is_locked() {
             return TargetError::Locked { path };
         }
-        let mut listed = Vec::new();
-        // Without the list, the message still names this directory.
-        let _ = marker.take(MARKER_READ_LIMIT).read_to_end(&mut listed);
-        let others =
-            listed.split(|&byte| byte == 0).map(|other| Path::new(OsStr::from_bytes(other)));
-        // A directory that has lost its marker may hold something else by now.
-        let others = others.filter(|other| other.is_absolute() && other.join(MARKER).exists());
-        let remove = [path.as_path()].into_iter().chain(others).map(PathBuf::from).collect();
+        // A whole backup or a live cluster may hold a marker too, and must not be called rubbish.
+        if [names::CONTROL_FILE, names::MANIFEST].iter().any(|name| path.join(name).exists()) {
+            return TargetError::NotEmpty { path, entry };
+        }
+        let remove = [path.clone()].into_iter().chain(marker.others()).collect();
         TargetError::Abandoned { path, remove }
     }
 
@@ -107,22 +92,22 @@ impl Claim {
 
     /// Notes in the marker that the run also writes to `other`.
     pub fn mention(&self, other: &Path) -> Result<()> {
-        let Some(mut marker) = self.marker.as_ref() else { return Ok(()) };
-        let entry = [other.as_os_str().as_bytes(), b"\0"].concat();
-        marker
-            .write_all(&entry)
-            .map_err(|cause| Error::file("write", self.path.join(MARKER), cause))
+        lock(&self.marker).as_mut().map_or(Ok(()), |marker| marker.mention(other))
     }
 
-    /// Notes that the run is about to create `relative`, so that a clean-up removes it.
-    pub fn own(&self, relative: &Path) {
-        let mut parts = relative.components().filter(|part| *part != std::path::Component::CurDir);
-        if let Some(std::path::Component::Normal(entry)) = parts.next() {
-            let mut entries = lock(&self.entries);
-            if !entries.contains(entry) {
-                entries.insert(entry.into());
+    /// Notes that the run is about to create `relative`, so that a clean-up removes it, and moves the
+    /// marker out of its way.
+    pub fn own(&self, relative: &Path) -> Result<()> {
+        let mut parts = relative.components().filter(|part| *part != Component::CurDir);
+        let Some(Component::Normal(entry)) = parts.next() else { return Ok(()) };
+        let mut entries = lock(&self.entries);
+        if !entries.contains(entry) {
+            if let Some(marker) = &mut *lock(&self.marker) {
+                marker.make_way_for(entry)?;
             }
+            entries.insert(entry.into());
         }
+        Ok(())
     }
 
     /// Gives `mode` to the directories that the run made.
@@ -148,11 +133,12 @@ impl Claim {
     }
 
     pub fn unlock(&mut self) -> Result<()> {
-        if self.marker.is_some() {
-            // Closed last: without its lock, another run would take this one's output for abandoned.
-            remove_entry(&self.path.join(MARKER))?;
-            self.marker = None;
+        let mut marker = lock(&self.marker);
+        if let Some(marker) = &*marker {
+            remove_entry(marker.path())?;
         }
+        // Closed last: without its lock, another run would take this one's output for abandoned.
+        *marker = None;
         Ok(())
     }
 

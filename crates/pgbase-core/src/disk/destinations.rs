@@ -10,13 +10,15 @@ use astreamer::{ByteSink, Error, OpenWriter, Result, SyncMethod};
 use dio_writer::Ring;
 
 use super::claim::Claim;
-use super::{DiskOptions, absolute};
+use super::places::Places;
+use super::{DiskOptions, direct, temporary_name};
 use crate::support::lock;
-use crate::{Context, Receipt, TargetError, names};
+use crate::{Context, Receipt};
 
 /// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
 ///
-/// Each must be absent or empty, and is locked against other runs. All methods block.
+/// Each must be absent or empty, must lie neither in another nor in a backup, and is locked against
+/// other runs. All methods block.
 #[derive(Debug)]
 pub struct Destinations {
     options: DiskOptions,
@@ -24,35 +26,41 @@ pub struct Destinations {
     ring: Ring,
     /// The root comes first.
     claims: Vec<Claim>,
+    places: Places,
     /// Files below the root that get their final names at commit, in this order.
-    withheld: Mutex<Vec<String>>,
+    withheld: Mutex<Vec<Withheld>>,
+}
+
+#[derive(Debug)]
+struct Withheld {
+    name: String,
+    temporary: String,
 }
 
 impl Destinations {
     /// Reserves `root`, creating it and its parents if need be.
     ///
-    /// Fails with a [`TargetError`] if it is not empty, and then leaves nothing behind.
+    /// Fails with a [`TargetError`](crate::TargetError) if it is not empty or lies in a backup, and
+    /// then leaves nothing behind.
     pub fn claim(root: &Path, options: &DiskOptions, context: &Context) -> Result<Self> {
+        let mut places = Places::default();
+        places.admit(root)?;
         Ok(Self {
             options: options.clone(),
             context: context.clone(),
             ring: options.ring(context.cancel_token())?,
-            claims: vec![Claim::take(&absolute(root)?)?],
+            claims: vec![Claim::take(&direct(root)?)?],
+            places,
             withheld: Mutex::default(),
         })
     }
 
     /// Reserves one more directory in the same way, and returns its absolute path.
     pub fn claim_another(&mut self, path: &Path) -> Result<PathBuf> {
-        let path = absolute(path)?;
-        if let Ok(real) = path.canonicalize()
-            && self
-                .claims
-                .iter()
-                .any(|claim| claim.path().canonicalize().is_ok_and(|it| it == real))
-        {
-            return Err(TargetError::SharedDestination { path }.into());
-        }
+        // The one before exists by now, and so can be known by its inode too.
+        self.places.add(self.claims[self.claims.len() - 1].path())?;
+        self.places.check(path)?;
+        let path = direct(path)?;
         self.claims.push(Claim::take(&path)?);
         self.claims[0].mention(&path)?;
         Ok(path)
@@ -81,10 +89,14 @@ impl Destinations {
     }
 
     /// Notes that the run is about to create `relative` in the reserved `directory`. A clean-up
-    /// removes only what was noted, with all below it.
+    /// removes only what was noted, with all below it. If the directory's marker has that name, it
+    /// takes another.
     pub fn own(&self, directory: &Path, relative: &Path) {
-        if let Some(claim) = self.claims.iter().find(|claim| claim.path() == directory) {
-            claim.own(relative);
+        if let Some(claim) = self.claims.iter().find(|claim| claim.path() == directory)
+            && let Err(error) = claim.own(relative)
+        {
+            // The run then fails to create the entry, and this says why.
+            self.context.warn(error);
         }
     }
 
@@ -102,15 +114,16 @@ impl Destinations {
         Ok(())
     }
 
-    /// Notes that `name` below the root is written under the returned name until commit.
+    /// Notes that `name` below the root is written under the returned name until commit. That is one
+    /// which is free now, so the source's files must have been created before.
     pub fn withhold(&self, name: &str) -> String {
-        let temporary = names::unfinished(name);
-        self.claims[0].own(Path::new(&temporary));
-        lock(&self.withheld).push(name.into());
+        let temporary = temporary_name(self.root(), name);
+        self.own(self.root(), Path::new(&temporary));
+        lock(&self.withheld).push(Withheld { name: name.into(), temporary: temporary.clone() });
         temporary
     }
 
-    /// Creates a file below the root that gets `name` only at commit.
+    /// Creates a file below the root that is [withheld](Self::withhold) until commit.
     pub fn create_withheld(
         &self,
         name: &str,
@@ -144,9 +157,9 @@ impl Destinations {
 
         let mut changed: BTreeSet<PathBuf> =
             self.claims.iter().map(|claim| claim.path().into()).collect();
-        for name in lock(&self.withheld).iter() {
-            let (from, to) = (self.root().join(names::unfinished(name)), self.root().join(name));
-            self.claims[0].own(Path::new(name));
+        for Withheld { name, temporary } in lock(&self.withheld).iter() {
+            let (from, to) = (self.root().join(temporary), self.root().join(name));
+            self.claims[0].own(Path::new(name))?;
             fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
             changed.extend(to.parent().map(PathBuf::from));
         }
@@ -166,9 +179,8 @@ impl Destinations {
     /// Removes what the run created, unless the options say to keep it.
     pub fn abort(mut self) -> Result<()> {
         // A commit that failed part-way must not leave what looks like a backup.
-        for name in lock(&self.withheld).iter().rev() {
-            let _absent_as_a_rule =
-                fs::rename(self.root().join(name), self.root().join(names::unfinished(name)));
+        for Withheld { name, temporary } in lock(&self.withheld).iter().rev() {
+            let _absent_as_a_rule = fs::rename(self.root().join(name), self.root().join(temporary));
         }
         if self.options.keep_on_failure {
             let root = self.root();

@@ -12,8 +12,10 @@ use std::sync::{Arc, Mutex};
 use astreamer::{Error, Extractor, Member, MemberSink, Result, SyncMethod, TarParser};
 
 use super::claim::remove_entry;
-use super::{DiskOptions, absolute};
-use crate::support::lock;
+use super::occupant::Occupant;
+use super::places::{directories_above, refuse_url};
+use super::{DiskOptions, direct, temporary_name};
+use crate::support::{lock, resolve};
 use crate::{CancelToken, Context, Event, Receipt, Task, names};
 
 /// The topmost paths below the root that did not exist before the run.
@@ -84,7 +86,8 @@ fn extract(
     options: &DiskOptions,
     context: &Context,
 ) -> Result<Receipt> {
-    let root = absolute(directory)?;
+    refuse_backups_around(directory)?;
+    let root = direct(directory)?;
     let created = Created::default();
     // Innermost first. Others may come to use these too, so they are removed only if empty.
     let missing: Vec<_> =
@@ -100,6 +103,33 @@ fn extract(
     outcome
 }
 
+/// Fails if `directory` belongs to a backup that the archive would spoil.
+fn refuse_backups_around(directory: &Path) -> Result<()> {
+    refuse_url(directory)?;
+    let resolved = resolve(directory)?;
+    for above in [resolved.clone()].into_iter().chain(directories_above(directory)?) {
+        match Occupant::of(&above) {
+            Some(Occupant::Plain(backup)) if awaits_archive(&backup, &resolved) => {}
+            Some(occupant) => return Err(occupant.refusal(directory).into()),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// Whether the plain `backup` may be a tar backup that is being unpacked, with more to come at `resolved`.
+fn awaits_archive(backup: &Path, resolved: &Path) -> bool {
+    let leads_there = |path: PathBuf| resolve(&path).is_ok_and(|it| it == resolved);
+    let tablespaces = backup.join(names::TABLESPACE_DIRECTORY);
+    let mut links = fs::read_dir(&tablespaces).into_iter().flatten().flatten();
+    let is_tablespace =
+        resolved.parent() == Some(&tablespaces) || links.any(|link| leads_there(link.path()));
+    let is_empty = fs::read_dir(resolved).into_iter().flatten().next().is_none();
+    !backup.join(names::MANIFEST).exists()
+        || leads_there(backup.join(names::WAL_DIRECTORY))
+        || (is_tablespace && is_empty)
+}
+
 fn unpack(
     archive: impl Read,
     root: &Path,
@@ -113,11 +143,11 @@ fn unpack(
     let made = DirBuilder::new().recursive(true).mode(0o700).create(root);
     made.map_err(|cause| Error::file("create directory", root, cause))?;
     let extractor = Extractor::new(root, Arc::new(ring.clone()))?.preserve_mtime(true);
-    let has_control_file = Arc::new(Mutex::new(false));
+    let control_file = Arc::default();
     let tracker = Tracker {
         root: root.into(),
         created: Arc::clone(created),
-        has_control_file: Arc::clone(&has_control_file),
+        control_file: Arc::clone(&control_file),
         context: context.clone(),
         extractor,
     };
@@ -140,9 +170,8 @@ fn unpack(
         astreamer::sync_tree(root, method, cancel)?;
     }
     cancel.check()?;
-    if *lock(&has_control_file) {
-        let (from, to) =
-            (root.join(names::unfinished(names::CONTROL_FILE)), root.join(names::CONTROL_FILE));
+    if let Some(temporary) = &*lock(&control_file) {
+        let (from, to) = (root.join(temporary), root.join(names::CONTROL_FILE));
         fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
         lock(created).insert(to.clone());
         to.parent()
@@ -155,7 +184,7 @@ fn unpack(
 struct Tracker {
     root: PathBuf,
     created: Created,
-    has_control_file: Arc<Mutex<bool>>,
+    control_file: Arc<Mutex<Option<String>>>,
     context: Context,
     extractor: Extractor,
 }
@@ -199,8 +228,9 @@ impl MemberSink for Tracker {
         if control_file.symlink_metadata().is_ok() {
             return Err(Error::file("create", control_file, std::io::ErrorKind::AlreadyExists));
         }
-        *lock(&self.has_control_file) = true;
-        self.begin(&member.clone().with_path(names::unfinished(names::CONTROL_FILE)))
+        let temporary = temporary_name(&self.root, names::CONTROL_FILE);
+        *lock(&self.control_file) = Some(temporary.clone());
+        self.begin(&member.clone().with_path(temporary))
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {

@@ -1,18 +1,27 @@
 //! What everything that writes a backup into local directories shares.
 
 mod claim;
+mod control;
 mod destinations;
+mod error;
 mod extract;
+mod marker;
+mod occupant;
+mod places;
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use astreamer::{CancelToken, Error, Result, SyncMethod};
 use dio_writer::{Engine, Ring};
 
+pub(crate) use control::HeldControlFile;
 pub use destinations::Destinations;
+pub use error::PlaceError;
 pub use extract::Extract;
+pub use places::check_destinations;
 
-use crate::Receipt;
+use crate::support::resolve;
+use crate::{Receipt, names};
 
 /// More than an ordinary cluster has, so that its backup syncs nothing but its own files.
 const SMALL_FILES_SYNCED_ALONE: u64 = 2048;
@@ -117,4 +126,26 @@ fn absolute(path: &Path) -> Result<PathBuf> {
     let absolute =
         std::path::absolute(path).map_err(|cause| Error::file("resolve", path, cause))?;
     Ok(absolute.components().collect())
+}
+
+/// The absolute path under which a destination is created. It has no `..`, since a directory that
+/// is only passed through would be created too.
+fn direct(path: &Path) -> Result<PathBuf> {
+    if path.components().any(|component| component == Component::ParentDir) {
+        resolve(path)
+    } else {
+        absolute(path)
+    }
+}
+
+/// An unused name for the file `name` below `root` to have until it is committed. A source may hold
+/// the usual one, left there by the killed run that it was restored from.
+fn temporary_name(root: &Path, name: &str) -> String {
+    let mut temporary = names::unfinished(name);
+    let mut number = 0_u64;
+    while root.join(&temporary).symlink_metadata().is_ok() {
+        number += 1;
+        temporary = names::unfinished(&format!("{name}.{number}"));
+    }
+    temporary
 }

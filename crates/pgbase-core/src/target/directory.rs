@@ -11,10 +11,11 @@ use fileclone::{Copier, Method};
 
 use super::unpack::{BaseRouter, Route, owning};
 use super::{BackupFormat, TablespaceMapping, Target};
-use crate::disk::Destinations;
+use crate::disk::{Destinations, check_destinations};
 use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
 
-/// Unpacks a backup into a directory, and each tablespace into its own. All must be absent or empty.
+/// Unpacks a backup into a directory, and each tablespace into its own. All must be absent or empty,
+/// and none may lie inside another or inside a backup.
 ///
 /// A tablespace without a [mapping](Self::map_tablespace) goes to the path that it has on the
 /// source, which on the source's host is refused. Until commit, `global/pg_control` and the
@@ -128,6 +129,7 @@ impl DirectoryTarget {
             data,
             wal: self.unpacker(Archive::Wal, None)?,
             route: Route::Nowhere,
+            control_file: None,
             announced: self.announced.clone(),
             context: self.context.clone(),
         }))
@@ -150,6 +152,12 @@ impl Target for DirectoryTarget {
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.context = context.clone();
+        let fixed = || [self.path.as_path()].into_iter().chain(self.wal_directory.as_deref());
+        check_destinations(fixed())?;
+        // Not against one another yet, since a mapping may turn out to be unused.
+        for mapping in &self.mappings {
+            check_destinations(fixed().chain([mapping.new_location()]))?;
+        }
         self.destinations =
             Some(Arc::new(Destinations::claim(&self.path, &self.options, context)?));
         if let Some(path) = self.wal_directory.clone() {

@@ -15,11 +15,9 @@ use astreamer::{
 
 use super::output::Output;
 use super::{BackupFormat, Target};
+use crate::disk::HeldControlFile;
 use crate::support::{lock, now};
 use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, names};
-
-/// A control file is 8 KiB in every version.
-const CONTROL_FILE_LIMIT: u64 = 1 << 20;
 
 /// Writes the data directory, its WAL and its manifest as one tar archive. Promises no durability,
 /// and refuses a cluster with tablespaces.
@@ -47,7 +45,7 @@ type SharedStream = Arc<Mutex<Stream>>;
 
 struct Stream {
     tar: Box<dyn MemberSink>,
-    control_file: Option<(Member, Vec<u8>)>,
+    control_file: Option<HeldControlFile>,
 }
 
 impl StreamTarget {
@@ -185,10 +183,8 @@ impl Target for StreamTarget {
         let stream =
             self.stream.take().and_then(Arc::into_inner).and_then(|it| it.into_inner().ok());
         let Stream { mut tar, control_file } = stream.ok_or(TargetError::NotBegun)?;
-        if let Some((member, contents)) = control_file {
-            tar.begin(&member)?;
-            tar.data(&contents)?;
-            tar.end()?;
+        if let Some(control_file) = control_file {
+            control_file.send_as(names::CONTROL_FILE, &mut *tar)?;
         }
         tar.finish()?;
         Ok(Receipt::not_durable())
@@ -224,24 +220,15 @@ impl MemberSink for Appender {
         if !self.holding {
             return lock(&self.stream).tar.begin(&member);
         }
-        if member.size() > CONTROL_FILE_LIMIT {
-            return Err(Error::file(
-                "hold back",
-                names::CONTROL_FILE,
-                std::io::ErrorKind::FileTooLarge,
-            ));
-        }
-        lock(&self.stream).control_file = Some((member, Vec::new()));
-        Ok(())
+        HeldControlFile::begin(&mut lock(&self.stream).control_file, &member)
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
         let Stream { tar, control_file } = &mut *lock(&self.stream);
         match control_file {
-            Some((_, contents)) if self.holding => contents.extend_from_slice(bytes),
-            _ => tar.data(bytes)?,
+            Some(control_file) if self.holding => control_file.data(bytes),
+            _ => tar.data(bytes),
         }
-        Ok(())
     }
 
     fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {

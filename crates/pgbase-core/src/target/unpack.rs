@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{Error, Extractor, Filter, Member, MemberKind, MemberSink, Result};
+use astreamer::{Error, Extractor, Filter, Member, MemberKind, MemberSink, Result, read_range};
 
-use crate::disk::Destinations;
+use crate::disk::{Destinations, HeldControlFile};
 use crate::{Archive, Context, Tablespace, names};
 
 /// Makes `extractor` note what it creates in `directory`, for the clean-up.
@@ -28,16 +28,18 @@ pub(super) fn owning(
 pub(super) enum Route {
     Data,
     Wal,
+    ControlFile,
     Nowhere,
 }
 
-/// Sorts the members of the base archive: WAL goes to its own directory, the control file to its
-/// temporary name, and the source's tablespace links nowhere, since the target made its own.
+/// Sorts the members of the base archive: WAL goes to its own directory, the control file last
+/// to a temporary name, and the source's tablespace links nowhere, since the target made its own.
 pub(super) struct BaseRouter {
     pub destinations: Arc<Destinations>,
     pub data: Filter,
     pub wal: Filter,
     pub route: Route,
+    pub control_file: Option<HeldControlFile>,
     pub announced: Vec<Tablespace>,
     pub context: Context,
 }
@@ -63,7 +65,7 @@ impl BaseRouter {
         match self.route {
             Route::Data => call(&mut self.data),
             Route::Wal => call(&mut self.wal),
-            Route::Nowhere => Ok(()),
+            Route::ControlFile | Route::Nowhere => Ok(()),
         }
     }
 }
@@ -92,27 +94,37 @@ impl MemberSink for BaseRouter {
             self.route = Route::Wal;
             return self.wal.begin(&member.clone().with_path(name));
         }
-        self.route = Route::Data;
         if path == names::CONTROL_FILE.as_bytes() {
-            let temporary = self.destinations.withhold(names::CONTROL_FILE);
-            return self.data.begin(&member.clone().with_path(temporary));
+            self.route = Route::ControlFile;
+            return HeldControlFile::begin(&mut self.control_file, member);
         }
+        self.route = Route::Data;
         self.data.begin(member)
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        self.forward(|sink| sink.data(bytes))
+        match (&self.route, &mut self.control_file) {
+            (Route::ControlFile, Some(control_file)) => control_file.data(bytes),
+            _ => self.forward(|sink| sink.data(bytes)),
+        }
     }
 
     fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        self.forward(|sink| sink.data_from(file, range))
+        match self.route {
+            Route::ControlFile => read_range(file, range, |bytes| self.data(bytes)),
+            _ => self.forward(|sink| sink.data_from(file, range)),
+        }
     }
 
     fn end(&mut self) -> Result<()> {
         self.forward(Filter::end)
     }
 
-    fn finish(self: Box<Self>) -> Result<()> {
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        if let Some(control_file) = self.control_file.take() {
+            let temporary = self.destinations.withhold(names::CONTROL_FILE);
+            control_file.send_as(&temporary, &mut self.data)?;
+        }
         Box::new(self.wal).finish()?;
         Box::new(self.data).finish()
     }

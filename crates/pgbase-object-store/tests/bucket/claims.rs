@@ -26,6 +26,23 @@ fn a_prefix_that_holds_anything_is_refused_and_left_alone() {
 }
 
 #[test]
+fn a_prefix_inside_a_finished_backup_is_refused() {
+    let Some(server) = S3Server::shared() else { return };
+    for name in [MANIFEST, "backup_manifest.age"] {
+        let prefix = server.prefix();
+        prefix.put(name, b"{}");
+        let url = format!("{}/deep/inner/", prefix.url());
+        let mut inner =
+            BucketStore::from_variables(&url, S3Server::variables(server.port())).unwrap();
+        let error = inner.prepare(&Context::new()).unwrap_err();
+        let BucketError::InsideBackup { backup, .. } = bucket_error(&error) else {
+            panic!("{error}")
+        };
+        assert_eq!((backup, prefix.objects()), (&prefix.url(), vec![name.into()]));
+    }
+}
+
+#[test]
 fn a_prefix_is_not_confused_with_one_that_starts_like_it() {
     let Some(server) = S3Server::shared() else { return };
     let prefix = server.prefix();
