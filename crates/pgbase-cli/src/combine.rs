@@ -31,7 +31,8 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["output", "clone", "copy_file_range", "link", "io"])]
     in_place: bool,
 
-    /// Put the tablespace that the last backup has in OLDDIR into NEWDIR; can be repeated
+    /// Put the tablespace that the last backup has in OLDDIR into NEWDIR; can be repeated. With
+    /// --in-place, DIR=DIR changes the full backup's tablespace in DIR
     #[arg(short = 'T', long, value_name = "OLDDIR=NEWDIR")]
     tablespace_mapping: Vec<OsString>,
 
@@ -42,6 +43,14 @@ pub struct Args {
     /// Write no manifest
     #[arg(long)]
     no_manifest: bool,
+
+    /// Read only what changed: leave cloned, linked and kept data and the WAL unchecked
+    #[arg(long, help_heading = "Checks")]
+    no_check: bool,
+
+    /// If the last backup has no WAL, check that this directory has what it needs
+    #[arg(short, long, value_name = "PATH", help_heading = "Checks")]
+    wal_directory: Option<PathBuf>,
 
     /// Clone, or fail [default: clone where possible, and copy elsewhere]
     #[arg(long, overrides_with_all = METHODS, help_heading = "Method")]
@@ -109,11 +118,15 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         .method(args.method())
         .manifest((!args.no_manifest).then(|| ManifestOptions::new(args.manifest_checksums)))
         .disk(args.disk.options())
+        .skip_check(args.no_check)
         .dry_run(args.dry_run)
         .cancel_token(cancel)
         .observer(move |event| console.show(event));
     for mapping in &args.tablespace_mapping {
         combine = combine.map_tablespace(TablespaceMapping::parse(mapping)?);
+    }
+    if let Some(path) = &args.wal_directory {
+        combine = combine.wal_directory(path);
     }
     if let Some(jobs) = args.jobs {
         combine = combine.jobs(jobs);

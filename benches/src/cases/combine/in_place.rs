@@ -19,9 +19,9 @@ pub const CASE: Case = Case {
         let site = Site::new(bench, Volume::new(bench, "ext4")?, Fixture::on)?;
         let copy = site.volume.path().join(format!("in-place-scale-{}", bench.scale()));
         let mut command = bench.pgbase("combine");
-        command.arg("--in-place").arg(&copy).arg(site.fixture.incremental());
+        command.args(["--in-place", "--no-check"]).arg(&copy).arg(site.fixture.incremental());
         let (Site { fixture, volume, .. }, result) = (site.clone(), copy.clone());
-        let ours = Contender::new("`pgbase combine --in-place`", command)
+        let ours = Contender::new("`pgbase combine --in-place --no-check`", command)
             .writing_to(site.volume.output())
             .before(move || {
                 roll_back(&copy, &fixture.full(), &fixture.incremental())?;

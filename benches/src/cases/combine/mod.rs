@@ -64,9 +64,12 @@ impl<'a> Site<'a> {
     }
 
     fn plan(&self, peer_method: &str, others: Vec<Contender<'a>>) -> Result<Plan<'a>> {
+        // The peer does not check its inputs either.
+        let mut ours = self.bench.pgbase("combine");
+        ours.arg("--no-check");
         Ok(Plan {
             bytes: disk::size(&self.fixture.full())?,
-            ours: self.combiner("`pgbase combine`".into(), self.bench.pgbase("combine")),
+            ours: self.combiner("`pgbase combine --no-check`".into(), ours),
             peer: self.stock(peer_method),
             others,
         })

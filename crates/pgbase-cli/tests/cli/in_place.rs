@@ -6,7 +6,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use pgbase_testkit::{CombineStep, FileSystem, History, Mount, Postgres, Run, Scratch, noise};
+use pgbase_testkit::{
+    CombineStep, FileSystem, History, Mount, Postgres, Run, Scratch, clean_command, noise,
+    require_program,
+};
 
 use crate::program::{Launch, backup, pgbase};
 
@@ -14,20 +17,31 @@ use crate::program::{Launch, backup, pgbase};
 fn prepare(step: &CombineStep) -> impl Fn(&str) -> Command {
     let copy = |from: &Path, to: &Path| Command::new("cp").arg("-a").args([from, to]).run();
     copy(&step.inputs[0], &step.output);
+    let mut kept = Vec::new();
     for link in fs::read_dir(step.output.join("pg_tblspc")).unwrap().map(Result::unwrap) {
         let location = step.output.with_file_name(link.file_name());
         copy(&link.path().read_link().unwrap(), &location);
         fs::remove_file(link.path()).unwrap();
-        symlink(location, link.path()).unwrap();
+        symlink(&location, link.path()).unwrap();
+        kept.push(format!("-T{0}={0}", location.display()));
     }
     Command::new("sync").arg("-f").arg(&step.output).run();
-    |flags| {
+    move |flags| {
         let mut command = pgbase(&format!("combine --in-place {flags}"));
         // Without `-o OUTPUT` and the full backup.
         let arguments = step.arguments().into_iter().skip(2).take(step.tablespaces.len());
-        command.args(arguments).arg(&step.output).args(&step.inputs[1..]);
+        command.args(arguments).args(&kept).arg(&step.output).args(&step.inputs[1..]);
         command
     }
+}
+
+/// Runs `command` until just before its second rename. The first puts the journal in force.
+fn kill_midway(strace: &Path, command: &Command) {
+    const RENAMES: &str = "?rename,?renameat,?renameat2";
+    let mut traced = clean_command(strace);
+    traced.args(["-fqq", "-o/dev/null", &format!("-etrace={RENAMES}")]);
+    traced.arg(format!("-einject={RENAMES}:signal=KILL:when=2"));
+    traced.arg(command.get_program()).args(command.get_args()).launch().finish();
 }
 
 fn is_under_way(full: &Path) -> bool {
@@ -37,6 +51,7 @@ fn is_under_way(full: &Path) -> bool {
 #[test]
 fn random_histories_survive_kills_and_power_losses() {
     let Some(postgres) = Postgres::at_least(17) else { return };
+    let Some(strace) = require_program("strace", "strace") else { return };
     let (scratch, xfs) = (Scratch::new(), Mount::new(FileSystem::Xfs, 1024));
     for seed in History::seeds(4..5) {
         let chain = History::new(&postgres, seed).run(scratch.path(), |step| {
@@ -44,20 +59,18 @@ fn random_histories_survive_kills_and_power_losses() {
         });
         chain.assert_combines(xfs.as_ref().map_or(scratch.path(), Mount::path), |step| {
             let (command, full) = (prepare(step), &step.output);
-            let mut was_judged = false;
+            kill_midway(&strace, &command("-j1"));
+            assert!(is_under_way(full), "the run was not stopped midway");
+            pgbase("verify").arg(full).fails_naming(&["in place", "again"]);
+            postgres.verify_backup(full).unwrap_err();
+            assert!(postgres.try_boot(full).is_err());
+
             for (turn, delay) in noise(seed, 6).into_iter().enumerate() {
-                let mut running = command("").launch();
-                pgbase_testkit::wait_until("the journal", || {
-                    is_under_way(full) || running.has_exited()
-                });
+                // Without the check, the delay is mostly spent on writes.
+                let running = command("--no-check").launch();
                 std::thread::sleep(Duration::from_millis(u64::from(delay) * turn as u64));
                 drop(running);
                 xfs.iter().filter(|_| turn % 3 > 0).for_each(|xfs| xfs.cut_power(turn % 3 == 1));
-                if is_under_way(full) && !std::mem::replace(&mut was_judged, true) {
-                    pgbase("verify").arg(full).fails_naming(&["in place", "again"]);
-                    postgres.verify_backup(full).unwrap_err();
-                    assert!(postgres.try_boot(full).is_err());
-                }
             }
             command("").succeeds();
             xfs.iter().for_each(|xfs| xfs.cut_power(false));

@@ -127,7 +127,7 @@ fn every_command_keeps_within(allowed: u32) -> Option<Site> {
     let mapped = ["next_1/a", "next_2/a"].map(Path::new);
     site.run(&format!("combine -N full next -o a/out {}", both(mapped, "a")));
     site.run(&format!("combine -N full next_tar -o b/out {}", both([space, &late], "b")));
-    site.run(&format!("combine -N --in-place full next {}", site.mapping(mapped[1], "c/a")));
+    site.run(&format!("combine -N --in-place full next {}", both(mapped, "c")));
     for output in ["a/out", "b/out", "full"].map(Path::new) {
         assert_eq!(site.mode_of(output.join("base")), allowed, "{output:?}");
         assert_eq!(site.mode_of(output.join("backup_label")), allowed & 0o640, "{output:?}");

@@ -171,7 +171,10 @@ fn they_survive_a_chain_and_so_does_the_longest_name() {
     site.fill("third");
     site.backup("--source-dir", "next").arg("-i").arg(&prior).succeeds();
     site.assert_combine(&["full", "next"], &site.space("next"), "from-plain");
-    pgbase("combine -N --in-place").args(["full", "next"].map(|it| site.path(it))).succeeds();
+    let mut in_place = pgbase("combine -N --in-place");
+    in_place.args(["full", "next"].map(|it| site.path(it)));
+    assert_inert(&in_place.fails_naming(&["-T"]));
+    in_place.arg(mapping(&site.space("full"), &site.space("full"))).succeeds();
     site.assert_holds_the_files("full");
 }
 

@@ -105,7 +105,8 @@ impl Job {
                 (words("combine -o".into()), after.concat())
             }
             Work::InPlace => {
-                let after = [vec![map_input(1)], inputs(&["incremental"])];
+                let kept = format!("-T{0}={0}", self.home.join("tablespace").display());
+                let after = [vec![kept.into(), map_input(1)], inputs(&["incremental"])];
                 (words("combine --in-place".into()), after.concat())
             }
         };

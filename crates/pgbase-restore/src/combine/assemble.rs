@@ -33,6 +33,7 @@ pub(super) fn is_linkable(recipe: &Recipe) -> bool {
 
 pub(super) struct Assembler<'a> {
     pub method: CopyMethod,
+    pub skip_check: bool,
     pub copier: Copier,
     pub layout: &'a Layout,
     pub destinations: &'a Destinations,
@@ -58,6 +59,7 @@ impl Assembler<'_> {
         buffer: &mut [u8],
     ) -> Result<(CombinedBytes, Checksum)> {
         let (path, size) = (&self.destinations.root().join(as_path(&recipe.path)), recipe.size);
+        let skip_check = self.skip_check;
         let linked = self.method == CopyMethod::HardLink && is_linkable(&recipe);
         let made = if let Some(original) = recipe.original().filter(|_| linked) {
             linkat(CWD, &original.path, CWD, path, AtFlags::SYMLINK_FOLLOW)
@@ -65,15 +67,15 @@ impl Assembler<'_> {
             // Nothing says that the input was ever synced.
             self.destinations.sync_file(&original.file, path)?;
             let bytes = CombinedBytes { linked: size, ..CombinedBytes::default() };
-            recipe.checksum_after(algorithm, buffer, |_, _| Ok(bytes))?
+            recipe.checksum_after(algorithm, skip_check, buffer, |_, _| Ok(bytes))?
         } else {
             let file = self.layout.modes.within(recipe.mode).create_file(path)?;
-            if self.method == CopyMethod::CopyFileRange {
-                recipe.checksum_after(algorithm, buffer, |base, changes| {
+            if self.method == CopyMethod::CopyFileRange && recipe.mended.is_empty() {
+                recipe.checksum_after(algorithm, skip_check, buffer, |base, changes| {
                     self.copy_in_kernel(base.into_iter().chain(changes), file, path, size)
                 })?
             } else if let Some(first) = self.clone_first(&recipe, &file, path)? {
-                recipe.checksum_after(algorithm, buffer, |base, changes| {
+                recipe.checksum_after(algorithm, skip_check, buffer, |base, changes| {
                     self.clone_rest(first, base.into_iter().chain(changes), file, path, size)
                 })?
             } else {
@@ -112,8 +114,10 @@ impl Assembler<'_> {
     /// Clones the base in one piece, with the blocks that will be replaced, or for want of a base
     /// the first run. Gives what was cloned, or nothing if this file has to be copied.
     fn clone_first(&self, recipe: &Recipe, file: &File, path: &Path) -> Result<Option<Run>> {
-        let layer = recipe.layers().next().filter(|_| self.method != CopyMethod::ReadWrite);
-        let Some(layer @ Layer { runs, .. }) = layer else { return Ok(None) };
+        if self.method == CopyMethod::ReadWrite || !recipe.mended.is_empty() {
+            return Ok(None);
+        }
+        let Some(layer @ Layer { runs, .. }) = recipe.layers().next() else { return Ok(None) };
         let (Some(&first), Some(last)) = (runs.first(), runs.last()) else { return Ok(None) };
         let span = if recipe.base.is_some() { Run::in_place(first.to..last.end()) } else { first };
         self.clone_run(layer, span, file, path)

@@ -8,6 +8,7 @@ use pgbase_format::manifest::ListedFile;
 
 use super::CombineError;
 use super::input::{Input, is_not_found};
+use super::pages;
 use super::papers::{Dossier, Papers};
 use crate::index::ManifestIndex;
 use crate::{BackupFormat, StoredBackup};
@@ -85,13 +86,16 @@ pub(super) struct Chain {
     pub backups: Vec<Files>,
     /// The newest backup's.
     pub papers: Papers,
+    /// Whether all the backups are known to have them.
+    pub has_page_checksums: bool,
 }
 
 impl Chain {
     /// Reads the labels and control files, and checks that the backups fit together.
     pub fn check(backups: Vec<Files>, context: &Context) -> Result<Self> {
-        let papers = Dossier::open(&backups, context.cancel_token())?.close(&backups, context)?;
-        Ok(Self { backups, papers })
+        let dossier = Dossier::open(&backups, context.cancel_token())?;
+        let papers = dossier.close(&backups, context)?;
+        Ok(Self { has_page_checksums: pages::have_checksums(&dossier, &backups), backups, papers })
     }
 
     pub fn newest(&self) -> &Files {

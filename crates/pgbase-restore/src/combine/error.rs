@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use pgbase_core::Error;
 use pgbase_core::support::as_path;
-use pgbase_format::Lsn;
 use pgbase_format::manifest::Checksum;
+use pgbase_format::{Lsn, WalRange};
 
 use super::chain::Files;
+use super::wal;
+use crate::Problem;
 
 /// The inputs of a [`Combine`](crate::Combine) do not fit together, are damaged, or cannot go where
 /// they were asked to. Get it with [`Error::downcast_ref`].
@@ -97,6 +99,31 @@ pub enum CombineError {
     #[error("{path:?} is damaged: its checksum is {actual}, but the manifest says {expected}")]
     #[non_exhaustive]
     Checksum { path: PathBuf, expected: Box<Checksum>, actual: Box<Checksum> },
+    /// A block for which no manifest has a checksum does not match its own. `path` is relative to
+    /// the output.
+    #[error("block {block} of {path:?} is damaged: it does not match its page checksum")]
+    #[non_exhaustive]
+    Page { path: PathBuf, block: u32 },
+    /// The WAL that the output needs is damaged or incomplete, or recovery cannot replay it.
+    #[error("the output could not recover with the WAL in {directory:?}: {problem}")]
+    #[non_exhaustive]
+    Wal { directory: PathBuf, problem: Problem },
+    /// A combine in place would give up a backup for one whose WAL may not exist.
+    #[error(
+        "{backup:?} has no WAL, and the result of a combine in place could not start without the \
+         WAL {}; show a directory that has it with --wal-directory (-w), or give --no-check",
+        wal::describe(needed)
+    )]
+    #[non_exhaustive]
+    NoWal { backup: PathBuf, needed: Vec<WalRange> },
+    /// A combine in place would change a tablespace that no mapping names.
+    #[error(
+        "{link:?} leads out of the backup to {location:?}, which another backup or a server may \
+         use; name that directory in a tablespace mapping (-T), as DIR=DIR to change it there, or \
+         as DIR=NEWDIR to work on a copy"
+    )]
+    #[non_exhaustive]
+    OutsideTablespace { link: PathBuf, location: PathBuf },
     /// The output has no place for a tablespace.
     #[error("the tablespace at {location:?} (named by {link:?}) needs a tablespace mapping")]
     #[non_exhaustive]

@@ -33,6 +33,9 @@ impl<'a> Forecast<'a> {
     pub fn of(&self, recipe: &Recipe) -> Result<CombinedBytes> {
         let linked = self.method == CopyMethod::HardLink && is_linkable(recipe);
         let (method, action, forced) = match self.method {
+            _ if !recipe.mended.is_empty() => {
+                return Ok(CombinedBytes::with_cloned(recipe.size, 0));
+            }
             CopyMethod::ReadWrite => return Ok(CombinedBytes::with_cloned(recipe.size, 0)),
             CopyMethod::CopyFileRange => (Method::CopyFileRange, "copy", true),
             CopyMethod::HardLink if linked => (Method::HardLink, "link", true),

@@ -11,7 +11,7 @@ use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, Target
 
 use super::CombineError;
 use super::chain::{Files, newest};
-use super::tree::Tablespace;
+use super::tree::{SCRATCH, Tablespace};
 
 pub(super) struct Layout {
     root: PathBuf,
@@ -177,7 +177,7 @@ pub(super) fn check_apart<'a>(
     let mut inputs = Vec::new();
     for root in backups.iter().filter_map(|backup| backup.stored.path()) {
         let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
-        let links = links.flatten().map(|entry| entry.path());
+        let links = links.flatten().map(|entry| entry.path()).filter(|it| !it.ends_with(SCRATCH));
         let parts = [root.into(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
         inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
     }

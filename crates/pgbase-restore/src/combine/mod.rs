@@ -2,6 +2,7 @@
 
 mod assemble;
 mod chain;
+mod contents;
 mod error;
 mod forecast;
 mod geometry;
@@ -11,13 +12,17 @@ mod input;
 mod layout;
 mod listing;
 mod meter;
+mod pages;
 mod papers;
 mod plan;
 mod recipe;
 mod report;
 mod run;
+mod skeleton;
 mod stream;
 mod tree;
+mod visibility;
+mod wal;
 
 use std::fmt;
 use std::num::NonZeroUsize;
@@ -59,10 +64,12 @@ type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
 
 /// Makes one full backup out of a full backup and the incrementals taken on top of it.
 ///
-/// The inputs are only read. Where files can be cloned, the work is in proportion to what changed:
-/// the full backup's blocks are shared unread, and its CRC-32C checksums are carried over by
-/// arithmetic. Damage in a checksummed input either fails the combine or makes the output fail
-/// verification; it never gets a fresh checksum.
+/// The inputs are only read. Every byte of the output is checked against their manifests, and the
+/// newest backup's WAL as [`Verify`](crate::Verify) checks it, unless that is
+/// [skipped](Self::skip_check). Where files can be cloned, only what changed is written.
+///
+/// Bits of a visibility map that a newer page of its table contradicts are cleared, and the empty
+/// directories that a server needs are made if the newest backup has lost them.
 ///
 /// Any of the backups may be a tar backup, in a directory or a store. The chain is then read from
 /// the newest backup to the oldest, each archive once and checked on the way, and nothing is staged
@@ -79,6 +86,8 @@ pub struct Combine {
     manifest: Option<ManifestOptions>,
     disk: DiskOptions,
     jobs: Option<NonZeroUsize>,
+    skip_check: bool,
+    wal_directory: Option<PathBuf>,
     dry_run: bool,
     in_place: bool,
     context: Context,
@@ -100,6 +109,8 @@ impl Combine {
             manifest: Some(ManifestOptions::default()),
             disk: DiskOptions::new(),
             jobs: None,
+            skip_check: false,
+            wal_directory: None,
             dry_run: false,
             in_place: false,
             context: Context::new(),
@@ -110,13 +121,16 @@ impl Combine {
     /// Describes a combine that turns the first of the plain `backups`, a full one, into the result,
     /// writing only what changed. All need manifests. Nothing is opened yet.
     ///
-    /// The chain and what it takes from the incrementals are checked before the first write. From
-    /// then on the old backup is gone, and the directory neither starts nor verifies until the end.
+    /// All is checked before the first write, and a newest backup without WAL is refused unless
+    /// that is [shown](Self::wal_directory). From the first write on the old backup is gone, and
+    /// the directory neither starts nor verifies until the end.
     /// After a failure, cancellation, kill or power loss, the same combine finishes the job, with the
     /// manifest and the tablespace locations that the first attempt chose.
     ///
-    /// Tablespaces stay where the full backup has them, so only new ones need a mapping. A file
-    /// with other hard links is copied before it is changed. Writes go through the page cache.
+    /// Nothing outside the directory is changed unless a mapping names it, so each tablespace needs
+    /// one. A tablespace that is mapped to where the full backup has it is changed there, and one
+    /// that is mapped to an empty directory is first copied. So is a file with other hard links.
+    /// Writes go through the page cache.
     pub fn in_place(backups: impl IntoIterator<Item = impl Into<StoredBackup>>) -> Self {
         let combine = Self::new(backups, "");
         let output = combine.backups.first().map(|full| full.name().into()).unwrap_or_default();
@@ -138,10 +152,24 @@ impl Combine {
 
     /// Sets how the output's manifest is written, or with `None` writes none. The default
     /// is CRC-32C, whatever the inputs have.
-    ///
-    /// An input whose checksum cannot be carried over is read whole and checked, cloned or not.
     pub fn manifest(self, manifest: Option<ManifestOptions>) -> Self {
         Self { manifest, ..self }
+    }
+
+    /// Reads only what changed, where files are cloned, linked or kept in place. The full backup's
+    /// CRC-32C checksums are then carried over by arithmetic, so damage in it gives an output that
+    /// fails verification. An input whose checksum cannot be carried over is still read and checked.
+    ///
+    /// The WAL is left unchecked too. A combine in place still checks what WAL the newest backup
+    /// has, but accepts one that has none.
+    pub fn skip_check(self, skip: bool) -> Self {
+        Self { skip_check: skip, ..self }
+    }
+
+    /// Names a directory of segments, such as a WAL archive, in which the newest backup's WAL is
+    /// checked if the backup has none of its own. The segments are not copied.
+    pub fn wal_directory(self, path: impl Into<PathBuf>) -> Self {
+        Self { wal_directory: Some(path.into()), ..self }
     }
 
     /// Sets how files are written and synced.
@@ -159,8 +187,8 @@ impl Combine {
     }
 
     /// Checks the chain and plans every file, but makes no output, so that the report says what a
-    /// real run would do. Data blocks are not read, unless the chain has a tar backup: then all is
-    /// read and checked.
+    /// real run would do. The WAL is checked. Files are checked only in place or in a chain with a
+    /// tar backup.
     ///
     /// To learn which methods work, it briefly creates a file in or above each destination.
     pub fn dry_run(self, dry_run: bool) -> Self {
@@ -211,6 +239,7 @@ impl fmt::Debug for Combine {
             .field("output", &self.output)
             .field("method", &self.method)
             .field("manifest", &self.manifest)
+            .field("skip_check", &self.skip_check)
             .field("in_place", &self.in_place)
             .field("dry_run", &self.dry_run)
             .finish_non_exhaustive()

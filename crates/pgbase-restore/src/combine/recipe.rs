@@ -8,11 +8,13 @@ use pgbase_format::{DerivedCrc, IncrementalHeader};
 
 use super::CombineError;
 use super::chain::Chain;
+use super::contents::{Contents, Origins};
 use super::geometry::Geometry;
 use super::hints::{self, Scattered};
 use super::input::{Input, Summer, pieces};
 use super::plan::{Planner, Run};
 use super::tree::{incremental_name, whole_name};
+use super::visibility::{self, MendedPages};
 
 /// An input, and what it supplies, ascending.
 pub(super) struct Layer {
@@ -44,40 +46,72 @@ pub(super) struct Recipe {
     pub base: Option<Layer>,
     /// The incremental files that supply something. The others have been checked and closed.
     pub changes: Vec<Layer>,
+    /// What goes over the layers, in a visibility map.
+    pub mended: MendedPages,
+    origins: Origins,
+}
+
+/// How much of the output's files a recipe must give.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    All,
+    /// Without opening the full backup, which a combine in place may be changing.
+    Incrementals,
 }
 
 impl Recipe {
     /// For the file that the newest backup has at `stored`.
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
-        let newest = chain.newest();
-        let mut input = newest.open(stored, cancel)?;
-        let mode = input.mode;
+        let mut recipe = Self::plan(chain, stored, Depth::All, cancel)?;
+        let open = |path: &[u8]| {
+            let names = [path.into(), incremental_name(path)];
+            let stored = names.iter().find(|name| chain.newest().has(name));
+            stored.map(|it| Self::plan(chain, it, Depth::Incrementals, cancel)).transpose()
+        };
+        let (newest, control) = (chain.backups.len() - 1, &chain.papers.control);
+        recipe.mended = visibility::mend(&recipe.path, &recipe, newest, control, open)?;
+        Ok(recipe)
+    }
+
+    fn plan(chain: &Chain, stored: &[u8], depth: Depth, cancel: &CancelToken) -> Result<Self> {
+        let mut input = chain.newest().open(stored, cancel)?;
+        let mut recipe = Self {
+            path: stored.into(),
+            size: input.size,
+            mode: input.mode,
+            base: None,
+            changes: Vec::new(),
+            mended: MendedPages::new(),
+            origins: Origins::default(),
+        };
         let Some(path) = whole_name(stored) else {
-            let size = input.size;
-            let runs = (size > 0).then(|| Run::in_place(0..size)).into_iter().collect();
-            let base = Some(Layer { input, runs });
-            return Ok(Self { path: stored.into(), size, mode, base, changes: Vec::new() });
+            let runs = (input.size > 0).then(|| Run::in_place(0..input.size)).into_iter().collect();
+            recipe.base = Some(Layer { input, runs });
+            recipe.origins.note_whole(chain.backups.len() - 1);
+            return Ok(recipe);
         };
 
         let geometry = Geometry::of(&chain.papers.control);
         let mut header = read_header(&mut input, geometry)?;
-        let size = u64::from(header.restored_blocks()) * u64::from(geometry.block_size);
-        let mut planner = Planner::new(header.restored_blocks());
-        let mut recipe = Self { path, size, mode, base: None, changes: Vec::new() };
-        for pair in chain.backups.windows(2).rev() {
+        let blocks = header.restored_blocks();
+        (recipe.path, recipe.size) = (path, u64::from(blocks) * u64::from(geometry.block_size));
+        let mut planner = Planner::new(blocks);
+        for (index, pair) in chain.backups.windows(2).enumerate().rev() {
             let runs = planner.take_incremental(&header, geometry.block_size);
-            if runs.is_empty() {
-                input.check()?;
-            } else {
+            recipe.origins.note_incremental(index + 1, &header, blocks);
+            if !runs.is_empty() {
                 recipe.changes.push(Layer { input, runs });
+            } else if depth == Depth::All {
+                input.check()?;
             }
             let (earlier, later) = (&pair[0], &pair[1]);
-            if planner.is_settled() {
+            if planner.is_settled() || (index == 0 && depth == Depth::Incrementals) {
                 return Ok(recipe);
             } else if earlier.has(&recipe.path) {
                 let input = earlier.open(&recipe.path, cancel)?;
                 let runs = planner.take_whole(input.size, geometry.block_size);
                 recipe.base = (!runs.is_empty()).then_some(Layer { input, runs });
+                recipe.origins.note_whole(index);
                 return Ok(recipe);
             } else if !earlier.has(&incremental_name(&recipe.path)) {
                 return Err(CombineError::missing_base(earlier, later, &recipe.path));
@@ -95,23 +129,24 @@ impl Recipe {
 
     /// The input that the output is an exact copy of, if there is one.
     pub fn original(&self) -> Option<&Input> {
-        let base = self.base.as_ref()?;
+        let base = self.base.as_ref().filter(|_| self.mended.is_empty())?;
         (base.input.size == self.size && base.bytes() == self.size).then_some(&base.input)
     }
 
-    /// Runs `place`, which puts the file together without reading it, and finds the checksum with
-    /// the least reading that hides no damage.
+    /// Runs `place`, which puts the layers together without reading them, and finds the checksum.
     ///
-    /// The base is read whole, and so checked, unless its checksum can be carried into the new
-    /// one. Incremental files always are. `buffer` has at least [`hints::STEP`] bytes.
+    /// Every input is read whole, and so checked. Only with `skip_check` is the base spared that,
+    /// if its checksum can be carried into the new one. `buffer` has at least [`hints::STEP`] bytes.
     pub fn checksum_after<T>(
         mut self,
         algorithm: ChecksumAlgorithm,
+        skip_check: bool,
         buffer: &mut [u8],
         place: impl FnOnce(Option<&Layer>, &[Layer]) -> Result<T>,
     ) -> Result<(T, Checksum)> {
         self.changes.iter_mut().for_each(|layer| layer.input.prefetch());
         let start = match &self.base {
+            _ if !skip_check || !self.mended.is_empty() => None,
             _ if algorithm != ChecksumAlgorithm::Crc32c => None,
             Some(Layer { input, .. }) => {
                 input.expected.crc32c().map(|crc| DerivedCrc::new(crc, input.size))
@@ -120,7 +155,7 @@ impl Recipe {
         };
         let Some(mut crc) = start else {
             let placed = place(self.base.as_ref(), &self.changes)?;
-            return Ok((placed, self.checksum_unless_known(algorithm, buffer)?));
+            return Ok((placed, self.checksum_by_reading(algorithm, skip_check, buffer)?));
         };
 
         let base = self.base.as_ref();
@@ -145,12 +180,13 @@ impl Recipe {
         Ok((placed, Checksum::from_crc32c(crc.value())))
     }
 
-    fn checksum_unless_known(
+    fn checksum_by_reading(
         self,
         algorithm: ChecksumAlgorithm,
+        skip_check: bool,
         buffer: &mut [u8],
     ) -> Result<Checksum> {
-        if let Some(checksum) = self.inherited(algorithm) {
+        if let Some(checksum) = self.inherited(algorithm).filter(|_| skip_check) {
             return Ok(checksum);
         }
         if algorithm == ChecksumAlgorithm::None {
@@ -175,7 +211,53 @@ impl Recipe {
             inputs.push(layer.input);
         }
         runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.to));
-        Reader { inputs, runs, position: 0, size: self.size, summer, inherited }
+        Reader {
+            inputs,
+            runs,
+            mended: self.mended,
+            position: 0,
+            size: self.size,
+            summer,
+            inherited,
+        }
+    }
+}
+
+impl Contents for Recipe {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn peek(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        buffer.fill(0);
+        let end = offset + buffer.len() as u64;
+        for Layer { input, runs } in self.layers() {
+            let first = runs.partition_point(|run| run.end() <= offset);
+            for run in runs[first..].iter().take_while(|run| run.to < end) {
+                let (from, to) = (run.to.max(offset), run.end().min(end));
+                let piece = &mut buffer[(from - offset) as usize..(to - offset) as usize];
+                input.peek(run.from + (from - run.to), piece)?;
+            }
+        }
+        overlay(&self.mended, offset, buffer);
+        Ok(())
+    }
+
+    fn origins(&self) -> &Origins {
+        &self.origins
+    }
+}
+
+/// Puts the `pages` into `buffer`, which holds the file from `offset` on.
+fn overlay(pages: &MendedPages, offset: u64, buffer: &mut [u8]) {
+    let end = offset + buffer.len() as u64;
+    for (&start, page) in pages.range(..end).rev() {
+        let (from, to) = (start.max(offset), end.min(start + page.len() as u64));
+        if from >= to {
+            break;
+        }
+        buffer[(from - offset) as usize..(to - offset) as usize]
+            .copy_from_slice(&page[(from - start) as usize..(to - start) as usize]);
     }
 }
 
@@ -193,6 +275,7 @@ pub(super) struct Reader {
     inputs: Vec<Input>,
     /// What is left to read and from which input, the next one last.
     runs: Vec<(Run, usize)>,
+    mended: MendedPages,
     position: u64,
     size: u64,
     summer: Summer,
@@ -224,6 +307,7 @@ impl Reader {
                 }
                 None => piece.fill(0),
             }
+            overlay(&self.mended, self.position, piece);
             self.summer.update(piece);
             self.position += len;
             rest = after;

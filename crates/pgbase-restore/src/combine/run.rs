@@ -18,7 +18,8 @@ use super::meter::Meter;
 use super::recipe::Recipe;
 use super::report::CombineReport;
 use super::tree::Tree;
-use super::{Combine, CombineError, stream};
+use super::wal::NeededWal;
+use super::{Combine, CombineError, pages, stream};
 
 /// Jobs wait for the disk far more than they compute, so even few cores get this many.
 const LEAST_DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
@@ -30,12 +31,13 @@ pub(super) fn default_jobs() -> NonZeroUsize {
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
     let backups = Files::load_all(&combine.backups, context.cancel_token())?;
+    pages::warn_of_missing_checksums(&backups, context);
     if !backups.iter().all(|backup| backup.is_plain) {
         return stream::run(combine, backups);
     }
     let chain = Chain::check(backups, context)?;
     check_manifest_is_possible(&combine, &chain.backups)?;
-    let tree = Tree::scan(&chain.backups, context)?;
+    let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
     let mut layout = Layout::new(&combine.output, &chain.backups)?;
     layout.modes = tree.modes;
     for space in &tree.tablespaces {
@@ -43,6 +45,7 @@ pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     }
     layout.warn_of_unused(&combine.mappings, context);
     let run = Run::new(&combine, chain, tree);
+    run.needed_wal().check(run.tree.wal(run.chain.newest()))?;
     if combine.dry_run {
         return run.forecast(&layout);
     }
@@ -90,6 +93,19 @@ impl<'a> Run<'a> {
         Self { combine, meter: Meter::new(combine, tree.estimated_bytes()), chain, tree }
     }
 
+    pub fn needed_wal(&self) -> NeededWal<'_> {
+        NeededWal { combine: self.combine, newest: self.chain.newest(), papers: &self.chain.papers }
+    }
+
+    /// Lets page checksums stand in where a manifest has no checksum for an input of `recipe`.
+    pub fn check_pages(&self, recipe: &Recipe, buffer: &mut [u8]) -> Result<()> {
+        let is_vouched_for = recipe.layers().all(|layer| layer.input.has_checksum());
+        if is_vouched_for || self.combine.skip_check || !self.chain.has_page_checksums {
+            return Ok(());
+        }
+        pages::check(&recipe.path, recipe, &self.chain.papers, buffer)
+    }
+
     fn forecast(&self, layout: &Layout) -> Result<CombineReport> {
         layout.check_empty()?;
         let forecast = Forecast::new(self.combine.method, layout);
@@ -113,9 +129,11 @@ impl<'a> Run<'a> {
 
         let (method, cancel, listing) =
             (*method, context.cancel_token(), Listing::new(manifest.as_ref()));
-        let copier = copier_for(method);
-        let assembler = Assembler { method, copier, layout, destinations, meter, cancel };
+        let (copier, skip_check) = (copier_for(method), self.combine.skip_check);
+        let assembler =
+            Assembler { method, skip_check, copier, layout, destinations, meter, cancel };
         self.for_each_file(|recipe, buffer| {
+            self.check_pages(&recipe, buffer)?;
             let (path, sources) = (recipe.path.clone(), recipe.layers().count());
             let (bytes, sum) = assembler.assemble(recipe, listing.algorithm_for(&path), buffer)?;
             listing.add(&path, bytes.total(), &sum);
@@ -138,10 +156,11 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// Each job may have a file of every backup open, and the ring needs descriptors too.
+    /// Each job may have a visibility map and its table open in every backup, and the ring needs
+    /// descriptors too.
     fn threads(&self) -> NonZeroUsize {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
-        let room = descriptors / (self.chain.backups.len() as u64 + 1);
+        let room = descriptors / (2 * self.chain.backups.len() as u64);
         let room = NonZeroUsize::new(room.try_into().unwrap_or(usize::MAX));
         self.combine.jobs.unwrap_or_else(default_jobs).min(room.unwrap_or(NonZeroUsize::MIN))
     }

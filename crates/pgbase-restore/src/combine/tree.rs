@@ -11,13 +11,17 @@ use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
-use super::CombineError;
-use super::chain::{Files, is_exempt, newest};
+use super::chain::{Files, is_exempt, is_wal, newest};
 use super::input::Input;
 use super::layout::Modes;
+use super::papers::Papers;
+use super::wal::{OwnWal, is_segment};
+use super::{CombineError, skeleton};
 
 const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
-const MAX_VERSION_FILE: usize = 1 << 10;
+/// What the names of our temporary files in a backup begin with. A server leaves all that begins
+/// with `pgsql_tmp` out of its backups, so these never meet a file of the cluster's.
+pub(super) const SCRATCH: &str = "pgsql_tmp.pgbase";
 pub(super) const MAX_TABLESPACE_MAP: usize = 16 << 20;
 const LARGE_FILE: u64 = 16 << 20;
 /// These are written anew, except for the map: a server would rebuild the output's tablespace
@@ -65,8 +69,8 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Walks the newest of `backups`, which is plain.
-    pub fn scan(backups: &[Files], context: &Context) -> Result<Self> {
+    /// Walks the newest of `backups`, which is plain and has `papers`.
+    pub fn scan(backups: &[Files], papers: &Papers, context: &Context) -> Result<Self> {
         let newest = newest(backups);
         let mut tree = Self {
             directories: Vec::new(),
@@ -86,7 +90,9 @@ impl Tree {
                 let entry = entry.map_err(unreadable)?;
                 let kind = entry.file_type().map_err(unreadable)?;
                 let path = directory.join(entry.file_name());
-                if kind.is_file() {
+                // The WAL check follows a link to a segment, so the output must have that segment.
+                if kind.is_file() || (is_wal(path.as_os_str().as_bytes()) && entry.path().is_file())
+                {
                     tree.add_file(path.as_os_str().as_bytes(), backups, &mut seen, context)?;
                 } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
                     // A backup cannot recover without its WAL, wherever that was put.
@@ -109,7 +115,16 @@ impl Tree {
         let repeated =
             |path| CombineError::invalid(newest.path(path), "it is listed twice by its directory");
         tree.files.sort().map_err(repeated)?;
-        tree.check_tablespace_map(newest, context)?;
+        let cancel = context.cancel_token();
+        let version = newest.read(names::VERSION_FILE, skeleton::MAX_VERSION_FILE, cancel)?;
+        let major = skeleton::major_version(&version, &newest.root)?;
+        tree.check_tablespace_map(newest, major, context)?;
+        for directory in skeleton::directories(tree.directories.iter(), major, &papers.control) {
+            if !tree.directory_modes.contains_key(&directory) && !tree.has_file(&directory) {
+                tree.directory_modes.insert(directory.clone(), tree.modes.directory());
+                tree.directories.push(directory);
+            }
+        }
         check_complete(newest, &seen).map(|()| tree)
     }
 
@@ -136,16 +151,8 @@ impl Tree {
     }
 
     /// An unpacked tar backup has a map in place of links, until someone makes them.
-    fn check_tablespace_map(&self, newest: &Files, context: &Context) -> Result<()> {
+    fn check_tablespace_map(&self, newest: &Files, major: u32, context: &Context) -> Result<()> {
         let cancel = context.cancel_token();
-        let version = newest.read(names::VERSION_FILE, MAX_VERSION_FILE, cancel)?;
-        let major = str::from_utf8(version.trim_ascii_end()).ok().and_then(|it| it.parse().ok());
-        let major = major.ok_or_else(|| {
-            CombineError::invalid(
-                newest.root.join(names::VERSION_FILE),
-                "it holds no major version",
-            )
-        })?;
         let path = newest.root.join(names::TABLESPACE_MAP);
         if !exists(&path)? {
             return Ok(());
@@ -172,6 +179,15 @@ impl Tree {
                 && whole_name(stored).as_deref().unwrap_or(stored) == path
         };
         gives_it(&incremental_name(path)) || gives_it(path)
+    }
+
+    /// The WAL of the backup that was scanned.
+    pub fn wal<'a>(&self, newest: &'a Files) -> OwnWal<'a> {
+        if self.files.iter().any(|file| is_segment(file.path())) {
+            OwnWal::Below(&newest.root)
+        } else {
+            OwnWal::Absent
+        }
     }
 
     /// The mode that one of the directories has in the newest backup.
@@ -202,7 +218,11 @@ pub(super) fn exists(path: &Path) -> Result<bool> {
 }
 
 pub(super) fn is_not_copied(path: &[u8]) -> bool {
-    NOT_COPIED.iter().any(|name| name.as_bytes() == path)
+    NOT_COPIED.iter().any(|name| name.as_bytes() == path) || is_scratch(path)
+}
+
+pub(super) fn is_scratch(path: &[u8]) -> bool {
+    split_name(path).1.starts_with(SCRATCH.as_bytes())
 }
 
 /// Lets a file of the newest backup into the output, and gives its entry in the manifest.

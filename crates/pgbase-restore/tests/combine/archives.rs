@@ -216,7 +216,9 @@ fn a_chain_that_does_not_fit_is_refused_before_any_older_archive_is_read() {
     let (scratch, full) = (Scratch::new(), Draft::full().file("base/1/10", noise(1, BLOCK)));
     let stranger = Draft { system_identifier: 9, ..full.next() };
     let orphan = full.next().changes("base/1/99", &[0], 1);
-    let drafts = [full.clone(), full.next(), full.next().next(), stranger, orphan];
+    // It changes a file that was made after the full backup.
+    let after_gap = full.next().next().changes("base/1/99", &[0], 1);
+    let drafts = [full.clone(), full.next(), full.next().next(), stranger, orphan, after_gap];
     let packed = pack_all(&write_chain(&drafts, scratch.path()), None);
     let refused = |order: &[usize], archives_read: usize| {
         let opened = Arc::new(Mutex::new(Vec::new()));
@@ -232,9 +234,10 @@ fn a_chain_that_does_not_fit_is_refused_before_any_older_archive_is_read() {
     use CombineError::*;
     assert!(matches!(cause(&refused(&[0, 3], 0)), DifferentClusters { .. }));
     assert!(matches!(cause(&refused(&[0, 2, 1], 0)), OutOfOrder { .. }));
-    assert!(matches!(cause(&refused(&[0, 4], 0)), MissingBase { .. }));
+    assert!(matches!(cause(&refused(&[0, 4], 1)), MissingBase { .. }));
     assert!(matches!(cause(&refused(&[4], 0)), FirstIsIncremental { .. }));
     assert!(matches!(cause(&refused(&[0, 2], 1)), Gap { .. }));
+    assert!(matches!(cause(&refused(&[0, 5], 1)), Gap { .. }));
     assert!(matches!(cause(&refused(&[0, 1, 1], 1)), OutOfOrder { .. }));
     assert!(matches!(cause(&refused(&[0, 0], 1)), LaterIsFull { .. }));
     assert!(matches!(cause(&refused(&[1], 1)), FirstIsIncremental { .. }));

@@ -99,6 +99,7 @@ fn page_checksums_turned_on_midway_are_a_warning() {
         let next = Draft { page_checksums: after, ..full.next() };
         let backups = write_chain(&[full, next], scratch.path());
         let warnings = warnings_of(combine(&backups, &scratch.join("out")));
+        let warnings: String = warnings.lines().filter(|it| !it.contains("no WAL")).collect();
         let named = ["b0", "b1", "page checksums"].map(|word| warnings.contains(word));
         assert_eq!(named, [warns; 3], "{warnings}");
     }

@@ -49,7 +49,8 @@ fn files_that_change_after_a_backup_get_fresh_checksums() {
         fs::remove_file(backups[0].join("pg_wal/archive_status/1.done")).unwrap();
         for &method in methods {
             let out = place.join(format!("{method:?}"));
-            assert_eq!(warnings_of(combine(&backups, &out).method(method)), "");
+            let warnings = warnings_of(combine(&backups, &out).method(method));
+            assert!(warnings.lines().all(|line| line.contains("has no WAL")), "{warnings}");
             assert_output(&out, &expected(std::slice::from_ref(&edited)), Crc32c, "edited");
         }
     });

@@ -26,7 +26,7 @@ pub fn places(name: &str, size: usize) -> Vec<usize> {
 }
 
 /// Tries each place with every `stride`th method, starting at a different one each time.
-fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
+fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize, skip_check: bool) {
     let drafts: Vec<_> = sample().into_iter().map(|it| Draft { algorithm: input, ..it }).collect();
     let expected = expected(&drafts);
     in_each_place(|place, methods| {
@@ -43,6 +43,7 @@ fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
                         let case = format!("{method:?}, byte {offset} of {:?}", backup.join(&name));
                         let run = combine(&backups, &out)
                             .method(method)
+                            .skip_check(skip_check)
                             .manifest(Some(ManifestOptions::new(output)));
                         if let Err(error) = run.jobs(NonZeroUsize::MIN).run() {
                             assert!(error.to_string().contains(&name), "{case}: {error}");
@@ -64,23 +65,29 @@ fn sweep(input: ChecksumAlgorithm, output: ChecksumAlgorithm, stride: usize) {
             }
         }
         assert!(refused > 50, "only {refused} were refused");
-        assert_eq!(carried > 0, input == output, "{carried} were left to verification");
+        assert_eq!(
+            carried > 0,
+            skip_check && input == output,
+            "{carried} were left to verification"
+        );
     });
 }
 
 #[test]
 fn one_byte_under_crc32c() {
-    sweep(Crc32c, Crc32c, 1);
+    sweep(Crc32c, Crc32c, 2, false);
+    sweep(Crc32c, Crc32c, 1, true);
 }
 
 #[test]
 fn one_byte_under_sha256() {
-    sweep(Sha256, Sha256, 3);
+    sweep(Sha256, Sha256, 3, false);
+    sweep(Sha256, Sha256, 3, true);
 }
 
 #[test]
 fn one_byte_under_a_change_of_algorithm() {
-    sweep(Sha256, Crc32c, 3);
+    sweep(Sha256, Crc32c, 3, true);
 }
 
 #[test]

@@ -17,9 +17,12 @@ use crate::model::random_chain;
 use crate::packing::pack;
 use crate::support::*;
 use crate::tablespaces::move_out;
+use crate::visibility::{MAP, add_stale_map};
+use crate::wal::archive;
 
 pub fn in_place(backups: &[PathBuf]) -> Combine {
-    Combine::in_place(backups).disk(DiskOptions::new().skip_sync(true))
+    let wal = archive(backups[0].parent().unwrap());
+    Combine::in_place(backups).wal_directory(wal).disk(DiskOptions::new().skip_sync(true))
 }
 
 /// Copies `backup` as hard links.
@@ -31,7 +34,7 @@ pub fn twin(backup: &Path) -> PathBuf {
 
 /// Expects `combine` to fail without changing any of `backups`.
 #[track_caller]
-fn refusal(combine: Combine, backups: &[PathBuf]) -> Error {
+pub fn refusal(combine: Combine, backups: &[PathBuf]) -> Error {
     let before = fingerprint(backups);
     let error = combine.run().unwrap_err();
     assert!(fingerprint(backups) == before, "something was written before: {error}");
@@ -79,10 +82,22 @@ fn only_what_changed_is_written_and_a_repeat_writes_nothing() {
     let all = fingerprint(&backups);
     assert!(warnings_of(in_place(&backups)).contains("rolled forward already"));
     assert!(fingerprint(&backups) == all);
+    fs::write(backups[0].join("base/1/12"), [0; 2 * BLOCK]).unwrap();
+    assert!(matches!(cause(&refusal(in_place(&backups), &backups)), CombineError::Checksum { .. }));
 }
 
 #[test]
-fn damage_is_refused_before_the_first_write_or_left_to_verification() {
+fn damage_is_refused_before_the_first_write() {
+    assert_eq!(damage_carried(false), 0);
+}
+
+#[test]
+fn unchecked_damage_of_the_full_backup_is_left_to_verification() {
+    assert!(damage_carried(true) > 0);
+}
+
+/// Damages each file in turn, and says how often that reached the result.
+fn damage_carried(skip_check: bool) -> usize {
     let (mut refused, mut carried) = (0, 0);
     let scratch = Scratch::new();
     let backups = write_chain(&sample(), scratch.path());
@@ -94,7 +109,7 @@ fn damage_is_refused_before_the_first_write_or_left_to_verification() {
                 damaged[offset] ^= 1;
                 fs::write(backups[index].join(&name), damaged).unwrap();
                 let before = fingerprint(&backups);
-                if let Err(error) = in_place(&backups).run() {
+                if let Err(error) = in_place(&backups).skip_check(skip_check).run() {
                     assert!(error.to_string().contains(&name), "{name}: {error}");
                     assert!(fingerprint(&backups) == before, "{name} was found too late");
                     refused += 1;
@@ -107,7 +122,8 @@ fn damage_is_refused_before_the_first_write_or_left_to_verification() {
             }
         }
     }
-    assert!(refused > 30 && carried > 0, "{refused} refused, {carried} carried");
+    assert!(refused > 30, "only {refused} were refused");
+    carried
 }
 
 #[test]
@@ -164,24 +180,88 @@ fn two_runs_cannot_share_a_directory() {
     assert_output(&backups[0], &expected(&sample()), Crc32c, "contested");
 }
 
-/// The sample with tablespaces: 7 stays, 8 is dropped, and 9 is new and at `b2.pg_tblspc-9`.
+#[test]
+fn files_with_the_names_of_temporary_ones_survive() {
+    let names = ["global/pg_control.partial", "backup_manifest.partial", "pgbase_unfinished"];
+    let drafts =
+        (0..9).flat_map(|number| ["", "base/1/"].map(|at| format!("{at}{number}.pgbase-new")));
+    let names: Vec<_> = names.map(String::from).into_iter().chain(drafts).collect();
+    let with_names = |draft: Draft| {
+        names.iter().fold(draft, |draft, name| {
+            let contents = format!("{name} at {}", draft.start);
+            draft.file(name, contents)
+        })
+    };
+    let (scratch, drafts) =
+        (Scratch::new(), sample().into_iter().map(with_names).collect::<Vec<_>>());
+    let backups = write_chain(&drafts, scratch.path());
+    in_place(&backups).run().unwrap();
+    assert_output(&backups[0], &expected(&drafts), Crc32c, "in place");
+}
+
+/// The sample with a stale visibility map and with tablespaces: 6 and 7 stay, 8 is dropped, and 9
+/// is new and at `b2.pg_tblspc-9`. Its WAL is in `archive`.
 pub fn with_tablespaces(home: &Path) -> (Vec<PathBuf>, Contents) {
-    let [kept, dropped, new] = [7, 8, 9].map(|oid| format!("pg_tblspc/{oid}/PG_18/1/10"));
-    let [full, second, third] = <[Draft; 3]>::try_from(sample()).ok().unwrap();
+    let [copied, kept, dropped, new] =
+        [6, 7, 8, 9].map(|oid| format!("pg_tblspc/{oid}/PG_18/1/10"));
+    let ([full, second, third], map) = add_stale_map(sample().try_into().ok().unwrap());
+    let full = full.file(&copied, noise(3, 2 * BLOCK));
+    let [second, third] = [second, third].map(|it| it.changes(&copied, &[1], 2));
     let drafts = [
         full.file(&kept, noise(1, 3 * BLOCK + 9)).file(dropped.as_str(), "x").file("pg_wal/1", "a"),
         second.changes(&kept, &[1], 5).file(&new, noise(2, 2 * BLOCK)),
         third.changes(&kept, &[5], 5).changes(&new, &[0], 2).file("pg_wal/2", "b"),
     ];
     let backups = write_chain(&drafts, home);
-    for (index, oid) in [(0, 7), (0, 8), (1, 7), (1, 9), (2, 7), (2, 9)] {
-        move_out(&backups[index], &format!("pg_tblspc/{oid}"));
+    for (backup, oids) in backups.iter().zip([[6, 7, 8], [6, 7, 9], [6, 7, 9]]) {
+        for oid in oids {
+            move_out(backup, &format!("pg_tblspc/{oid}"));
+        }
     }
-    (backups, expected(&drafts))
+    archive(home);
+    let mut expected = expected(&drafts);
+    expected.insert(MAP.into(), map);
+    (backups, expected)
 }
 
-pub fn new_tablespace(home: &Path, to: &Path) -> TablespaceMapping {
-    TablespaceMapping::new(home.join("b2.pg_tblspc-9"), to).unwrap()
+/// Sends the tablespace that is at `old` in `home` to `new`.
+fn mapped(combine: Combine, home: &Path, old: &str, new: impl AsRef<Path>) -> Combine {
+    combine.map_tablespace(TablespaceMapping::new(home.join(old), home.join(new)).unwrap())
+}
+
+/// Has tablespace 6 copied to `copy`, 7 and 8 changed where they are, and 9 put at `new`.
+pub fn with_mappings(combine: Combine, home: &Path, new: &Path) -> Combine {
+    let combine = mapped(combine, home, "b0.pg_tblspc-6", "copy");
+    let combine = mapped(combine, home, "b2.pg_tblspc-7", "b0.pg_tblspc-7");
+    let combine = mapped(combine, home, "b0.pg_tblspc-8", "b0.pg_tblspc-8");
+    mapped(combine, home, "b2.pg_tblspc-9", new)
+}
+
+#[test]
+fn nothing_outside_a_copy_changes_unless_it_is_named() {
+    for flag in ["-a", "-al"] {
+        let scratch = Scratch::new();
+        let (home, copy) = (scratch.path(), scratch.join("copy"));
+        let (backups, expected) = with_tablespaces(home);
+        move_out(&backups[0], "pg_wal");
+        move_out(&backups[0], "base/1/10");
+        Command::new("cp").arg(flag).args([&backups[0], &copy]).run();
+        let (chain, before) = ([&[copy.clone()], &backups[1..]].concat(), fingerprint(&backups));
+        let run = || mapped(in_place(&chain), home, "b2.pg_tblspc-9", "9");
+        let with_6 = || mapped(run(), home, "b0.pg_tblspc-6", "6");
+        for run in [run(), with_6(), with_6().skip_check(true)] {
+            let error = refusal(run, &chain);
+            assert!(matches!(cause(&error), CombineError::OutsideTablespace { .. }), "{error}");
+        }
+        let error = refusal(mapped(with_6(), home, "b0.pg_tblspc-7", "archive"), &chain);
+        assert!(matches!(error.downcast_ref(), Some(TargetError::NotEmpty { .. })), "{error}");
+
+        let warnings = warnings_of(mapped(with_6(), home, "b2.pg_tblspc-7", "7"));
+        assert!(warnings.contains("no longer uses the tablespace"), "{warnings}");
+        assert_output(&copy, &expected, Crc32c, flag);
+        assert_eq!(copy.join("pg_tblspc/7").read_link().unwrap(), home.join("7"));
+        assert!(fingerprint(&backups) == before, "cp {flag}: the original was changed");
+    }
 }
 
 #[test]
@@ -190,10 +270,11 @@ fn tablespaces_stay_go_and_come() {
     let (home, new) = (scratch.path(), scratch.join("new/space"));
     let (backups, expected) = with_tablespaces(home);
     let wal = move_out(&backups[0], "pg_wal");
-    let mapped_to = |to: &Path| in_place(&backups).map_tablespace(new_tablespace(home, to));
-    let error = refusal(in_place(&backups), &backups);
-    assert!(matches!(cause(&error), CombineError::UnmappedTablespace { .. }));
-    let error = refusal(mapped_to(home), &backups);
+    let mapped_to = |to: &Path| with_mappings(in_place(&backups), home, to);
+    let old = ["b0.pg_tblspc-6", "b0.pg_tblspc-7"];
+    let only_old = old.iter().fold(in_place(&backups), |run, old| mapped(run, home, old, old));
+    assert!(matches!(cause(&refusal(only_old, &backups)), CombineError::UnmappedTablespace { .. }));
+    let error = refusal(mapped_to(&home.join("archive")), &backups);
     assert!(matches!(error.downcast_ref(), Some(TargetError::NotEmpty { .. })));
     let error = refusal(mapped_to(&backups[0].join("inside")), &backups);
     assert!(matches!(cause(&error), CombineError::OutputInsideInput { .. }));
@@ -212,7 +293,8 @@ fn tablespaces_stay_go_and_come() {
     for (location, is_own) in [("b1.pg_tblspc-7", false), ("b0.pg_tblspc-7", true)] {
         fs::remove_file(&link).unwrap();
         symlink(home.join(location), &link).unwrap();
-        assert_eq!(mapped_to(&new).dry_run(true).run().is_ok(), is_own);
+        let run = mapped(mapped_to(&new), home, location, location);
+        assert_eq!(run.dry_run(true).run().is_ok(), is_own);
     }
 
     assert!(warnings_of(mapped_to(&new)).contains("no longer uses the WAL"));

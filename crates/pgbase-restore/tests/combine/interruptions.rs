@@ -6,14 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_core::{CancelToken, Error, ManifestOptions};
-use pgbase_format::ControlFile;
+use pgbase_core::{CancelToken, Error};
 use pgbase_format::manifest::ChecksumAlgorithm::{Crc32c, Sha256};
+use pgbase_format::manifest::{self, FileEntry};
+use pgbase_format::{ControlFile, Lsn, WalRange};
 use pgbase_restore::{Combine, CombineError, ManifestError, Verify};
 use pgbase_testkit::{FileSystem, Mount, Run, Scratch, require_program};
 
-use crate::in_place::{in_place, new_tablespace, twin, with_tablespaces};
+use crate::in_place::{in_place, twin, with_mappings, with_tablespaces};
 use crate::support::*;
+use crate::visibility::MAP;
 
 const HOME: &str = "PGBASE_TEST_IN_PLACE_HOME";
 /// The system calls that change a file system or sync it, under each of their names.
@@ -32,8 +34,8 @@ const STEPS: [&str; 10] = [
 
 fn job(home: &Path) -> Combine {
     let backups = ["b0", "b1", "b2"].map(|name| home.join(name));
-    let mapping = new_tablespace(home, &home.join("new/space"));
-    Combine::in_place(backups).map_tablespace(mapping).jobs(NonZeroUsize::MIN)
+    let combine = Combine::in_place(backups).wal_directory(home.join("archive"));
+    with_mappings(combine, home, &home.join("new/space")).jobs(NonZeroUsize::MIN)
 }
 
 #[test]
@@ -66,8 +68,8 @@ fn sweep(place: &Path, stride: usize, then: impl Fn(usize)) {
             let shared = [twin(&backups[0].join("base")), twin(&home.join("b0.pg_tblspc-7"))];
             fs::rename(&shared[0], home.join("twin")).unwrap();
             fs::remove_file(home.join("twin/1/11")).unwrap();
-            let others =
-                [home.join("twin"), shared[1].clone(), backups[1].clone(), backups[2].clone()];
+            let others = [home.join("twin"), shared[1].clone(), home.join("b0.pg_tblspc-6")];
+            let others = [&others, &backups[1..]].concat();
             let (old, before) = (read_tree(&backups[0]), fingerprint(&others));
             Command::new("sync").arg("-f").arg(&home).run();
 
@@ -83,7 +85,7 @@ fn sweep(place: &Path, stride: usize, then: impl Fn(usize)) {
                 // The attempt that finishes the job is interrupted too.
                 is_killed_at(&strace, &home, STEPS[turn % STEPS.len()], 1 + turn % 3);
             } else if now["global/pg_control"] == old["global/pg_control"] {
-                now.remove("global/pg_control.partial");
+                now.retain(|name, _| !name.contains("pgsql_tmp.pgbase"));
                 assert!(was_killed && now == old, "{case}: a changed backup can be started");
             } else {
                 assert_output(&backups[0], &expected, Crc32c, &case);
@@ -139,9 +141,12 @@ fn only_the_same_sound_chain_finishes_the_job() {
         assert!(matches!(cause(&error), CombineError::OtherChain { .. }));
     }
     let (journal, changes) = ("b0/global/pg_control", "b2/base/1/INCREMENTAL.10");
-    for (name, offset, words) in
-        [(journal, 60, "damaged"), (journal, 32, "version 9"), (changes, 8, "checksum")]
-    {
+    for (name, offset, words) in [
+        (journal, 60, "damaged"),
+        (journal, 32, "version 9"),
+        (changes, 8, "checksum"),
+        ("b0/base/1/12", 8, "checksum"),
+    ] {
         let sound = fs::read(scratch.join(name)).unwrap();
         let mut damaged = sound.clone();
         damaged[offset] ^= 8;
@@ -157,20 +162,8 @@ fn only_the_same_sound_chain_finishes_the_job() {
     assert_output(&backups[0], &expected(&sample()), Crc32c, "finished");
 }
 
-/// Releases to come must finish what this one began, so these bytes must not follow the code.
-#[test]
-fn a_version_1_journal_is_read() {
-    let scratch = Scratch::new();
-    let ((backups, expected), space) = (with_tablespaces(scratch.path()), scratch.join("space"));
-    let mut ordinary =
-        combine(&backups, &scratch.join("out")).manifest(Some(ManifestOptions::new(Sha256)));
-    for oid in [7, 9] {
-        let [old, new] = ["b2.pg_tblspc", "out"].map(|name| scratch.join(format!("{name}-{oid}")));
-        ordinary = ordinary.map_tablespace(pgbase_core::TablespaceMapping::new(old, new).unwrap());
-    }
-    ordinary.run().unwrap();
-    let manifest = fs::read(scratch.join("out/backup_manifest")).unwrap();
-
+/// Releases to come must finish what the first began, so these bytes must not follow the code.
+fn write_version_1_journal(backups: &[PathBuf], space: &Path, manifest: &[u8]) {
     let mut journal = b"pgbase in-place combine journal\n".to_vec();
     journal.extend([1, 0, 0, 0, 2, 0, 0, 0]);
     for (backup, high) in backups[1..].iter().zip([2, 3]) {
@@ -178,15 +171,47 @@ fn a_version_1_journal_is_read() {
         journal.extend(sum(Sha256, &fs::read(backup.join("backup_manifest")).unwrap()).as_bytes());
     }
     journal.extend([1, 0, 0, 0]);
-    for string in [b"pg_tblspc/9", space.as_os_str().as_bytes(), &manifest] {
+    for string in [b"pg_tblspc/9", space.as_os_str().as_bytes(), manifest] {
         journal.extend((string.len() as u64).to_le_bytes());
         journal.extend(string);
     }
     journal.extend(crc_fast::crc32_iscsi(&journal).to_le_bytes());
     fs::write(backups[0].join("global/pg_control"), journal).unwrap();
+}
 
-    in_place(&backups).run().unwrap();
-    assert_output(&backups[0], &expected, Sha256, "version 1");
-    assert_eq!(fs::read(backups[0].join("backup_manifest")).unwrap(), manifest);
-    assert_eq!(backups[0].join("pg_tblspc/9").read_link().unwrap(), space);
+/// The first release asked for neither WAL nor mappings of old tablespaces, and mended no maps.
+#[test]
+fn a_version_1_journal_is_read() {
+    for (is_mended, skip_check) in [(true, false), (false, false), (false, true)] {
+        let scratch = Scratch::new();
+        let ((backups, expected), space) =
+            (with_tablespaces(scratch.path()), scratch.join("space"));
+        let mut planned = expected.clone();
+        if !is_mended {
+            planned.insert(MAP.into(), fs::read(backups[0].join(MAP)).unwrap());
+        }
+        let mut writer = manifest::Writer::new(Vec::new(), Some(7001));
+        for (path, bytes) in planned.iter().filter(|(path, _)| !path.starts_with("pg_wal/")) {
+            writer
+                .add(&FileEntry::new(&**path, bytes.len() as u64, 0, sum(Sha256, bytes)))
+                .unwrap();
+        }
+        let range = WalRange::new(1, Lsn(0x300_0028), Lsn(0x300_0128));
+        let manifest = writer.finish(&[range]).unwrap();
+        write_version_1_journal(&backups, &space, &manifest);
+
+        // Stopped once the map is mended, the run must have left a journal that knows of that.
+        let (run, cancel) =
+            (|| Combine::in_place(&backups).skip_check(skip_check), CancelToken::new());
+        let stopped = run().cancel_token(&cancel).on_file(move |file| {
+            if file.path() == Path::new(MAP) {
+                cancel.cancel();
+            }
+        });
+        assert!(matches!(stopped.run(), Err(Error::Cancelled)));
+        run().run().unwrap();
+        assert_output(&backups[0], &expected, Sha256, "version 1");
+        assert_eq!(fs::read(backups[0].join("backup_manifest")).unwrap() == manifest, is_mended);
+        assert_eq!(backups[0].join("pg_tblspc/9").read_link().unwrap(), space);
+    }
 }

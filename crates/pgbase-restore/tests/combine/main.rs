@@ -12,3 +12,5 @@ mod model;
 mod packing;
 mod support;
 mod tablespaces;
+mod visibility;
+mod wal;

@@ -37,7 +37,7 @@ fn bytes_read() -> u64 {
 
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 #[test]
-fn cloning_reads_and_stores_only_what_changed() {
+fn cloning_stores_only_what_changed_and_unchecked_reads_no_more() {
     const SIZE: usize = 4096 * BLOCK;
     let full = Draft::full().file("base/1/10", noise(1, SIZE));
     let drafts = [full.clone(), full.next().changes("base/1/10", &[3, 900, 901, 4000], 4090)];
@@ -51,12 +51,18 @@ fn cloning_reads_and_stores_only_what_changed() {
         };
         let (free_before, read_before) = (free(), bytes_read());
         let one_job = std::num::NonZeroUsize::MIN;
-        let bytes = combine(&backups, &out).jobs(one_job).run().unwrap().bytes();
+        let bytes = combine(&backups, &out).jobs(one_job).skip_check(true).run().unwrap().bytes();
         let (read, stored) = (bytes_read() - read_before, free_before.saturating_sub(free()));
         assert!((14 * BLOCK as u64..1 << 20).contains(&read), "{kind:?}: read {read}");
         assert!(bytes.cloned() >= 4090 * BLOCK as u64, "{kind:?}: {bytes:?}");
         assert!(stored < 4 << 20, "{kind:?}: stored {stored}");
         assert_output(&out, &expected(&drafts), Crc32c, "cloned");
+
+        let read_before = bytes_read();
+        let checked = combine(&backups, &mount.path().join("checked")).jobs(one_job).run().unwrap();
+        assert!(bytes_read() - read_before >= SIZE as u64, "{kind:?}: the base was not read");
+        assert_eq!(checked.bytes(), bytes);
+        assert!(free_before.saturating_sub(free()) < 8 << 20, "{kind:?}: the check copied");
 
         let copy = combine(&backups, &mount.path().join("copy")).method(CopyMethod::ReadWrite);
         assert_eq!(copy.run().unwrap().bytes().cloned(), 0);

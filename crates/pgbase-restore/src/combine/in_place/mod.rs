@@ -5,11 +5,14 @@
 
 mod journal;
 mod patch;
+mod resume;
 mod site;
+mod tablespaces;
 mod vet;
 
 use std::fs;
 
+use pgbase_core::support::parallel;
 use pgbase_core::{Event, Phase, Receipt, Result, names};
 
 #[cfg(any(fuzzing, clippy))]
@@ -18,16 +21,18 @@ pub(crate) use self::journal::is_under_way;
 use self::journal::{Identity, Journal};
 use self::patch::Patcher;
 use self::site::Site;
+use self::tablespaces::Placement;
 use super::assemble::copier_for;
-use super::chain::{Chain, Files, newest};
+use super::chain::{Chain, Files, is_exempt, newest};
 use super::listing::Listing;
 use super::meter::Meter;
 use super::papers::Papers;
 use super::recipe::Recipe;
 use super::report::{CombineReport, CombinedBytes};
-use super::run::Run;
+use super::run::{Run, default_jobs};
 use super::tree::Tree;
-use super::{Combine, CombineError, CopyMethod};
+use super::wal::NeededWal;
+use super::{Combine, CombineError, CopyMethod, pages};
 use crate::BackupFormat;
 
 pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
@@ -40,12 +45,15 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
 
     let backups = load(combine, earlier.is_some())?;
     vet::check_separate(&site, &backups)?;
+    vet::check_wal_survives(&site, combine, &backups)?;
     site.links()?.iter().try_for_each(|link| site.lock_another(link))?;
     let incrementals = backups[1..].iter().map(|backup| Identity::of(backup, cancel));
     let incrementals = incrementals.collect::<Result<Vec<_>>>()?;
     let papers = Papers::read(newest(&backups), cancel)?;
     let chain = match &earlier {
-        Some(journal) if journal.incrementals == incrementals => Chain { backups, papers },
+        Some(journal) if journal.incrementals == incrementals => {
+            Chain { backups, papers, has_page_checksums: false }
+        }
         Some(journal) => {
             let starts = journal.incrementals.iter().map(|it| it.start).collect();
             return Err(CombineError::OtherChain { backup: site.root, starts }.into());
@@ -55,20 +63,31 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
         }
         None => Chain::check(backups, context)?,
     };
-    let tree = Tree::scan(&chain.backups, context)?;
+    let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
     let run = Run::new(combine, chain, tree);
 
     context.emit(Event::Phase(Phase::Check));
     let is_first_attempt = earlier.is_none();
-    let journal = match earlier {
-        // A header that was damaged meanwhile could destroy blocks that only the full backup has.
-        Some(journal) => run.for_each_file(|it, _| check(&it, &run, &site)).map(|()| journal)?,
-        None => prepare(&run, &site, incrementals)?,
+    let (journal, copied, is_written) = match earlier {
+        Some(mut journal) => {
+            run.needed_wal().check(run.tree.wal(run.chain.newest()))?;
+            let is_amended = resume::check(&run, &site, &mut journal)?;
+            (journal, Vec::new(), !is_amended)
+        }
+        None => {
+            let (journal, copied) = prepare(&run, &site, incrementals)?;
+            (journal, copied, false)
+        }
     };
     if combine.dry_run {
         return Ok(run.meter.close(&run.chain.papers));
     }
-    let begun = if is_first_attempt { begin(&journal, &site) } else { site.sync_switch() };
+    if is_first_attempt {
+        journal.tablespaces.iter().try_for_each(|(_, location)| site.create_location(location))?;
+    }
+    let copier = copier_for(combine.method);
+    copied.iter().try_for_each(|space| tablespaces::copy(&mut site, space, &copier, cancel))?;
+    let begun = if is_written { site.sync_switch() } else { begin(&journal, &site) };
     let outcome = begun.and_then(|()| roll(&run, &journal, &mut site, is_first_attempt));
     if outcome.is_err() && is_under_way(&site.root) {
         let root = &site.root;
@@ -121,6 +140,16 @@ fn is_result(full: &Papers, newest: &Papers) -> bool {
 /// Ends a combine that may have been stopped after its last rename.
 fn confirm(combine: &Combine, site: &Site, full: &Files) -> Result<CombineReport> {
     combine.context.warn(format_args!("{:?} has been rolled forward already", site.root));
+    if !combine.skip_check {
+        let (cancel, jobs) =
+            (combine.context.cancel_token(), combine.jobs.unwrap_or_else(default_jobs));
+        let files = full.manifest.iter().flat_map(|manifest| manifest.files().iter());
+        let paths = files.map(|file| file.path()).filter(|path| !is_exempt(path));
+        parallel::run(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
+        let papers = Papers::read(full, cancel)?;
+        let tree = Tree::scan(std::slice::from_ref(full), &papers, &combine.context)?;
+        NeededWal { combine, newest: full, papers: &papers }.check(tree.wal(full))?;
+    }
     let meter = Meter::new(combine, 0);
     for file in full.manifest.iter().flat_map(|manifest| manifest.files().iter()) {
         meter.count_file(file.path(), CombinedBytes::with_kept(file.size(), file.size()), 1);
@@ -134,29 +163,42 @@ fn confirm(combine: &Combine, site: &Site, full: &Files) -> Result<CombineReport
 }
 
 /// Checks all that the file takes from incremental backups.
-fn check(recipe: &Recipe, run: &Run<'_>, site: &Site) -> Result<()> {
-    patch::incoming(recipe, site).try_for_each(|layer| layer.input.reopen()?.check())?;
+fn check_incoming(recipe: &Recipe, site: &Site) -> Result<()> {
+    patch::incoming(recipe, site).try_for_each(|layer| layer.input.reopen()?.check())
+}
+
+/// Counts the file in a dry run, which has no later chance to.
+fn forecast(recipe: &Recipe, run: &Run<'_>, site: &Site) {
     if run.combine.dry_run {
         run.meter.count_file(&recipe.path, patch::bytes_of(recipe, site), recipe.layers().count());
     }
-    Ok(())
 }
 
-/// Does all that needs the full backup as it was. Writes nothing.
-fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Journal> {
-    let Run { combine, chain, .. } = run;
+/// Does all that needs the full backup as it was, and says which tablespaces are to be copied.
+/// Writes nothing.
+fn prepare(
+    run: &Run<'_>,
+    site: &Site,
+    incrementals: Vec<Identity>,
+) -> Result<(Journal, Vec<Placement>)> {
+    let Run { combine, chain, tree, .. } = run;
     require_manifest(&chain.backups[0])?;
-    vet::check_tablespaces_unshared(site)?;
+    pages::warn_of_missing_checksums(&chain.backups, &combine.context);
     vet::check_no_strays(site, &chain.backups[0])?;
-    let tablespaces = vet::place_tablespaces(site, run)?;
-    vet::check_wal(chain.newest(), run, combine.context.cancel_token())?;
+    let placements = tablespaces::place(site, run)?;
+    run.needed_wal().insist(tree.wal(chain.newest()))?;
 
     let listing = Listing::new(combine.manifest.as_ref());
     run.for_each_file(|recipe, buffer| {
-        check(&recipe, run, site)?;
+        if combine.skip_check {
+            check_incoming(&recipe, site)?;
+        }
+        run.check_pages(&recipe, buffer)?;
+        forecast(&recipe, run, site);
         let (path, size) = (recipe.path.clone(), recipe.size);
+        let algorithm = listing.algorithm_for(&path);
         let ((), sum) =
-            recipe.checksum_after(listing.algorithm_for(&path), buffer, |_, _| Ok(()))?;
+            recipe.checksum_after(algorithm, combine.skip_check, buffer, |_, _| Ok(()))?;
         listing.add(&path, size, &sum);
         Ok(())
     })?;
@@ -165,13 +207,12 @@ fn prepare(run: &Run<'_>, site: &Site, incrementals: Vec<Identity>) -> Result<Jo
         None => Vec::new(),
     };
     combine.context.cancel_token().check()?;
-    Ok(Journal { incrementals, tablespaces, manifest })
+    Ok((Journal { incrementals, tablespaces: placements.new, manifest }, placements.copied))
 }
 
 fn begin(journal: &Journal, site: &Site) -> Result<()> {
     // The checks may have taken hours, and what fails after the switch leaves no usable backup.
     vet::check_no_server_ran(&site.root)?;
-    journal.tablespaces.iter().try_for_each(|(_, location)| site.create_location(location))?;
     let (next, (head, crc)) = (site.next_control_file(), journal.frame(&site.root)?);
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
@@ -190,7 +231,7 @@ fn roll(
     let Run { combine, chain, tree, meter } = run;
     combine.context.emit(Event::Phase(Phase::Transfer));
     vet::check_no_server_ran(&site.root)?;
-    site.prune(tree, &combine.context)?;
+    site.prune(tree, combine)?;
     site.create_directories(tree, &journal.tablespaces)?;
     let copier = copier_for(combine.method);
     let patcher =

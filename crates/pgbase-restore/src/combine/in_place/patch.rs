@@ -19,17 +19,17 @@ use crate::combine::assemble::transfer_failed;
 use crate::combine::input::{Input, pieces};
 use crate::combine::recipe::{Layer, Recipe};
 use crate::combine::report::CombinedBytes;
+use crate::combine::tree::SCRATCH;
 use crate::stored::open_regular;
 
-/// `.partial` will not do, since WAL segments have it.
-const NEW_SUFFIX: &str = ".pgbase-new";
-
-/// The recipe's base, if that is the full backup's own file.
+/// The recipe's base, if that is the full backup's own file and can be changed where it is. A
+/// mended page is made from the old one, and so could not be made again after a torn write.
 pub(super) fn kept<'a>(recipe: &'a Recipe, site: &Site) -> Option<&'a Layer> {
-    recipe.base.as_ref().filter(|base| base.input.path == site.root.join(as_path(&recipe.path)))
+    let base = recipe.base.as_ref().filter(|_| recipe.mended.is_empty());
+    base.filter(|base| base.input.path == site.root.join(as_path(&recipe.path)))
 }
 
-/// The layers that come from incremental backups.
+/// The layers that have to be written.
 pub(super) fn incoming<'a>(recipe: &'a Recipe, site: &Site) -> impl Iterator<Item = &'a Layer> {
     recipe.layers().skip(kept(recipe, site).is_some().into())
 }
@@ -51,8 +51,7 @@ impl Patcher<'_> {
     /// Syncs nothing that a later attempt can write again.
     pub fn patch(&self, recipe: &Recipe, buffer: &mut [u8]) -> Result<CombinedBytes> {
         let path = self.site.root.join(as_path(&recipe.path));
-        // The file's own name may leave no room for a suffix.
-        let new = path.with_file_name(format!("{}{NEW_SUFFIX}", self.drafts.fetch_add(1, Relaxed)));
+        let new = path.with_file_name(format!("{SCRATCH}.{}", self.drafts.fetch_add(1, Relaxed)));
         let bytes = bytes_of(recipe, self.site);
         let Some(base) = kept(recipe, self.site) else {
             if let Some(original) = recipe.original().filter(|_| self.trusts_contents)
@@ -61,6 +60,10 @@ impl Patcher<'_> {
                 return Ok(CombinedBytes::with_kept(recipe.size, recipe.size));
             }
             self.write(recipe, self.site.create_file(&new, recipe.mode)?, &new, buffer)?;
+            if !recipe.mended.is_empty() {
+                // It may replace the only copy of some of its blocks.
+                self.site.sync_path(&new)?;
+            }
             return rename(&new, &path).map(|()| bytes);
         };
         if recipe.original().is_some() {
@@ -99,6 +102,9 @@ impl Patcher<'_> {
                         .map_err(|cause| Error::file("write", path, cause))?;
                 }
             }
+        }
+        for (offset, page) in &recipe.mended {
+            file.write_all_at(page, *offset).map_err(|cause| Error::file("write", path, cause))?;
         }
         StdWriter.close(file, path)
     }

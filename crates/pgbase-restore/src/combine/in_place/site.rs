@@ -7,11 +7,12 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use astreamer::{OpenWriter, StdWriter, SyncMethod};
-use pgbase_core::{CancelToken, Context, Error, Result, names};
+use pgbase_core::{CancelToken, Error, Result, names};
 
-use crate::combine::CombineError;
+use super::tablespaces::naming;
 use crate::combine::layout::{Modes, check_empty};
-use crate::combine::tree::{Tree, exists, is_tablespace_link};
+use crate::combine::tree::{SCRATCH, Tree, exists, is_tablespace_link};
+use crate::combine::{Combine, CombineError};
 
 /// The full backup, which no other in-place combine can have while this lives.
 pub(super) struct Site {
@@ -75,18 +76,23 @@ impl Site {
 
     /// The links to tablespaces, with the root in front.
     pub fn links(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.relative_links()?.iter().map(|link| self.root.join(link)).collect())
+    }
+
+    pub fn relative_links(&self) -> Result<Vec<PathBuf>> {
         let directory = Path::new(names::TABLESPACE_DIRECTORY);
         if !exists(&self.root.join(directory))? {
             return Ok(Vec::new());
         }
         let links =
             self.entries(directory, |path, kind| kind.is_symlink() && is_tablespace_link(path))?;
-        Ok(links.into_iter().map(|(path, _)| self.root.join(path)).collect())
+        Ok(links.into_iter().map(|(path, _)| path).collect())
     }
 
     /// Removes all that the newest backup lacks, and with that the old label and manifest and
     /// whatever an earlier attempt left half made.
-    pub fn prune(&self, tree: &Tree, context: &Context) -> Result<()> {
+    pub fn prune(&self, tree: &Tree, combine: &Combine) -> Result<()> {
+        let context = &combine.context;
         let directories: HashSet<&Path> = tree.directories.iter().map(PathBuf::as_path).collect();
         let stays = |path: &Path| tree.has_file(path) || path.as_os_str() == names::CONTROL_FILE;
         let mut pending = vec![PathBuf::new()];
@@ -98,6 +104,13 @@ impl Site {
                 let is_tablespace = kind.is_symlink() && is_tablespace_link(&path);
                 if (kind.is_dir() || is_tablespace) && directories.contains(&*path) {
                     pending.push(path);
+                } else if is_tablespace
+                    && naming(&self.root.join(&path), &combine.mappings)?.is_none()
+                {
+                    let old = self.root.join(&path).read_link().unwrap_or_default();
+                    context
+                        .warn(format_args!("the backup no longer uses the tablespace in {old:?}"));
+                    self.remove(&path, kind)?;
                 } else if is_tablespace {
                     for (inner, kind) in self.entries(&path, |_, _| true)? {
                         self.remove(&inner, kind)?;
@@ -133,10 +146,7 @@ impl Site {
                 // An earlier attempt may have been stopped before it synced.
                 Some((_, location)) => self.link(&path, location)?,
                 None if path.symlink_metadata().is_ok() => {}
-                None => {
-                    self.modes.within(tree.mode_of(directory)).create_directory(&path)?;
-                    self.adopt(&path)?;
-                }
+                None => self.create_directory(&path, tree.mode_of(directory))?,
             }
         }
         Ok(())
@@ -160,16 +170,25 @@ impl Site {
         missing.into_iter().try_for_each(|directory| self.adopt(directory))
     }
 
+    /// Creates and locks a tablespace's directory, which `check` must find free.
+    pub fn claim_location(
+        &mut self,
+        location: &Path,
+        check: fn(&Path) -> Result<()>,
+    ) -> Result<()> {
+        self.create_location(location)?;
+        self.lock_another(location)?;
+        // Whatever is behind the link will be taken for the backup's.
+        check(location)?;
+        self.adopt(location)?;
+        // Those above a directory that we may not read are not of our making.
+        let mut ancestors = location.ancestors().take_while(|it| File::open(it).is_ok());
+        ancestors.try_for_each(|path| self.sync_path(path))
+    }
+
     fn link(&mut self, link: &Path, location: &Path) -> Result<()> {
         if !link.is_symlink() {
-            self.create_location(location)?;
-            self.lock_another(location)?;
-            // Whatever is behind the link will be taken for the backup's.
-            check_empty(location)?;
-            self.adopt(location)?;
-            // Those above a directory that we may not read are not of our making.
-            let mut ancestors = location.ancestors().take_while(|it| File::open(it).is_ok());
-            ancestors.try_for_each(|path| self.sync_path(path))?;
+            self.claim_location(location, check_empty)?;
             symlink(location, link).map_err(|cause| Error::file("create", link, cause))?;
         }
         self.adopt(link)?;
@@ -177,10 +196,16 @@ impl Site {
         link.ancestors().skip(1).take(2).try_for_each(|path| self.sync_path(path))
     }
 
-    fn adopt(&self, path: &Path) -> Result<()> {
+    pub fn adopt(&self, path: &Path) -> Result<()> {
         let Some((user, group)) = self.owner else { return Ok(()) };
         lchown(path, Some(user), Some(group))
             .map_err(|cause| Error::file("set the owner of", path, cause))
+    }
+
+    /// Creates a directory that is no more readable than `mode` allows.
+    pub fn create_directory(&self, path: &Path, mode: u32) -> Result<()> {
+        self.modes.within(mode).create_directory(path)?;
+        self.adopt(path)
     }
 
     /// Creates a file that is no more readable than `mode` allows.
@@ -198,7 +223,7 @@ impl Site {
 
     /// Where the next control file or journal is written.
     pub fn next_control_file(&self) -> PathBuf {
-        self.root.join(names::unfinished(names::CONTROL_FILE))
+        self.root.join(names::CONTROL_FILE).with_file_name(SCRATCH)
     }
 
     /// Puts the [next control file](Self::next_control_file) in force, in one step.
@@ -219,8 +244,11 @@ impl Site {
 
     /// Syncs the unchanged files too: nothing says that they, or an earlier attempt's, ever were.
     pub fn sync_all(&self, cancel: &CancelToken) -> Result<()> {
-        let Some(method) = self.sync else { return Ok(()) };
         let mut trees = [self.root.clone()].into_iter().chain(self.links()?);
-        trees.try_for_each(|tree| astreamer::sync_tree(tree, method, cancel))
+        trees.try_for_each(|tree| self.sync_tree(&tree, cancel))
+    }
+
+    pub fn sync_tree(&self, tree: &Path, cancel: &CancelToken) -> Result<()> {
+        self.sync.map_or(Ok(()), |method| astreamer::sync_tree(tree, method, cancel))
     }
 }

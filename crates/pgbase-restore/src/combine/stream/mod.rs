@@ -5,7 +5,9 @@
 
 mod archive;
 mod directory;
+mod label;
 mod output;
+mod review;
 mod scatter;
 mod version;
 
@@ -13,28 +15,29 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use astreamer::ReadBuffer;
-use pgbase_core::support::{as_path, lock, parallel};
-use pgbase_core::{CancelToken, Event, Phase, Result};
+use pgbase_core::support::lock;
+use pgbase_core::{CancelToken, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
-use pgbase_format::manifest::{Checksum, FileList};
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
 use self::archive::Archives;
 use self::output::Output;
-use super::assemble::BUFFER_SIZE;
+use self::review::Review;
 use super::chain::{Files, newest};
 use super::geometry::Geometry;
-use super::input::{Input, Summer};
 use super::listing::Listing;
 use super::meter::Meter;
-use super::papers::Dossier;
+use super::papers::{Dossier, Papers};
 use super::plan::Planner;
 use super::report::{CombineReport, CombinedBytes};
 use super::run::{check_manifest_is_possible, conclude, default_jobs};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
-use super::{Combine, CombineError, CopyMethod};
+use super::wal::{self, NeededWal, OwnWal};
+use super::{Combine, CombineError, CopyMethod, pages};
 
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {
@@ -66,8 +69,9 @@ struct Restore {
     wanted: Mutex<Wanted>,
     wanted_next: Mutex<Wanted>,
     listing: Listing,
-    /// The files that were not written in order, and need a checksum that can only be taken so.
-    unsummed: Mutex<FileList>,
+    review: Review,
+    /// Whether a WAL segment has gone into the output.
+    has_wal: AtomicBool,
     meter: Meter,
 }
 
@@ -81,28 +85,32 @@ enum Reading {
 pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport> {
     let context = combine.context.clone();
     check_method(combine.method, &backups)?;
-    let dossier = Mutex::new(Dossier::open(&backups, context.cancel_token())?);
+    let mut dossier = Dossier::open(&backups, context.cancel_token())?;
     let plan = |(index, backup): (usize, &Files)| match backup.is_plain {
         false => Archives::list(backup, context.cancel_token()).map(Reading::Archives),
         true if index + 1 < backups.len() => Ok(Reading::OlderDirectory),
-        true => Tree::scan(&backups, &context).map(Reading::NewestDirectory),
+        true => {
+            let papers = dossier.papers(&backups, index)?;
+            Tree::scan(&backups, &papers, &context).map(Reading::NewestDirectory)
+        }
     };
     let readings = backups.iter().enumerate().map(plan).collect::<Result<Vec<_>>>()?;
     check_manifest_is_possible(&combine, &backups)?;
-    let estimate = survey(&backups)?;
+    let estimate = survey(&backups, &mut dossier, context.cancel_token())?;
 
     let restore = Arc::new(Restore {
         output: Output::claim(&combine, &backups)?,
         meter: Meter::new(&combine, estimate),
         listing: Listing::new(combine.manifest.as_ref()),
-        unsummed: Mutex::new(FileList::new()),
+        review: Review::default(),
+        has_wal: AtomicBool::new(false),
         geometry: OnceLock::new(),
         inferred: Mutex::default(),
         wanted: Mutex::default(),
         wanted_next: Mutex::default(),
         combine,
         backups,
-        dossier,
+        dossier: Mutex::new(dossier),
     });
     let outcome = catch_unwind(AssertUnwindSafe(|| restore.fill(&readings)));
     let destinations = restore.output.take_destinations();
@@ -127,7 +135,7 @@ fn check_method(method: CopyMethod, backups: &[Files]) -> Result<(), CombineErro
 
 /// Checks, as far as there are manifests, that each incremental file of the newest backup has
 /// something to build on. Gives an estimate of the output's size.
-fn survey(backups: &[Files]) -> Result<u64> {
+fn survey(backups: &[Files], dossier: &mut Dossier, cancel: &CancelToken) -> Result<u64> {
     let mut estimate = 0_u64;
     for listed in newest(backups).manifest.iter().flat_map(|manifest| manifest.files().iter()) {
         estimate = estimate.saturating_add(guess_size(backups, listed));
@@ -139,6 +147,14 @@ fn survey(backups: &[Files]) -> Result<u64> {
                 return Err(CombineError::FirstIsIncremental { backup }.into());
             }
             Some(end) if backups[end].manifest.is_some() && !backups[end].has(&whole) => {
+                // The likely cause is a gap in the chain, which only the later label can show.
+                let later = &backups[end + 1];
+                if !later.is_plain
+                    && let Some(label) = label::peek(later, cancel)
+                {
+                    dossier.add(backups, end + 1, names::LABEL, label)?;
+                }
+                cancel.check()?;
                 return Err(CombineError::missing_base(&backups[end], &backups[end + 1], &whole));
             }
             Some(_) => {}
@@ -174,11 +190,28 @@ impl Restore {
             self.move_on_from(index)?;
             // The next backup reopens files, perhaps in another mode.
             self.output.drain()?;
+            if self.is_newest(index) {
+                self.check_wal(&papers)?;
+            }
         }
         let papers = lock(&self.dossier).close(&self.backups, context)?;
-        self.sum_the_rest()?;
+        let has_page_checksums = pages::have_checksums(&lock(&self.dossier), &self.backups);
+        self.review.run(self, &papers, has_page_checksums)?;
+        self.output.create_skeleton(&papers, newest(&self.backups), self.cancel_token())?;
         self.output.complete(&self.listing, &papers, newest(&self.backups))?;
         Ok(self.meter.close(&papers))
+    }
+
+    /// Comes once the newest backup has been written, so that a fault spares reading the others.
+    fn check_wal(&self, papers: &Papers) -> Result<()> {
+        let newest = newest(&self.backups);
+        let own = match self.output.root() {
+            _ if !self.has_wal.load(Relaxed) => OwnWal::Absent,
+            Some(root) => OwnWal::Below(root),
+            None if newest.is_plain => OwnWal::Below(&newest.root),
+            None => OwnWal::Archived,
+        };
+        NeededWal { combine: &self.combine, newest, papers }.check(own)
     }
 
     fn check_inferred(&self, geometry: Geometry) -> Result<()> {
@@ -216,25 +249,14 @@ impl Restore {
 
     /// Notes a finished file. One without a checksum is read back for it later.
     fn finish_file(&self, path: &[u8], size: u64, checksum: Option<Checksum>, sources: usize) {
-        match checksum {
+        let is_final = |checksum: &Checksum| {
+            checksum.algorithm() == ChecksumAlgorithm::None || !self.review.may_change(path)
+        };
+        match checksum.filter(is_final) {
             Some(checksum) => self.listing.add(path, size, &checksum),
-            None => lock(&self.unsummed).push(path, size, 0, &Checksum::NONE),
+            None => self.review.note_unsummed(path, size),
         }
+        self.has_wal.fetch_or(wal::is_segment(path), Relaxed);
         self.meter.count_file(path, CombinedBytes::with_cloned(size, 0), sources);
-    }
-
-    fn sum_the_rest(&self) -> Result<()> {
-        let (files, cancel) = (lock(&self.unsummed), self.cancel_token());
-        let (Some(root), files) = (self.output.root(), &*files) else { return Ok(()) };
-        let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
-        parallel::run(self.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
-            let algorithm = self.listing.algorithm_for(file.path());
-            let path = root.join(as_path(file.path()));
-            let (mut input, mut summer) =
-                (Input::open(path, None, cancel)?, Summer::new(algorithm));
-            input.scan(0..file.size(), buffer, |_, bytes| summer.update(bytes))?;
-            self.listing.add(file.path(), file.size(), &summer.finish()?);
-            Ok(())
-        })
     }
 }

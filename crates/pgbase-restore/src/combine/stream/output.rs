@@ -8,15 +8,16 @@ use std::sync::Mutex;
 use dio_writer::{Ring, Writer};
 use pgbase_core::disk::Destinations;
 use pgbase_core::support::{as_path, lock};
-use pgbase_core::{Error, Result, names};
+use pgbase_core::{CancelToken, Error, Result, names};
 
 use super::scatter::Scatter;
-use crate::combine::Combine;
 use crate::combine::chain::Files;
+use crate::combine::input::Input;
 use crate::combine::layout::{Layout, Modes, check_empty};
 use crate::combine::listing::Listing;
 use crate::combine::papers::Papers;
-use crate::combine::tree::Tablespace;
+use crate::combine::tree::{Tablespace, exists};
+use crate::combine::{Combine, CombineError, skeleton};
 
 pub(super) struct Output {
     /// The root, and what writes below it.
@@ -135,6 +136,30 @@ impl Output {
 
     pub fn drain(&self) -> Result<()> {
         Ok(self.disk.iter().try_for_each(|(_, ring)| ring.drain())?)
+    }
+
+    /// Creates the directories that a server needs, where the newest backup has lost them.
+    pub fn create_skeleton(
+        &self,
+        papers: &Papers,
+        newest: &Files,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        let Some(root) = self.root() else { return Ok(()) };
+        let (name, backup) = (names::VERSION_FILE, newest.root.clone());
+        if !exists(&root.join(name))? {
+            return Err(CombineError::NotABackup { backup, name }.into());
+        }
+        let version = Input::open(root.join(name), None, cancel)?;
+        let major =
+            skeleton::major_version(&version.into_bytes(skeleton::MAX_VERSION_FILE)?, &backup)?;
+        let mut state = lock(&self.state);
+        for directory in skeleton::directories(state.directories.iter(), major, &papers.control) {
+            if !exists(&root.join(&directory))? {
+                state.create_implied(&directory)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn complete(&self, listing: &Listing, papers: &Papers, newest: &Files) -> Result<()> {

@@ -44,6 +44,7 @@ enum Role {
     },
     /// An incremental file whose header is still arriving. `file` is what newer backups left.
     Header {
+        backup: usize,
         path: Vec<u8>,
         mode: u32,
         file: Option<Unsettled>,
@@ -87,8 +88,16 @@ impl Version {
             }
         }
         let mut version = Self::checked(restore, index, stored, size, shown)?;
+        if version.expected.algorithm() == ChecksumAlgorithm::None {
+            restore.review.note_unvouched(&path);
+        }
+        if !is_incremental && index > 0 {
+            restore.review.note_origins(&restore.backups, &path, |it| it.note_whole(index));
+        }
         version.role = match (file, restore.geometry.get()) {
-            (file, _) if is_incremental => Role::Header { path, mode, file, bytes: Vec::new() },
+            (file, _) if is_incremental => {
+                Role::Header { backup: index, path, mode, file, bytes: Vec::new() }
+            }
             (Some(mut file), Some(&Geometry { block_size, .. })) => {
                 let runs = file.planner.take_whole(size, block_size);
                 let is_all = size == u64::from(file.blocks) * u64::from(block_size);
@@ -173,7 +182,9 @@ impl Version {
 
     /// Takes from the front of `rest` what belongs to the header, and plans once that is whole.
     fn read_header(&mut self, restore: &Restore, rest: &mut &[u8]) -> Result<()> {
-        let Role::Header { path, mode, file, bytes } = &mut self.role else { return Ok(()) };
+        let Role::Header { backup, path, mode, file, bytes } = &mut self.role else {
+            return Ok(());
+        };
         if !gather(bytes, self.size.min(IncrementalHeader::PREFIX_SIZE as u64) as usize, rest) {
             return Ok(());
         }
@@ -201,6 +212,9 @@ impl Version {
             sources: 0,
         });
         let runs = file.planner.take_incremental(&header, geometry.block_size);
+        restore.review.note_origins(&restore.backups, path, |origins| {
+            origins.note_incremental(*backup, &header, file.blocks);
+        });
         let path = std::mem::take(path);
         self.role = Role::Blocks(Blocks::start(restore, path, file, runs, geometry.block_size)?);
         Ok(())

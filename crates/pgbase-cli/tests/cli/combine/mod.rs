@@ -1,5 +1,7 @@
 //! `pgbase combine` on a real server's backups.
 
+mod checks;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,149 @@
+//! Whether recovery will find the WAL that it needs. No manifest has checksums for that.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use pgbase_core::{Result, names};
+use pgbase_format::{WalRange, WalSegment};
+
+use super::chain::Files;
+use super::papers::Papers;
+use super::{Combine, CombineError};
+use crate::verify::wal::{WalDirectory, WalVerdict, check_directory};
+use crate::{Problem, Verify, VerifyError};
+
+const SEGMENT_NAME_LENGTH: usize = 24;
+
+/// Whether `path`, relative to a backup, is that of a segment.
+pub(super) fn is_segment(path: &[u8]) -> bool {
+    names::below(names::WAL_DIRECTORY, path).is_some_and(|name| {
+        name.len() == SEGMENT_NAME_LENGTH && name.iter().all(u8::is_ascii_hexdigit)
+    })
+}
+
+/// Where the newest backup's own WAL can be read.
+#[derive(Clone, Copy)]
+pub(super) enum OwnWal<'a> {
+    /// The backup has no segment at all.
+    Absent,
+    /// In the `pg_wal` of this directory, which is the backup or the output.
+    Below(&'a Path),
+    /// Only in the backup's archives.
+    Archived,
+}
+
+/// The WAL that the output needs, which is the newest backup's.
+pub(super) struct NeededWal<'a> {
+    pub combine: &'a Combine,
+    pub newest: &'a Files,
+    pub papers: &'a Papers,
+}
+
+impl NeededWal<'_> {
+    /// Checks it as far as the combine asks for that, and names it if the output will lack it.
+    pub fn check(&self, own: OwnWal<'_>) -> Result<()> {
+        match own {
+            OwnWal::Absent => self.check_elsewhere(),
+            _ if self.combine.skip_check => Ok(()),
+            OwnWal::Below(root) => self.check_below(root),
+            OwnWal::Archived => self.check_archived(),
+        }
+    }
+
+    /// The same, before a backup that can start is given up for the output.
+    pub fn insist(&self, own: OwnWal<'_>) -> Result<()> {
+        let Combine { skip_check, wal_directory, .. } = self.combine;
+        match own {
+            OwnWal::Absent if !skip_check && wal_directory.is_none() => {
+                let (backup, needed) = (self.newest.root.clone(), self.ranges().into());
+                Err(CombineError::NoWal { backup, needed }.into())
+            }
+            OwnWal::Below(root) => self.check_below(root),
+            _ => self.check(own),
+        }
+    }
+
+    fn ranges(&self) -> &[WalRange] {
+        self.newest.manifest.as_ref().map_or(&[], |manifest| manifest.wal_ranges())
+    }
+
+    fn check_below(&self, root: &Path) -> Result<()> {
+        let shown = self.newest.root.join(names::WAL_DIRECTORY);
+        self.check_in(WalDirectory::Own(&root.join(names::WAL_DIRECTORY)), &shown)
+    }
+
+    fn check_elsewhere(&self) -> Result<()> {
+        if let Some(directory) = &self.combine.wal_directory {
+            self.check_in(WalDirectory::Elsewhere(directory), directory)?;
+        }
+        let needed = match self.ranges() {
+            [] => format!("from {} to the backup's end", self.papers.label.start_lsn()),
+            ranges => describe(ranges),
+        };
+        let (backup, size) = (&self.newest.root, self.papers.control.wal_segment_size());
+        let label = &self.papers.label;
+        let first = WalSegment::containing(label.start_timeline(), label.start_lsn(), size);
+        self.combine.context.warn(format_args!(
+            "{backup:?} has no WAL, so recovery will need a restore_command for the WAL {needed}, \
+             which begins in segment {first}"
+        ));
+        Ok(())
+    }
+
+    fn check_in(&self, directory: WalDirectory<'_>, shown: &Path) -> Result<()> {
+        if !self.is_known() {
+            return Ok(());
+        }
+        let (origin, cancel) = ((&self.papers.control).into(), self.combine.context.cancel_token());
+        let problem = match check_directory(directory, self.ranges(), origin, cancel)? {
+            WalVerdict::Sound => return Ok(()),
+            WalVerdict::Absent(problem) => problem,
+            WalVerdict::Faulty(mut problems) => problems.swap_remove(0),
+        };
+        Err(CombineError::Wal { directory: shown.into(), problem }.into())
+    }
+
+    /// A dry run has no output to read, so the archives are read once more.
+    fn check_archived(&self) -> Result<()> {
+        if !self.is_known() {
+            return Ok(());
+        }
+        let first = Arc::new(OnceLock::new());
+        let noted = Arc::clone(&first);
+        let note = move |problem: &Problem| {
+            if problem.path().is_none_or(|path| path.starts_with(names::WAL_DIRECTORY)) {
+                noted.get_or_init(|| problem.clone());
+            }
+        };
+        let verify = Verify::new(self.newest.stored.clone()).skip_checksums(true).on_problem(note);
+        if let Err(error) = verify.cancel_token(self.combine.context.cancel_token()).run()
+            && error.downcast_ref::<VerifyError>().is_none()
+        {
+            return Err(error);
+        }
+        let Some(problem) = first.get().cloned() else { return Ok(()) };
+        let directory = self.newest.root.join(names::WAL_DIRECTORY);
+        Err(CombineError::Wal { directory, problem }.into())
+    }
+
+    /// Only a manifest says where a backup ends.
+    fn is_known(&self) -> bool {
+        if self.newest.manifest.is_none() {
+            self.combine.context.warn(format_args!(
+                "{:?} has no manifest to say which WAL it needs, so that is not checked",
+                self.newest.root
+            ));
+        }
+        self.newest.manifest.is_some()
+    }
+}
+
+/// The ranges in words, oldest first.
+pub(super) fn describe(ranges: &[WalRange]) -> String {
+    let mut ranges = ranges.to_vec();
+    ranges.sort_by_key(|range| range.timeline);
+    let words = ranges.iter().map(|WalRange { timeline, start, end }| {
+        format!("from {start} to {end} on timeline {timeline}")
+    });
+    words.collect::<Vec<_>>().join(" and ")
+}
