@@ -28,7 +28,8 @@ pub fn check(criterion: &mut Criterion) {
         group.bench_function(name, |b| {
             let (segment, range, bytes) = &*wal;
             b.iter(|| {
-                let mut check = WalCheck::new(segment.size(), None);
+                let mut check =
+                    WalCheck::new(segment.size(), None).with_backup(1, range.start, None);
                 check.begin_segment(*segment);
                 bytes[..FED].chunks(READ_SIZE).for_each(|part| check.feed(black_box(part)));
                 check.verdict(range).unwrap();

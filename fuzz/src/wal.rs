@@ -37,25 +37,26 @@ pub fn run(input: &[u8]) -> bool {
         ranges.extend(ends.map(|end| WalRange::new(first.segment.timeline(), start.0, end.1)));
     }
     let verdicts = |files: &[File], split: Split| {
-        let mut check = WalCheck::new(segment_size(), None);
+        let mut check = WalCheck::new(segment_size(), None).with_backup(0, Lsn(0), None);
         for file in files {
             check.begin_segment(file.segment);
             split.pieces(&file.bytes).for_each(|piece| check.feed(piece));
         }
-        ranges.iter().map(|range| check.verdict(range)).collect::<Vec<_>>()
+        let verdicts: Vec<_> = ranges.iter().map(|range| check.verdict(range)).collect();
+        (verdicts, check.hazard(Lsn(u64::MAX)))
     };
     let whole = verdicts(&files, Split::WHOLE);
     assert_eq!(whole, verdicts(&files, split));
-    let is_sound = whole.last().is_some_and(Result::is_ok);
+    let is_sound = whole.0.last().is_some_and(Result::is_ok);
 
     // Of several files, another may hold a second copy of a record.
     if let ([file], true) = (&mut files[..], is_sound) {
         let places: Vec<_> = file.records.iter().flat_map(|record| &record[4..]).collect();
         let place = *places[usize::from(choice) * places.len() / 256];
         file.bytes[place] ^= 1 << (choice % 8);
-        assert!(verdicts(&files, split).last().unwrap().is_err(), "a flip at {place} passes");
+        assert!(verdicts(&files, split).0.last().unwrap().is_err(), "a flip at {place} passes");
         files[0].bytes.truncate(place);
-        assert!(verdicts(&files, split).last().unwrap().is_err(), "a cut at {place} passes");
+        assert!(verdicts(&files, split).0.last().unwrap().is_err(), "a cut at {place} passes");
     }
     is_sound
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use astreamer::Error;
 use pgbase_format::manifest::Checksum;
-use pgbase_format::{Lsn, WalFault};
+use pgbase_format::{Lsn, WalFault, WalHazard};
 
 use crate::Archive;
 
@@ -51,13 +51,9 @@ pub enum CheckError {
     #[error("the source gave the position {lsn} on timeline {timeline}, but its manifest does not")]
     #[non_exhaustive]
     Position { timeline: u32, lsn: Lsn },
-    /// Recovery would replay `CREATE TABLESPACE`, whatever the mappings say.
-    #[error(
-        "a tablespace was created during the backup, at {lsn}, so a restored server would use the \
-         source's own directory for it; take a new backup (of a standby, after its next restartpoint)"
-    )]
-    #[non_exhaustive]
-    TablespaceCreated { lsn: Lsn },
+    /// A command ran during the backup that recovery would replay wrongly.
+    #[error("{0}")]
+    Hazard(WalHazard),
     /// The source announced an archive and did not finish it.
     #[error("the source did not finish the archive \"{0}\"")]
     UnfinishedArchive(Archive),

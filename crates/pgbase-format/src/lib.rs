@@ -29,4 +29,4 @@ pub use page_checksum::Page;
 #[doc(hidden)]
 pub use relation::{Fork, Relation, RelationFile};
 pub use segment::{WalSegment, WalSegmentSize};
-pub use wal_check::{WalCheck, WalFault, WalFaultKind};
+pub use wal_check::{WalCheck, WalFault, WalFaultKind, WalHazard};

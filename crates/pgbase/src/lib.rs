@@ -40,6 +40,6 @@ pub use pgbase_restore::{
 /// The formats that errors mention, and that a source of your own may have to read.
 pub mod format {
     pub use pgbase_format::{
-        BackupLabel, Error, WalFault, WalFaultKind, WalSegment, manifest, tablespace_map,
+        BackupLabel, Error, WalFault, WalFaultKind, WalHazard, WalSegment, manifest, tablespace_map,
     };
 }

@@ -34,7 +34,11 @@ pub(super) struct WalAudit {
 impl WalAudit {
     pub fn new(info: &BackupInfo) -> Self {
         let segment_size = info.wal_segment_size();
-        let check = WalCheck::new(segment_size, info.system_identifier());
+        let check = WalCheck::new(segment_size, info.system_identifier()).with_backup(
+            info.start_timeline(),
+            info.start_lsn(),
+            None,
+        );
         let carrier = if info.wal() == WalDelivery::Fetch { Archive::Base } else { Archive::Wal };
         Self { check: Arc::new(Mutex::new(check)), carrier, segment_size }
     }
@@ -51,8 +55,9 @@ impl WalAudit {
     pub fn require(&self, ranges: &[WalRange]) -> Result<(), CheckError> {
         let check = lock(&self.check);
         ranges.iter().try_for_each(|range| check.verdict(range)).map_err(CheckError::Wal)?;
-        let created = ranges.iter().find_map(|range| check.new_tablespace_in(range));
-        created.map_or(Ok(()), |lsn| Err(CheckError::TablespaceCreated { lsn }))
+        let end = ranges.iter().map(|range| range.end).max();
+        end.and_then(|end| check.hazard(end))
+            .map_or(Ok(()), |hazard| Err(CheckError::Hazard(hazard)))
     }
 }
 

@@ -1,16 +1,21 @@
+mod action;
 mod fault;
+mod hazard;
 mod page;
 mod record;
 mod scanner;
 mod seam;
 mod spans;
+mod watch;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 pub use fault::{WalFault, WalFaultKind};
+pub use hazard::WalHazard;
 use scanner::Scanner;
 use seam::Tail;
+use watch::Watch;
 
 use crate::{Lsn, WalRange, WalSegment, WalSegmentSize};
 
@@ -46,8 +51,9 @@ const MAX_TAILS: usize = 1024;
 /// - Bytes that no CRC covers and replay ignores, such as padding, are not checked. Nor is the length of a file:
 ///   a stored segment must also have its full size.
 /// - After a fault the chain is picked up at the next page, so damage just before a range, on its first page, fails it.
-/// - It remembers 256 timelines, the 256 longest stretches of sound records on each, and the last 1,024 segment ends:
-///   a few kilobytes for a small backup, and never 16 MiB. What it has forgotten can fail a range but not pass one.
+/// - It remembers 256 timelines, the 256 longest stretches of sound records on each, the last 1,024 segment ends and
+///   65,536 databases: a few kilobytes for a small backup, and never 32 MiB. What it has forgotten can fail a
+///   backup but not pass one.
 pub struct WalCheck {
     segment_size: WalSegmentSize,
     system_identifier: Option<u64>,
@@ -57,6 +63,7 @@ pub struct WalCheck {
     tails: VecDeque<Tail>,
     /// The highest timeline that there was no room for.
     dropped_timeline: Option<u32>,
+    watch: Option<Watch>,
 }
 
 impl WalCheck {
@@ -70,7 +77,14 @@ impl WalCheck {
             current: None,
             tails,
             dropped_timeline: None,
+            watch: None,
         }
+    }
+
+    /// Also looks for a [`hazard`](Self::hazard) to the backup that begins at `start` on `timeline`. Call it before
+    /// feeding. Unless its `end` is given here, a template that is changed after the end counts as changed.
+    pub fn with_backup(self, timeline: u32, start: Lsn, end: Option<Lsn>) -> Self {
+        Self { watch: Some(Watch::new(timeline, start, end)), ..self }
     }
 
     /// Says that the bytes to come are those of `segment`, from its start. The one before need not be complete.
@@ -94,9 +108,10 @@ impl WalCheck {
 
     /// Takes the next bytes of the segment, split anywhere. Bytes past its end, or before any segment, are ignored.
     pub fn feed(&mut self, bytes: &[u8]) {
-        let Some(tail) = self.current.and_then(|index| self.scanners[index].feed(bytes)) else {
-            return;
-        };
+        let Some(scanner) = self.current.map(|index| &mut self.scanners[index]) else { return };
+        // An older timeline's records at the same positions are no part of the backup's history.
+        let watch = self.watch.as_mut().filter(|watch| watch.timeline <= scanner.timeline());
+        let Some(tail) = scanner.feed(bytes, watch) else { return };
         if self.tails.len() == MAX_TAILS {
             let starts_timeline = |tail: &Tail| {
                 self.scanners
@@ -147,7 +162,7 @@ impl WalCheck {
             // The heir's chain broke before it reached a record, so this finds the fault.
             return cover_by_heir(last.start().0);
         };
-        tail.map_or(Ok(()), |tail| head.join(tail))?;
+        tail.map_or(Ok(()), |tail| head.join(tail, |_| ()))?;
         if head_end < range.end.0 { cover_by_heir(head_end) } else { Ok(()) }
     }
 
@@ -158,15 +173,24 @@ impl WalCheck {
         self.current.map_or(Ok(None), |index| self.scanners[index].unfinished_record())
     }
 
-    /// Where a record in `range` or after it creates a tablespace outside the data directory, if one does. A restored
-    /// server replays all the WAL that it finds, and uses the directory that the original server used. The last 256
-    /// of each timeline are remembered.
-    #[doc(hidden)]
-    pub fn new_tablespace_in(&self, range: &WalRange) -> Option<Lsn> {
-        let scanners = self.scanners.iter().filter(|scanner| scanner.timeline() >= range.timeline);
-        let mut starts =
-            scanners.flat_map(|scanner| &scanner.new_tablespaces).map(|start| Lsn(*start));
-        starts.find(|start| *start >= range.start)
+    /// A command that recovery would replay wrongly, in what has been fed of a backup that ends at `end`. It is
+    /// always `None` without [`with_backup`](Self::with_backup).
+    ///
+    /// A restored server replays all the WAL that it finds, so a new tablespace counts even after `end`. It is given
+    /// only if there is no other hazard.
+    pub fn hazard(&self, end: Lsn) -> Option<WalHazard> {
+        let mut watch = self.watch.clone()?;
+        // No scanner sees a record that ends in another timeline's file.
+        for head in self.scanners.iter().filter_map(|scanner| scanner.head.as_ref()) {
+            for tail in self.tails.iter().filter(|tail| tail.segment.end() == head.segment.start())
+            {
+                let Some(record) = &tail.unfinished else { continue };
+                // A seam that does not join is for the verdict to report.
+                let _ = head
+                    .join(tail, |front| watch.note(Lsn(record.start), front, tail.identity.magic));
+            }
+        }
+        watch.hazard(end)
     }
 
     fn cover_by_own(&self, range: &WalRange, end: u64) -> Result<(), WalFault> {

@@ -31,7 +31,7 @@ pub(super) enum Opening {
 /// What every page of an unbroken stretch of WAL has in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Identity {
-    magic: u16,
+    pub(super) magic: u16,
     system_identifier: u64,
     pub(super) page_size: u32,
 }

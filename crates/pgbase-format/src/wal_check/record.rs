@@ -3,25 +3,20 @@
 use crc_fast::{CrcAlgorithm, Digest};
 
 use super::WalFaultKind;
+use super::action::SHORT_DATA;
 use crate::native::{u32_at, u64_at};
 
 pub(super) const HEADER: usize = 24;
 const LENGTH_SIZE: usize = 4;
 /// The CRC ends the header. It covers the body first, and then the header up to here.
 const CRC_OFFSET: usize = 20;
-/// The header, and enough of the body to recognise a change of timeline.
-const FRONT: usize = HEADER + 18;
+/// The header, and enough of the body to tell the record's effect and action.
+const FRONT: usize = HEADER + 32;
 
 // The kinds of record, among those about the log itself, that bear on its structure.
 const SHUTDOWN_CHECKPOINT: u8 = 0x00;
 const SWITCH: u8 = 0x40;
 const END_OF_RECOVERY: u8 = 0x90;
-/// The resource manager of tablespaces, and its kind of record that creates one.
-const CREATE_TABLESPACE: (u8, u8) = (5, 0x00);
-/// The length of such a record whose location is empty, as that of an in-place tablespace is.
-const IN_PLACE_LENGTH: u32 = HEADER as u32 + 2 + 4 + 1;
-/// Marks a body that is only main data, with a one-byte length.
-const SHORT_DATA: u8 = 0xFF;
 
 /// What a sound record means for the chain.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +32,6 @@ pub(super) enum Effect {
     None,
     /// The rest of the segment is padding.
     EndsSegment,
-    /// Replaying it links to, and writes in, a directory outside the cluster.
-    CreatesTablespace,
     /// This is the first record of timeline `to`.
     Forks {
         from: u32,
@@ -111,15 +104,20 @@ impl Record {
     }
 
     /// Takes the record's share of `bytes`. Returns its size and, if that was the end, the outcome.
+    /// `note` gets the first bytes of a record that is sound.
     #[inline]
-    pub(super) fn take(&mut self, bytes: &[u8]) -> (usize, Option<Result<Checked, WalFaultKind>>) {
+    pub(super) fn take(
+        &mut self,
+        bytes: &[u8],
+        note: impl FnOnce(&[u8]),
+    ) -> (usize, Option<Result<Checked, WalFaultKind>>) {
         if self.seen.size == 0
             && bytes.len() >= HEADER
             && let Some(whole) =
                 bytes.get(..u32_at(bytes, 0) as usize).filter(|whole| whole.len() >= HEADER)
         {
             self.seen.rest.update(&whole[HEADER..]);
-            return (whole.len(), Some(check(self.start, whole, &mut self.seen.rest)));
+            return (whole.len(), Some(check(self.start, whole, &mut self.seen.rest, note)));
         }
         let share = &bytes[..bytes.len().min(self.missing())];
         self.push(share);
@@ -128,18 +126,22 @@ impl Record {
             _ if self.seen.size < LENGTH_SIZE => None,
             0 => Some(Err(WalFaultKind::NoRecord)),
             1..HEADER => Some(Err(WalFaultKind::RecordLength(length))),
-            _ => (self.missing() == 0).then(|| self.finish()),
+            _ => (self.missing() == 0).then(|| self.finish(note)),
         };
         (share.len(), outcome)
     }
 
     /// Ends the record with a `rest` that was digested apart from it, and is as long as what is missing.
-    pub(super) fn join(mut self, rest: &Digested) -> Result<Checked, WalFaultKind> {
+    pub(super) fn join(
+        mut self,
+        rest: &Digested,
+        note: impl FnOnce(&[u8]),
+    ) -> Result<Checked, WalFaultKind> {
         self.push(&rest.front[..rest.size.min(FRONT)]);
         if rest.size > FRONT {
             self.seen.rest.combine(&rest.rest);
         }
-        self.finish()
+        self.finish(note)
     }
 
     fn push(&mut self, bytes: &[u8]) {
@@ -149,24 +151,29 @@ impl Record {
         self.seen.size += beyond_front;
     }
 
-    fn finish(&mut self) -> Result<Checked, WalFaultKind> {
-        check(self.start, &self.seen.front[..self.seen.size.min(FRONT)], &mut self.seen.rest)
+    fn finish(&mut self, note: impl FnOnce(&[u8])) -> Result<Checked, WalFaultKind> {
+        check(self.start, &self.seen.front[..self.seen.size.min(FRONT)], &mut self.seen.rest, note)
     }
 }
 
 /// `front` is the record's header and any more of it, and `crc` has taken in the whole body.
 #[inline]
-fn check(start: u64, front: &[u8], crc: &mut Digest) -> Result<Checked, WalFaultKind> {
+fn check(
+    start: u64,
+    front: &[u8],
+    crc: &mut Digest,
+    note: impl FnOnce(&[u8]),
+) -> Result<Checked, WalFaultKind> {
     crc.update(&front[..CRC_OFFSET]);
     if crc.finalize() != u64::from(u32_at(front, CRC_OFFSET)) {
         return Err(WalFaultKind::RecordChecksum);
     }
+    note(front);
     let (kind, resource_manager) = (front[16] & 0xF0, front[17]);
     let effect = match (resource_manager, kind) {
         (0, SWITCH) => Effect::EndsSegment,
-        CREATE_TABLESPACE if u32_at(front, 0) > IN_PLACE_LENGTH => Effect::CreatesTablespace,
         (0, SHUTDOWN_CHECKPOINT | END_OF_RECOVERY)
-            if front.len() >= FRONT && front[HEADER] == SHORT_DATA =>
+            if front.len() >= HEADER + 18 && front[HEADER] == SHORT_DATA =>
         {
             // In both kinds, the new and the old timeline follow one 8-byte field.
             let (to, from) = (u32_at(front, HEADER + 10), u32_at(front, HEADER + 14));

@@ -4,12 +4,12 @@ use super::page::{Identity, LONG_HEADER, Opening, Page, SHORT_HEADER};
 use super::record::{Checked, Digested, Effect, HEADER, Record};
 use super::seam::{Head, Tail};
 use super::spans::{Span, Spans};
+use super::watch::Watch;
 use super::{WalFault, WalFaultKind};
 use crate::{Lsn, WalSegment};
 
 /// Records start at multiples of this.
 const ALIGNMENT: u64 = 8;
-const MAX_NEW_TABLESPACES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -45,8 +45,6 @@ pub(super) struct Scanner {
     /// Once segments come out of order, nothing says which copy a restore would get.
     disorder: Option<WalFault>,
     first_fault: Option<WalFault>,
-    /// Where the latest records that create a tablespace start.
-    pub(super) new_tablespaces: Vec<u64>,
 }
 
 impl Scanner {
@@ -68,7 +66,6 @@ impl Scanner {
             on_first_chain: true,
             disorder: None,
             first_fault: None,
-            new_tablespaces: Vec::new(),
         }
     }
 
@@ -96,7 +93,7 @@ impl Scanner {
     }
 
     /// Returns the state of the chain if these bytes bring it soundly to the end of the segment.
-    pub(super) fn feed(&mut self, mut bytes: &[u8]) -> Option<Tail> {
+    pub(super) fn feed(&mut self, mut bytes: &[u8], mut watch: Option<&mut Watch>) -> Option<Tail> {
         let (start, end) = (self.segment.start().0, self.segment.end().0);
         if self.position == end {
             return None;
@@ -112,7 +109,7 @@ impl Scanner {
             let part;
             (part, bytes) = bytes.split_at(size);
             if offset >= header_size {
-                self.payload(part);
+                self.payload(part, watch.as_deref_mut());
                 continue;
             }
             self.header[offset..][..size].copy_from_slice(part);
@@ -218,7 +215,8 @@ impl Scanner {
     }
 
     /// Takes bytes that lie between one page's header and its end.
-    fn payload(&mut self, mut bytes: &[u8]) {
+    fn payload(&mut self, mut bytes: &[u8], mut watch: Option<&mut Watch>) {
+        let magic = self.identity.map_or(0, |identity| identity.magic);
         while !bytes.is_empty() {
             let taken = match self.state {
                 State::Lost => bytes.len(),
@@ -232,7 +230,12 @@ impl Scanner {
                     padding.min(bytes.len())
                 }
                 State::InRecord => {
-                    let (taken, outcome) = self.record.take(bytes);
+                    let start = Lsn(self.record.start);
+                    let (taken, outcome) = self.record.take(bytes, |front| {
+                        if let Some(watch) = &mut watch {
+                            watch.note(start, front, magic);
+                        }
+                    });
                     match outcome
                         .map(|outcome| outcome.and_then(|record| self.append(record, taken)))
                     {
@@ -282,12 +285,6 @@ impl Scanner {
         if let Effect::Forks { from, to } = record.effect {
             self.spans.push(self.span);
             self.span = Span { forked_from: Some(from), ..Span::empty(self.span.end, to) };
-        }
-        if let Effect::CreatesTablespace = record.effect {
-            if self.new_tablespaces.len() == MAX_NEW_TABLESPACES {
-                self.new_tablespaces.remove(0);
-            }
-            self.new_tablespaces.push(record.start);
         }
         self.last_record = Some(record.start);
         self.span.end = self.aligned_after(ahead);

@@ -34,7 +34,8 @@ pub(super) struct Head {
 
 impl Head {
     /// Checks the record that crosses from `tail`, if one does, and the link across the seam.
-    pub(super) fn join(&self, tail: &Tail) -> Result<(), WalFault> {
+    /// `note` gets the first bytes of that record, if it is sound.
+    pub(super) fn join(&self, tail: &Tail, note: impl FnOnce(&[u8])) -> Result<(), WalFault> {
         let fault = |kind| WalFault::new(self.segment, self.segment.start().0, kind);
         let check_link = |link: Option<u64>, target: Option<u64>| match (link, target) {
             (Some(link), Some(target)) if link != target => {
@@ -46,7 +47,7 @@ impl Head {
         let last_record = match (&tail.unfinished, self.opening) {
             (None, Opening::Record) | (_, Opening::Overwrite) => tail.last_record,
             (Some(record), Opening::Rest(_)) if record.missing() == self.rest.size() => {
-                let joined = record.clone().join(&self.rest);
+                let joined = record.clone().join(&self.rest, note);
                 joined
                     .and_then(|joined| check_link(Some(joined.previous), tail.last_record))
                     .map_err(|kind| WalFault::new(tail.segment, record.start, kind))?;

@@ -6,5 +6,6 @@ mod real_backup;
 mod relations;
 mod small_files;
 mod wal;
+mod wal_hazards;
 mod wal_support;
 mod wal_timelines;

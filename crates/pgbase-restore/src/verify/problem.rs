@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{Error, names};
-use pgbase_format::WalFault;
 use pgbase_format::manifest::Checksum;
+use pgbase_format::{WalFault, WalHazard};
 
 /// One thing that is wrong with a backup.
 ///
@@ -66,6 +66,9 @@ pub enum Problem {
     #[error("WAL segment {segment} has size {actual}, but the cluster's have size {expected}")]
     #[non_exhaustive]
     WalSize { segment: String, expected: u64, actual: u64 },
+    /// A command ran during the backup that recovery would replay wrongly.
+    #[error("{0}")]
+    Hazard(WalHazard),
 }
 
 impl Problem {
@@ -84,7 +87,7 @@ impl Problem {
             Self::ControlFile { .. } | Self::SystemIdentifier { .. } => {
                 Some(Path::new(names::CONTROL_FILE))
             }
-            Self::Wal(_) | Self::WalSize { .. } => None,
+            Self::Wal(_) | Self::WalSize { .. } | Self::Hazard(_) => None,
         }
     }
 

@@ -8,7 +8,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use pgbase_core::{CancelToken, Error, Result};
-use pgbase_format::{ControlFile, WalCheck, WalFaultKind, WalRange, WalSegment, WalSegmentSize};
+use pgbase_format::{
+    ControlFile, WalCheck, WalFaultKind, WalHazard, WalRange, WalSegment, WalSegmentSize,
+};
 
 use super::Problem;
 use super::audit::Audit;
@@ -157,16 +159,26 @@ pub(super) struct Need {
 }
 
 impl Need {
-    /// The segment called `name`, if the backup needs it.
+    /// The segment called `name`, if a restored server would read it.
     pub fn segment(&self, name: &[u8]) -> Option<WalSegment> {
-        WalSegment::parse(name, self.origin.segment_size).filter(|segment| {
-            self.ranges.iter().any(|range| {
-                // Even for an empty range, a timeline's first segment holds the end of its parent.
-                range.timeline == segment.timeline()
-                    && range.start < segment.end()
-                    && (segment.start() < range.end || segment.start() <= range.start)
-            })
-        })
+        let segment = WalSegment::parse(name, self.origin.segment_size)?;
+        let is_needed = self.ranges.iter().any(|range| {
+            // Even for an empty range, a timeline's first segment holds the end of its parent.
+            range.timeline == segment.timeline()
+                && range.start < segment.end()
+                && (segment.start() < range.end || segment.start() <= range.start)
+        });
+        let newest = self.newest()?;
+        let follows = newest.timeline <= segment.timeline() && newest.end < segment.end();
+        (is_needed || (self.is_own && follows)).then_some(segment)
+    }
+
+    fn oldest(&self) -> Option<&WalRange> {
+        self.ranges.iter().min_by_key(|range| range.timeline)
+    }
+
+    fn newest(&self) -> Option<&WalRange> {
+        self.ranges.iter().max_by_key(|range| range.timeline)
     }
 }
 
@@ -180,7 +192,10 @@ pub(super) struct Replay {
 
 impl Replay {
     pub fn new(need: Need) -> Self {
-        let check = WalCheck::new(need.origin.segment_size, need.origin.system_identifier);
+        let mut check = WalCheck::new(need.origin.segment_size, need.origin.system_identifier);
+        if let Some((oldest, newest)) = need.oldest().zip(need.newest()) {
+            check = check.with_backup(oldest.timeline, oldest.start, Some(newest.end));
+        }
         Self { need, check, unusable: BTreeMap::new() }
     }
 
@@ -216,7 +231,7 @@ impl Replay {
         })
     }
 
-    /// The first fault on each timeline, oldest first.
+    /// The first fault on each timeline, oldest first, and then any hazard.
     pub fn conclude(mut self) -> Vec<Problem> {
         let (mut problems, mut reported) = (Vec::new(), None);
         for range in self.need.ranges.iter().rev() {
@@ -230,6 +245,15 @@ impl Replay {
             let reason = self.unusable.remove(&fault.segment()).filter(|_| is_absent);
             problems.push(reason.unwrap_or(Problem::Wal(fault)));
         }
+        problems.extend(self.hazard().map(Problem::Hazard));
         problems
+    }
+
+    fn hazard(&self) -> Option<WalHazard> {
+        let end = self.need.newest()?.end;
+        match self.check.hazard(end)? {
+            WalHazard::NewTablespace { lsn, .. } if lsn >= end && !self.need.is_own => None,
+            hazard => Some(hazard),
+        }
     }
 }

@@ -18,7 +18,11 @@ impl Output {
         Self { scratch: Scratch::new(), format }
     }
 
-    fn data(&self) -> PathBuf {
+    pub fn format(&self) -> BackupFormat {
+        self.format
+    }
+
+    pub fn data(&self) -> PathBuf {
         self.scratch.join("data")
     }
 

@@ -1,6 +1,7 @@
 //! Connections that are cut, stalled or damaged, and servers that go away: a run either fails and
 //! leaves no backup, or succeeds and restores.
 
+mod hazards;
 mod judge;
 mod positions;
 mod receiving;
