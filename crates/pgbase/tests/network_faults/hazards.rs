@@ -181,13 +181,27 @@ fn assert_only_hazard(verify: Verify, words: &str) {
     assert!(matches!(problems, [Problem::Hazard(it)] if it.to_string().contains(words)), "{error}");
 }
 
+/// The backup's tablespace is at `location`.
+#[track_caller]
+fn assert_not_combined(backup: &Path, location: &Path, wal: Option<&Path>, words: &str) {
+    let scratch = Scratch::new();
+    let mapping = TablespaceMapping::new(location, scratch.join("space")).unwrap();
+    let mut combine = Combine::new([backup], scratch.join("data")).map_tablespace(mapping);
+    if let Some(wal) = wal {
+        combine = combine.wal_directory(wal);
+    }
+    let message = combine.disk(unsynced()).run().unwrap_err().to_string();
+    assert!(message.contains(words), "{message}");
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+}
+
 fn rows_after_restore(postgres: &Postgres, data: &Path) -> Option<String> {
     let restored = postgres.try_boot(data).ok()?;
     restored.command("psql").args(["-XAt", "-d", "made", "-c", ROWS]).try_run().ok()
 }
 
 #[test]
-fn verify_refuses_such_a_backup_of_another_tool_which_restores_wrongly() {
+fn verify_and_combine_refuse_such_a_backup_of_another_tool_which_restores_wrongly() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
     for (commands, words) in &HARMFUL[..3] {
@@ -196,13 +210,16 @@ fn verify_refuses_such_a_backup_of_another_tool_which_restores_wrongly() {
         let data = site.stock(&scratch, "", *commands);
         postgres.verify_backup(&data).unwrap();
         assert_only_hazard(Verify::new(&data), words);
+        assert_not_combined(&data, &scratch.join("space"), None, words);
         assert_eq!(site.cluster.sql_in("made", ROWS), "1000");
         assert_ne!(rows_after_restore(&postgres, &data).as_deref().map(str::trim), Some("1000"));
     }
     let (commands, words) = HARMFUL[3];
     for flags in ["-Ft", "-Ft -X fetch"] {
         let scratch = Scratch::new();
-        assert_only_hazard(Verify::new(site.stock(&scratch, flags, commands)), words);
+        let data = site.stock(&scratch, flags, commands);
+        assert_only_hazard(Verify::new(&data), words);
+        assert_not_combined(&data, &site.ballast, None, words);
     }
 }
 
@@ -228,6 +245,8 @@ fn a_backup_without_wal_is_judged_by_the_archive_up_to_its_end() {
     for (commands, words) in [HARMFUL[0], HARMFUL[3]] {
         let output = take(commands);
         assert_only_hazard(Verify::new(output.data()).wal_directory(&archive), words);
+        let location = output.data().with_file_name("moved");
+        assert_not_combined(&output.data(), &location, Some(&archive), words);
     }
     Verify::new(sound.data()).wal_directory(&archive).run().unwrap();
 
