@@ -116,6 +116,9 @@ pub enum Error {
     /// A [`CancelToken`](crate::CancelToken) was set.
     #[error("cancelled")]
     Cancelled,
+    /// As [`Other`](Self::Other), from a stage that got its input and found it cut or altered.
+    #[error(transparent)]
+    Damaged(Box<dyn std::error::Error + Send + Sync>),
     /// An error of a stage from another crate. See [`Error::downcast_ref`].
     #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
@@ -179,8 +182,11 @@ impl Error {
     /// Gets back the error that a stage gave to [`Error::other`], or put inside an `io::Error`.
     pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
         match self {
-            Self::Other(error) => error.downcast_ref(),
-            Self::Io { cause, .. } => cause.get_ref()?.downcast_ref(),
+            Self::Other(error) | Self::Damaged(error) => error.downcast_ref(),
+            Self::Io { cause, .. } => {
+                let inner = cause.get_ref()?;
+                inner.downcast_ref().or_else(|| inner.downcast_ref::<Self>()?.downcast_ref())
+            }
             _ => None,
         }
     }
@@ -192,7 +198,7 @@ impl From<Error> for io::Error {
         let kind = match &error {
             // `Interrupted` would invite a retry, and a chain that has failed takes no more calls.
             Error::Io { cause, .. } if cause.kind() != io::ErrorKind::Interrupted => cause.kind(),
-            Error::CorruptStream { .. } => io::ErrorKind::InvalidData,
+            Error::CorruptStream { .. } | Error::Damaged(_) => io::ErrorKind::InvalidData,
             Error::TruncatedStream(_) | Error::ShortSource { .. } => io::ErrorKind::UnexpectedEof,
             Error::ReaderGone => io::ErrorKind::BrokenPipe,
             _ => io::ErrorKind::Other,

@@ -70,7 +70,8 @@ fn read_header(input: &mut impl BufRead, name: &str) -> Result<Vec<u8>> {
         if header.starts_with(ARMOR) {
             return unsupported("it is ASCII-armored; only binary age files are supported");
         } else if !header.starts_with(MAGIC) && !MAGIC.starts_with(&header) {
-            return unsupported("it is not an age file, or its start is altered");
+            let reason = "it is not an age file, or its start is altered";
+            return Err(Error::Damaged(AgeError::Unsupported { name: name.into(), reason }.into()));
         } else if header[line..].starts_with(b"--- ") && header.ends_with(b"\n") {
             return Ok(header);
         } else if read == 0 {

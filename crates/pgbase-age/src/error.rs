@@ -1,4 +1,4 @@
-//! This crate's errors. They travel inside [`Error::Other`].
+//! This crate's errors. They travel inside [`Error::Other`], or [`Error::Damaged`] for bad bytes.
 
 use std::path::PathBuf;
 
@@ -49,6 +49,11 @@ pub enum AgeError {
 
 impl From<AgeError> for Error {
     fn from(error: AgeError) -> Self {
-        Self::other(error)
+        match error {
+            AgeError::DamagedHeader { .. } | AgeError::Damaged { .. } => {
+                Self::Damaged(error.into())
+            }
+            _ => Self::other(error),
+        }
     }
 }

@@ -14,7 +14,8 @@ pub trait Cipher: Send + Sync {
     /// Decrypts `input`, which messages call `name`. May block to read its start, and should
     /// watch `cancel` in any wait of its own.
     ///
-    /// A wrong key, and input that is cut or altered, must fail this call or a read.
+    /// A wrong key, and input that is cut or altered, must fail this call or a read. Give
+    /// [`Error::Damaged`](crate::Error::Damaged) for such input, so that it is told from an outage.
     fn decrypt(
         &self,
         input: Box<dyn Read + Send>,

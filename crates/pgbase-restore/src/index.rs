@@ -17,7 +17,7 @@ pub(crate) const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]
 pub enum ManifestError {
-    /// It is malformed, damaged or unreadable.
+    /// It is malformed or damaged.
     #[error("cannot use {manifest:?}: {cause}")]
     #[non_exhaustive]
     Invalid { manifest: PathBuf, cause: pgbase_format::Error },
@@ -76,6 +76,10 @@ impl ManifestIndex {
             cancel.check().map_err(Stop::Other)
         });
         let summary = summary.map_err(|stop| match stop {
+            Stop::Format(pgbase_format::Error::Io(cause)) => match Error::io("read", cause) {
+                Error::Io { action, path: None, cause, .. } => Error::file(action, name, cause),
+                error => error,
+            },
             Stop::Format(cause) => ManifestError::Invalid { manifest: name.into(), cause }.into(),
             Stop::Other(error) => error,
         })?;

@@ -23,9 +23,8 @@ impl Via for Command {
 }
 
 /// A full backup and two incremental ones: compressed, encrypted and with a tablespace.
-fn a_chain_restores_through(server: &S3Server, port: u16) {
-    let Some((postgres, key)) = Postgres::at_least(17).zip(Key::new()) else { return };
-    let source = Source::new(History::cluster(&postgres)).with_tablespace();
+fn a_chain_restores_through(server: &S3Server, port: u16, postgres: &Postgres, key: &Key) {
+    let source = Source::new(History::cluster(postgres)).with_tablespace();
     source.create_noise_table("large", "space", 11_000);
     source.sql("VACUUM FREEZE");
     let prefixes = [(); 3].map(|()| server.prefix());
@@ -66,17 +65,19 @@ fn a_chain_restores_through(server: &S3Server, port: u16) {
 #[test]
 fn an_encrypted_chain_restores_in_one_command() {
     let Some(server) = S3Server::shared() else { return };
-    a_chain_restores_through(server, server.port());
+    let Some((postgres, key)) = Postgres::at_least(17).zip(Key::new()) else { return };
+    a_chain_restores_through(server, server.port(), &postgres, &key);
 }
 
 #[test]
 fn an_encrypted_chain_restores_over_a_bad_network() {
     use HttpFault::{CutReply, DropReply, DropRequest};
     let Some(server) = S3Server::shared() else { return };
+    let Some((postgres, key)) = Postgres::at_least(17).zip(Key::new()) else { return };
     let proxy = HttpProxy::flaky(server.port());
-    a_chain_restores_through(server, proxy.port());
+    a_chain_restores_through(server, proxy.port(), &postgres, &key);
     for fault in [HttpFault::BUSY, DropRequest, DropReply, CutReply] {
-        assert!(proxy.log().is_empty() || proxy.count(&fault) > 10, "{fault:?}");
+        assert!(proxy.count(&fault) > 10, "{fault:?}");
     }
 }
 
@@ -144,6 +145,38 @@ fn a_service_that_stays_busy_fails_the_backup_and_its_uploads_are_aborted() {
         .via(proxy.port())
         .fails_naming(&[&format!("{}/base.tar", prefix.url()), "503"]);
     prefix.assert_empty();
+}
+
+#[test]
+fn an_outage_is_not_taken_for_damage_and_damage_is() {
+    let Some((source, server)) = simple().zip(S3Server::shared()) else { return };
+    let Some(key) = Key::new() else { return };
+    for (encrypt, object) in
+        [(String::new(), "base.tar.lz4"), (key.encrypt_to(), "base.tar.lz4.age")]
+    {
+        let prefix = server.prefix();
+        let flags = format!("-Z lz4 {encrypt} -D {}", prefix.url());
+        backup(source.port(), &flags).via(server.port()).succeeds();
+        let verify = format!("verify --bucket-patience 1 {} {}", key.identity(), prefix.url());
+        let denied = HttpFault::Reply(403, "<Error><Code>AccessDenied</Code></Error>");
+        for (name, fault) in [
+            ("base.tar", HttpFault::BUSY),
+            ("pg_wal.tar", denied),
+            ("backup_manifest", HttpFault::DropReply),
+        ] {
+            let proxy = HttpProxy::start(server.port(), move |request| {
+                if request.is("GET", name) { fault.clone() } else { HttpFault::None }
+            });
+            let words = ["could not read the backup \"", name];
+            let said = pgbase(&verify).via(proxy.port()).fails_naming(&words);
+            assert!(!said.contains("failed verification"), "{said}");
+        }
+        let sound = prefix.get(object);
+        for damaged in [&sound[..sound.len() / 2], &sound[..30], &sound[1..]] {
+            prefix.put(object, damaged);
+            pgbase(&verify).via(server.port()).fails_naming(&["failed verification", "base.tar"]);
+        }
+    }
 }
 
 #[test]

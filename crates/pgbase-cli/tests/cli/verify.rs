@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{Run, Scratch, clean_command, require_program};
 
 use crate::fixtures;
 use crate::program::{Launch, assert_names, backup, pgbase};
@@ -87,4 +87,43 @@ fn what_a_killed_backup_leaves_is_called_unfinished() {
         drop(running);
         pgbase("verify").arg(&directory).fails_naming(&["unfinished backup"]);
     }
+}
+
+#[test]
+fn a_failure_of_the_storage_is_not_taken_for_damage() {
+    let Some((source, strace)) = fixtures::simple().zip(require_program("strace", "strace")) else {
+        return;
+    };
+    let scratch = Scratch::new();
+    for (name, flags) in [("plain", ""), ("tar", "-Ft"), ("lz4", "-Ft -Z lz4 -X fetch")] {
+        backup(source.port(), &format!("-N {flags} -D")).arg(scratch.join(name)).succeeds();
+    }
+    let label = fs::read_to_string(scratch.join("plain/backup_label")).unwrap();
+    let segment = format!("plain/pg_wal/{}", &label.split_once("(file ").unwrap().1[..24]);
+    let (reading, opening) = ("read,pread64:error=EIO", "open,openat:error=EACCES");
+    for (path, fault) in [
+        ("plain/backup_manifest", reading),
+        ("plain/global/pg_control", reading),
+        ("plain/PG_VERSION", reading),
+        ("plain/PG_VERSION", opening),
+        ("plain/PG_VERSION", "statx:error=ESTALE"),
+        ("plain/base/1", opening),
+        ("plain/base/1", "getdents64:error=EIO"),
+        ("plain/pg_wal", opening),
+        (&segment, reading),
+        ("tar/base.tar", opening),
+        ("tar/base.tar", "pread64:error=EIO:when=20+"),
+        ("tar/pg_wal.tar", reading),
+        ("lz4/base.tar.lz4", "read:error=EIO:when=2+"),
+    ] {
+        let said = clean_command(&strace)
+            .args(["-fqq", "-o", "/dev/null", "-e", &format!("inject={fault}"), "-P"])
+            .arg(scratch.join(path))
+            .args([env!("CARGO_BIN_EXE_pgbase"), "verify"])
+            .arg(scratch.join(path.split_once('/').unwrap().0))
+            .fails_naming(&["could not read the backup \"", path]);
+        assert_eq!(said.lines().count(), 1, "{said}");
+    }
+    let mut verify = pgbase("verify -w /nonexistent");
+    verify.arg(scratch.join("plain")).fails_naming(&["could not read the backup", "/nonexistent"]);
 }

@@ -12,11 +12,10 @@ use pgbase_core::support::lock;
 use pgbase_core::{Archive, Error, Result, names};
 use pgbase_format::WalSegment;
 
-use super::Problem;
 use super::audit::Audit;
 use super::contents::Buffer;
-use super::problem::cause_of;
 use super::wal::{Need, Replay, WalOrigin, is_segment_name};
+use super::{Problem, outage};
 use crate::StoredBackup;
 
 /// The name of `member` inside `pg_wal`, if it looks like a segment.
@@ -99,9 +98,10 @@ fn check_through_spool(
     };
     match backup.stream(name, Box::new(spool), audit.cancel_token()) {
         Ok(()) => {}
-        Err(error @ (Error::Cancelled | Error::Io { action: SPOOLING, .. })) => return Err(error),
+        Err(error @ Error::Io { action: SPOOLING, .. }) => return Err(error),
         Err(error) => {
-            return audit.report(Problem::Archive { path: name.into(), reason: cause_of(&error) });
+            let reason = outage::damage(&backup.name().join(name), error)?;
+            return audit.report(Problem::Archive { path: name.into(), reason });
         }
     }
     let (mut replay, mut buffer) = (Replay::new(need), Buffer::new());
@@ -111,7 +111,7 @@ fn check_through_spool(
     report(audit, replay)
 }
 
-const SPOOLING: &str = "keep WAL in a temporary file";
+pub(super) const SPOOLING: &str = "keep WAL in a temporary file";
 
 fn spool_failed(cause: io::Error) -> Error {
     Error::io(SPOOLING, cause)

@@ -12,9 +12,8 @@ use super::archived_wal::Passing;
 use super::audit::Audit;
 use super::contents::{Buffer, Piece, Reader, pieces};
 use super::members::{Inspector, Wish, Wishes};
-use super::problem::cause_of;
 use super::wal::{self, WalDirectory};
-use super::{Problem, WalPlace};
+use super::{Problem, WalPlace, outage};
 use crate::StoredBackup;
 use crate::stored::open_regular;
 
@@ -123,11 +122,9 @@ impl<'a> Run<'a> {
     }
 
     fn failed(&self, (archive, name): &Object, error: Error) -> Result<()> {
-        if matches!(error, Error::Cancelled | Error::CodecNotBuilt(_)) {
-            return Err(error);
-        }
+        let reason = outage::damage(&self.backup.name().join(name), error)?;
         lock(&self.damaged).push(*archive);
-        self.audit.report(Problem::Archive { path: name.into(), reason: cause_of(&error) })
+        self.audit.report(Problem::Archive { path: name.into(), reason })
     }
 
     /// The jobs of an uncompressed archive, found as they are asked for.

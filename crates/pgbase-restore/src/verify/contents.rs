@@ -13,8 +13,8 @@ use pgbase_core::support::{as_path, lock};
 use pgbase_core::{CancelToken, Error, Result, digest};
 use pgbase_format::manifest::{Checksum, ListedFile};
 
-use super::Problem;
 use super::audit::Audit;
+use super::{Problem, outage};
 use crate::stored::open_regular;
 
 /// Small enough that the checksum finds the bytes in the second-level cache.
@@ -114,12 +114,17 @@ impl Reader {
 
     /// Checksums `piece`, and compares the file's checksum if no other piece of it is left.
     pub fn check(&mut self, audit: &Audit, piece: Piece<'_>) -> Result<()> {
-        let Extent { listed, sum, .. } = &*piece.extent;
+        let Extent { listed, holder, sum, .. } = &*piece.extent;
         let checksum = match self.checksum(audit, &piece) {
             Ok(checksum) => checksum,
-            Err(Error::Cancelled) => return Err(Error::Cancelled),
-            Err(_) if std::mem::replace(&mut lock(sum).failed, true) => return Ok(()),
-            Err(error) => return audit.report(Problem::unreadable(as_path(listed.path()), &error)),
+            Err(error) => {
+                let reason = outage::damage(holder, error)?;
+                if std::mem::replace(&mut lock(sum).failed, true) {
+                    return Ok(());
+                }
+                return audit
+                    .report(Problem::Unreadable { path: as_path(listed.path()).into(), reason });
+            }
         };
         let Some(crc) = checksum.crc32c() else { return audit.check_checksum(*listed, checksum) };
         let shifted = match listed.size() - piece.range.end {

@@ -5,6 +5,7 @@ mod archives;
 mod audit;
 mod contents;
 mod members;
+mod outage;
 mod plain;
 mod problem;
 mod report;
@@ -167,9 +168,14 @@ impl Verify {
     /// Checks the backup, blocking until that is done. Needs no runtime.
     ///
     /// Fails with [`VerifyError`] if there is any [`Problem`]. If the check cannot be made, it fails
-    /// with a [`ManifestError`](crate::ManifestError), with [`Error::Io`] for a backup or manifest
-    /// that cannot be opened, or with [`Error::Cancelled`].
+    /// with a [`ManifestError`](crate::ManifestError), with [`Error::Cancelled`], or with an
+    /// [`Error::Io`] which says that the backup could not be read, and nothing of whether it is sound.
     pub fn run(self) -> Result<VerifyReport> {
+        let name = self.backup.name().to_owned();
+        self.check().map_err(|error| outage::explain(&name, error))
+    }
+
+    fn check(self) -> Result<VerifyReport> {
         let Self { backup, manifest, skip_wal, mut settings } = self;
         if skip_wal {
             settings.wal = WalPlace::Unchecked;

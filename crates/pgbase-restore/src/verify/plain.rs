@@ -11,11 +11,12 @@ use pgbase_core::support::{as_path, parallel};
 use pgbase_core::{Error, Result, names};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::ListedFile;
+use rustix::io::Errno;
 
 use super::audit::Audit;
 use super::contents::{PIECE_SIZE, Piece, Reader, pieces};
 use super::wal::{self, WalDirectory};
-use super::{Problem, WalPlace};
+use super::{Problem, WalPlace, outage};
 use crate::stored::open_regular;
 
 enum Job<'a> {
@@ -57,9 +58,9 @@ fn check_control_file(audit: &Audit, root: &Path) -> Result<()> {
     });
     match read {
         Ok(_) => audit.check_control_file(&bytes),
+        Err(_) if audit.ignores(names::CONTROL_FILE.as_bytes()) => Ok(()),
         // The walk reports one that is absent or not a file.
-        Err(_) if !path.is_file() || audit.ignores(names::CONTROL_FILE.as_bytes()) => Ok(()),
-        Err(error) => audit.report(Problem::unreadable(names::CONTROL_FILE, &error)),
+        Err(error) => outage::damage(&path, error).map(drop),
     }
 }
 
@@ -68,13 +69,13 @@ fn measure(audit: &Audit, root: &Path, listed: ListedFile<'_>) -> Result<Option<
     let path = root.join(as_path(listed.path()));
     match fs::metadata(&path) {
         Ok(metadata) => Ok(audit.check_size(listed, metadata.len())?.then(|| path.into())),
-        Err(cause) => audit.report(unreadable(listed.path(), &cause)).map(|()| None),
+        Err(cause) => audit.report(unreadable(root, listed.path(), cause)?).map(|()| None),
     }
 }
 
-fn unreadable(path: &[u8], cause: &io::Error) -> Problem {
-    let path = if path.is_empty() { b"." } else { path };
-    Problem::Unreadable { path: as_path(path).into(), reason: cause.to_string() }
+fn unreadable(root: &Path, path: &[u8], cause: io::Error) -> Result<Problem> {
+    let path = as_path(if path.is_empty() { b"." } else { path });
+    outage::dead_end(&root.join(path), path, cause)
 }
 
 /// Finds the backup's files, through symbolic links too, and makes jobs of them.
@@ -105,7 +106,10 @@ impl<'a> Walk<'a> {
         let metadata = fs::metadata(path)?;
         let identity = (metadata.dev(), metadata.ino());
         if self.open.iter().any(|above| above.identity == identity) {
-            return Err(io::Error::other("it is a link to a directory that holds it"));
+            return Err(io::Error::new(
+                Errno::LOOP.kind(),
+                "it is a link to a directory that holds it",
+            ));
         }
         self.open.push(Directory { prefix, identity, entries: fs::read_dir(path)? });
         Ok(())
@@ -124,7 +128,7 @@ impl<'a> Walk<'a> {
                     let prefix = std::mem::take(&mut directory.prefix);
                     self.open.pop();
                     self.audit.excuse_below(&prefix);
-                    self.audit.report(unreadable(&prefix, &cause))?;
+                    self.audit.report(unreadable(self.root, &prefix, cause)?)?;
                 }
                 Some(Ok(entry)) => {
                     let path = [&directory.prefix, entry.file_name().as_bytes()].concat();
@@ -150,10 +154,10 @@ impl<'a> Walk<'a> {
             Ok(kind) if kind.is_file() => return self.visit_file(path),
             Ok(kind) if kind.is_dir() => match self.enter(&entry.path(), prefix()) {
                 Ok(()) => return Ok(None),
-                Err(cause) => unreadable(path, &cause),
+                Err(cause) => unreadable(self.root, path, cause)?,
             },
             Ok(_) => Problem::NotAFile { path: as_path(path).into() },
-            Err(cause) => unreadable(path, &cause),
+            Err(cause) => unreadable(self.root, path, cause)?,
         };
         audit.excuse_file(path);
         if matches!(problem, Problem::Unreadable { .. }) {

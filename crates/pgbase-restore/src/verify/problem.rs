@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use pgbase_core::{Error, names};
+use pgbase_core::names;
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{WalFault, WalHazard};
 
@@ -38,11 +38,11 @@ pub enum Problem {
     #[error("{path:?} is not a regular file")]
     #[non_exhaustive]
     NotAFile { path: PathBuf },
-    /// A file or directory could not be read.
+    /// A path leads nowhere, as a broken link does, or to the wrong kind of thing.
     #[error("could not read {path:?}: {reason}")]
     #[non_exhaustive]
     Unreadable { path: PathBuf, reason: String },
-    /// An archive is damaged, cut short or unreadable. Its files past that point are not reported.
+    /// An archive is damaged or cut short. Its files past that point are not reported.
     #[error("could not read the archive {path:?}: {reason}")]
     #[non_exhaustive]
     Archive { path: PathBuf, reason: String },
@@ -89,17 +89,5 @@ impl Problem {
             }
             Self::Wal(_) | Self::WalSize { .. } | Self::Hazard(_) => None,
         }
-    }
-
-    pub(super) fn unreadable(path: impl Into<PathBuf>, error: &Error) -> Self {
-        Self::Unreadable { path: path.into(), reason: cause_of(error) }
-    }
-}
-
-/// The error without the file's name, which the problem gives.
-pub(super) fn cause_of(error: &Error) -> String {
-    match error {
-        Error::Io { cause, .. } => cause.to_string(),
-        error => error.to_string(),
     }
 }

@@ -12,9 +12,9 @@ use pgbase_format::{
     ControlFile, WalCheck, WalFaultKind, WalHazard, WalRange, WalSegment, WalSegmentSize,
 };
 
-use super::Problem;
 use super::audit::Audit;
 use super::contents::Buffer;
+use super::{Problem, outage};
 use crate::stored::open_regular;
 
 /// A directory of whole, uncompressed segments.
@@ -37,7 +37,7 @@ impl<'a> WalDirectory<'a> {
 #[derive(Debug)]
 pub(crate) enum WalVerdict {
     Sound,
-    /// There is no segment at all, or no such directory. The problem is the first thing missed.
+    /// There is no segment at all, or no `pg_wal`. The problem is the first thing missed.
     Absent(Problem),
     /// Every problem, oldest first. There is at least one.
     Faulty(Vec<Problem>),
@@ -76,6 +76,8 @@ impl WalOrigin {
 
 /// Checks that `directory` has the WAL for a manifest's `ranges`, and that recovery can replay it.
 ///
+/// Fails only if it is cancelled or the WAL cannot be read.
+///
 /// The records form one chain, so this takes one thread. Run it as one job beside others.
 pub(crate) fn check_directory(
     directory: WalDirectory<'_>,
@@ -87,10 +89,12 @@ pub(crate) fn check_directory(
     let (directory, need) = (directory.path(), Need { ranges: ranges.to_vec(), origin, is_own });
     let (segments, has_any) = match list(directory, &need) {
         Ok(listing) => listing,
+        Err(cause) if !is_own => return Err(Error::file("read directory", directory, cause)),
         Err(cause) => {
-            let problem = Problem::Unreadable { path: directory.into(), reason: cause.to_string() };
             // A link that leads nowhere stands for WAL that the backup once had.
-            if cause.kind() == ErrorKind::NotFound && !directory.is_symlink() {
+            let is_absent = cause.kind() == ErrorKind::NotFound && !directory.is_symlink();
+            let problem = outage::dead_end(directory, directory, cause)?;
+            if is_absent {
                 return Ok(WalVerdict::Absent(problem));
             }
             return Ok(WalVerdict::Faulty(vec![problem]));
@@ -103,10 +107,9 @@ pub(crate) fn check_directory(
             let length = file.metadata().map_err(|cause| Error::io("examine", cause))?.len();
             replay.read(segment, (&file, 0..length), &mut buffer, cancel)
         });
-        match outcome {
-            Ok(()) => {}
-            Err(Error::Cancelled) => return Err(Error::Cancelled),
-            Err(error) => drop(replay.unusable.insert(segment, Problem::unreadable(path, &error))),
+        if let Err(error) = outcome {
+            let reason = outage::damage(&path, error)?;
+            replay.unusable.insert(segment, Problem::Unreadable { path, reason });
         }
     }
     let mut problems = replay.conclude();
