@@ -86,6 +86,28 @@ pub enum TargetError {
     #[error("directory {path:?} is the destination of two parts of the backup")]
     #[non_exhaustive]
     SharedDestination { path: PathBuf },
+    /// One part of a backup would go inside another, and the backup would then not verify.
+    #[error("the destination {path:?} is inside {inside:?}, which is another destination")]
+    #[non_exhaustive]
+    NestedDestination { path: PathBuf, inside: PathBuf },
+    /// A destination lies inside another backup, finished or being written.
+    #[error("directory {path:?} is inside the backup {backup:?}, which it would spoil")]
+    #[non_exhaustive]
+    InsideBackup { path: PathBuf, backup: PathBuf },
+    /// A directory's path looks like a URL. Only its start is kept, as the rest may be secret.
+    #[error(
+        "a directory's path begins with {start:?} and looks like a URL; to mean a local \
+         directory of that name, put \"./\" in front"
+    )]
+    #[non_exhaustive]
+    Url { start: String },
+    /// An archive has a tablespace, or a link for its WAL, that no mapping moves.
+    #[error(
+        "{link:?} would lead to {location:?}, where a server started here would change the \
+         source's files; give it a directory of its own with a tablespace mapping (-T OLD=NEW)"
+    )]
+    #[non_exhaustive]
+    UnmappedTablespace { link: PathBuf, location: PathBuf },
     /// A tablespace mapping is malformed.
     #[error("invalid tablespace mapping {mapping:?}: {reason}")]
     #[non_exhaustive]

@@ -168,13 +168,13 @@ fn a_mistyped_url_does_not_become_a_directory() {
 
 #[test]
 fn the_library_takes_no_url_for_a_directory() {
-    use pgbase::{Context, DirectoryStore, DirectoryTarget, Extract, Store, Target};
+    use pgbase::{Context, DirectoryStore, DirectoryTarget, Extract, Store, Target, TargetError};
     let (url, context) = ("s3:/vault/one", Context::new());
     for error in [
         DirectoryStore::new(url).prepare(&context).unwrap_err(),
         DirectoryTarget::new(url).prepare(&context).unwrap_err(),
         Extract::new(std::io::empty(), url).run().unwrap_err(),
     ] {
-        assert!(error.to_string().contains("looks like a URL"), "{error}");
+        assert!(matches!(error.downcast_ref(), Some(TargetError::Url { .. })), "{error}");
     }
 }

@@ -3,7 +3,6 @@
 mod claim;
 mod control;
 mod destinations;
-mod error;
 mod extract;
 mod marker;
 mod occupant;
@@ -16,7 +15,6 @@ use dio_writer::{Engine, Ring};
 
 pub(crate) use control::HeldControlFile;
 pub use destinations::Destinations;
-pub use error::PlaceError;
 pub use extract::Extract;
 pub use places::check_destinations;
 

@@ -4,9 +4,8 @@ use std::ffi::OsStr;
 use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
 
-use super::PlaceError;
 use super::marker::FoundMarker;
-use crate::{Archive, names};
+use crate::{Archive, TargetError, names};
 
 /// A backup that a directory belongs to, by the path of its top directory.
 #[derive(Debug)]
@@ -31,9 +30,9 @@ impl Occupant {
         }
     }
 
-    pub fn refusal(self, path: &Path) -> PlaceError {
+    pub fn refusal(self, path: &Path) -> TargetError {
         let (Self::Plain(backup) | Self::Tar(backup) | Self::Running(backup)) = self;
-        PlaceError::InsideBackup { path: path.into(), backup }
+        TargetError::InsideBackup { path: path.into(), backup }
     }
 }
 

@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use astreamer::Result;
 
+use super::absolute;
 use super::occupant::Occupant;
-use super::{PlaceError, absolute};
 use crate::support::resolve;
 use crate::{TargetError, names};
 
@@ -59,13 +59,13 @@ impl Places {
             }
             if let Some(inner) = self.ancestors.get(&identity) {
                 let (path, inside) = (inner.clone(), path.into());
-                return Err(PlaceError::NestedDestination { path, inside }.into());
+                return Err(TargetError::NestedDestination { path, inside }.into());
             }
         }
         for identity in resolved.ancestors().skip(1).flat_map(identities) {
             if let Some(outer) = self.destinations.get(&identity) {
                 let (path, inside) = (path.into(), outer.clone());
-                return Err(PlaceError::NestedDestination { path, inside }.into());
+                return Err(TargetError::NestedDestination { path, inside }.into());
             }
         }
         for directory in directories_above(path)? {
@@ -88,9 +88,9 @@ impl Places {
     }
 }
 
-pub(super) fn refuse_url(path: &Path) -> Result<(), PlaceError> {
+pub(super) fn refuse_url(path: &Path) -> Result<(), TargetError> {
     match names::url_start(path) {
-        Some(start) => Err(PlaceError::Url { start: start.into() }),
+        Some(start) => Err(TargetError::Url { start: start.into() }),
         None => Ok(()),
     }
 }
