@@ -68,6 +68,14 @@ impl StoredBackup {
         matches!(self.place, Place::Directory(_)).then_some(&self.name)
     }
 
+    /// The local directories that it lies in.
+    pub(crate) fn directories(&self) -> Vec<PathBuf> {
+        match &self.place {
+            Place::Directory(_) => vec![self.name.clone()],
+            Place::Store(store) => store.directories(),
+        }
+    }
+
     /// The format. Blocks to detect it, and fails if the directory cannot be read.
     pub fn format(&self) -> Result<BackupFormat> {
         match self.place {

@@ -81,7 +81,7 @@ impl Job {
             postgres.verify_backup(&self.output).unwrap_err();
         } else if control == fs::read(self.fixture.backup("full").join(CONTROL_FILE)).unwrap() {
             let mut verify = postgres.command("pg_verifybackup");
-            verify.arg(format!("--ignore={CONTROL_FILE}.partial")).arg(&self.output).run();
+            verify.arg("--ignore=global/pgsql_tmp.pgbase").arg(&self.output).run();
         } else {
             self.assert_complete();
         }

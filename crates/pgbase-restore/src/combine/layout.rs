@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use pgbase_core::disk::Destinations;
+use pgbase_core::disk::{Destinations, check_destinations};
 use pgbase_core::support::resolve;
 use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, TargetError, names};
 
@@ -59,7 +59,7 @@ impl Layout {
         }
     }
 
-    fn destinations(&self) -> impl Iterator<Item = &PathBuf> {
+    fn destinations(&self) -> impl Iterator<Item = &PathBuf> + Clone {
         [&self.root].into_iter().chain(self.tablespaces.iter().map(|(_, location)| location))
     }
 
@@ -169,29 +169,33 @@ pub(super) fn new_location(
     Ok(mapping.ok_or(CombineError::UnmappedTablespace { link, location })?.new_location().into())
 }
 
-/// Fails if one of `outputs` lies in one of `backups`, or two are the same.
+/// Fails if one of `outputs` lies in another, in one of `backups`, or in any other backup.
 pub(super) fn check_apart<'a>(
-    outputs: impl Iterator<Item = &'a PathBuf>,
+    outputs: impl Iterator<Item = &'a PathBuf> + Clone,
+    backups: &[Files],
+) -> Result<()> {
+    check_outside(outputs.clone(), backups)?;
+    check_destinations(outputs)
+}
+
+/// Fails if one of `outputs` lies in one of `backups`.
+pub(super) fn check_outside<'a>(
+    outputs: impl IntoIterator<Item = &'a PathBuf>,
     backups: &[Files],
 ) -> Result<()> {
     let mut inputs = Vec::new();
-    for root in backups.iter().filter_map(|backup| backup.stored.path()) {
+    for root in backups.iter().flat_map(|backup| backup.stored.directories()) {
         let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
         let links = links.flatten().map(|entry| entry.path()).filter(|it| !it.ends_with(SCRATCH));
-        let parts = [root.into(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
+        let parts = [root.clone(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
         inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
     }
-    let mut taken = Vec::new();
     for output in outputs {
         let real = resolve(output)?;
         if let Some((_, input)) = inputs.iter().find(|(input, _)| real.starts_with(input)) {
             let (output, input) = (output.clone(), input.clone());
             return Err(CombineError::OutputInsideInput { output, input }.into());
         }
-        if taken.contains(&real) {
-            return Err(TargetError::shared_destination(output.clone()).into());
-        }
-        taken.push(real);
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use pgbase_restore::{Combine, CombineError, CopyMethod};
 use pgbase_testkit::{Run, Scratch, noise};
 
 use crate::model::random_chain;
-use crate::packing::pack;
+use crate::packing::{pack, pack_all};
 use crate::support::*;
 use crate::tablespaces::move_out;
 use crate::visibility::{MAP, add_stale_map};
@@ -195,6 +195,10 @@ fn files_with_the_names_of_temporary_ones_survive() {
     let (scratch, drafts) =
         (Scratch::new(), sample().into_iter().map(with_names).collect::<Vec<_>>());
     let backups = write_chain(&drafts, scratch.path());
+    for (chain, out) in [(&backups, "from-plain"), (&pack_all(&backups, None), "from-tar")] {
+        combine(chain, &scratch.join(out)).run().unwrap();
+        assert_output(&scratch.join(out), &expected(&drafts), Crc32c, out);
+    }
     in_place(&backups).run().unwrap();
     assert_output(&backups[0], &expected(&drafts), Crc32c, "in place");
 }

@@ -4,11 +4,14 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::disk::PlaceError;
 use pgbase_core::{TablespaceMapping, TargetError};
 use pgbase_format::manifest::ChecksumAlgorithm::Crc32c;
-use pgbase_restore::CombineError;
+use pgbase_restore::{Combine, CombineError};
 use pgbase_testkit::{Scratch, noise};
 
+use crate::in_place::{in_place, with_mappings, with_tablespaces};
+use crate::packing::pack_all;
 use crate::support::*;
 
 const TABLE: &str = "pg_tblspc/7/PG_18/1/10";
@@ -57,8 +60,10 @@ fn a_tablespace_with_no_place_of_its_own_is_refused() {
     for input in [old.clone(), scratch.join("b0.pg_tblspc-7/new")] {
         assert!(matches!(cause(&mapped_to(&input)), CombineError::OutputInsideInput { .. }));
     }
+    let occupied = scratch.server_dir("occupied");
+    fs::write(occupied.join("file"), "").unwrap();
     assert!(matches!(mapped_to(&out).downcast_ref(), Some(TargetError::SharedDestination { .. })));
-    assert!(matches!(mapped_to(scratch.path()).downcast_ref(), Some(TargetError::NotEmpty { .. })));
+    assert!(matches!(mapped_to(&occupied).downcast_ref(), Some(TargetError::NotEmpty { .. })));
 
     // A failure after the tablespace was begun takes that away too.
     fs::write(old.join("PG_18/1/INCREMENTAL.10"), [0; 2 * BLOCK]).unwrap();
@@ -71,6 +76,38 @@ fn a_tablespace_with_no_place_of_its_own_is_refused() {
     symlink("../../b1.pg_tblspc-7", &link).unwrap();
     assert!(matches!(cause(&unmapped()), CombineError::RelativeTablespace { .. }));
     assert!(!out.exists());
+}
+
+#[test]
+fn no_output_lies_in_another_or_in_any_backup() {
+    let scratch = Scratch::new();
+    let (out, other) = (scratch.join("out"), scratch.join("other"));
+    let (plain, old, _) = chain(&scratch);
+    let packed = pack_all(&plain, None);
+    Draft::full().write(&other);
+    let assert_misplaced = |run: Combine| {
+        let error = run.run().unwrap_err();
+        assert!(error.downcast_ref::<PlaceError>().is_some(), "{error}");
+        assert!(!out.exists() && !other.join("inside").exists(), "{error}");
+    };
+    let home = Scratch::new();
+    let (rolled, _) = with_tablespaces(home.path());
+    for dry_run in [false, true] {
+        for (backups, old) in [(&plain, &*old), (&packed, Path::new("/source"))] {
+            for (out, new) in [
+                (out.clone(), out.join("inside")),
+                (out.join("inside"), out.clone()),
+                (out.clone(), other.join("inside")),
+                (other.join("inside"), out.clone()),
+            ] {
+                let mapping = TablespaceMapping::new(old, new).unwrap();
+                assert_misplaced(combine(backups, &out).map_tablespace(mapping).dry_run(dry_run));
+            }
+        }
+        for new in [home.join("copy/inside"), other.join("inside")] {
+            assert_misplaced(with_mappings(in_place(&rolled), home.path(), &new).dry_run(dry_run));
+        }
+    }
 }
 
 #[test]

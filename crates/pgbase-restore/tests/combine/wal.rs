@@ -119,5 +119,9 @@ fn wal_that_is_not_there_is_named_and_in_place_must_be_shown() {
     assert!(matches!(cause(&error), CombineError::Wal { .. }), "{error}");
     let error = refusal(rolling(&backups).wal_directory(backups[0].join("pg_wal")), &backups);
     assert!(error.to_string().contains("would be lost"), "{error}");
+    fs::rename(&archive, backups[0].join("pg_wal")).unwrap();
+    symlink(backups[0].join("pg_wal").join(SEGMENT), empty.join(SEGMENT)).unwrap();
+    let error = refusal(rolling(&backups).wal_directory(&empty), &backups);
+    assert!(error.to_string().contains("would be lost"), "{error}");
     assert!(warnings_of(rolling(&backups).skip_check(true)).contains(RANGE));
 }

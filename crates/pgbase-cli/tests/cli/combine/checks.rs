@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, Run, Scratch, wait_until};
 
 use crate::program::{Launch, assert_names, pgbase};
 
@@ -200,6 +200,20 @@ fn wal_that_is_kept_elsewhere_is_named_and_checked() {
     site.combine(Way::InPlace, "-w archive").succeeds();
     site.shell("cp archive/* out/pg_wal");
     assert_eq!(site.boot().table_digest("t"), site.source.table_digest("t"));
+}
+
+#[test]
+fn a_tablespace_made_during_the_newest_backup_is_refused() {
+    let Some(site) = with_a_table() else { return };
+    let mut running = site.backup("-D next -i full/backup_manifest -r 4M").launch();
+    wait_until("the backup has begun", || site.path("next/backup_label").exists());
+    let sender = site.source.sql("SELECT pid FROM pg_stat_progress_basebackup");
+    site.shell(&format!("kill -s STOP {sender}"));
+    site.source.create_tablespace("late");
+    site.source.sql("DROP TABLESPACE late");
+    site.shell(&format!("kill -s CONT {sender}"));
+    assert!(running.finish().0.success());
+    site.assert_refused(&["tablespace"]);
 }
 
 #[test]

@@ -83,10 +83,8 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
         return Ok(run.meter.close(&run.chain.papers));
     }
     if is_first_attempt {
-        journal.tablespaces.iter().try_for_each(|(_, location)| site.create_location(location))?;
+        make_room(combine, &mut site, &journal.tablespaces, &copied)?;
     }
-    let copier = copier_for(combine.method);
-    copied.iter().try_for_each(|space| tablespaces::copy(&mut site, space, &copier, cancel))?;
     let begun = if is_written { site.sync_switch() } else { begin(&journal, &site) };
     let outcome = begun.and_then(|()| roll(&run, &journal, &mut site, is_first_attempt));
     if outcome.is_err() && is_under_way(&site.root) {
@@ -208,6 +206,19 @@ fn prepare(
     };
     combine.context.cancel_token().check()?;
     Ok((Journal { incrementals, tablespaces: placements.new, manifest }, placements.copied))
+}
+
+/// Creates the directories of `new` tablespaces and makes the copies, while the full backup is whole.
+fn make_room(
+    combine: &Combine,
+    site: &mut Site,
+    new: &[Placement],
+    copied: &[Placement],
+) -> Result<()> {
+    vet::check_no_server_ran(&site.root)?;
+    new.iter().try_for_each(|(_, location)| site.create_location(location))?;
+    let (copier, cancel) = (copier_for(combine.method), combine.context.cancel_token());
+    copied.iter().try_for_each(|space| tablespaces::copy(site, space, &copier, cancel))
 }
 
 fn begin(journal: &Journal, site: &Site) -> Result<()> {

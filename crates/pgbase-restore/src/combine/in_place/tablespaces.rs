@@ -11,6 +11,7 @@ use pgbase_core::support::resolve;
 use pgbase_core::{CancelToken, Error, Result, TablespaceMapping};
 
 use super::site::Site;
+use super::vet;
 use crate::combine::CombineError;
 use crate::combine::assemble::transfer_failed;
 use crate::combine::input::Input;
@@ -114,7 +115,8 @@ pub(super) fn copy(
     site.sync_path(location)?;
     clear(location)?;
     let copied = copy_tree(site, &link, location, copier, cancel)
-        .and_then(|()| site.sync_tree(location, cancel));
+        .and_then(|()| site.sync_tree(location, cancel))
+        .and_then(|()| vet::check_no_server_ran(&site.root));
     if copied.is_err() {
         // The cause of the failure matters more, and the marker lets the next attempt clear up.
         let _ = clear(location).and_then(|()| remove_file(&marker));

@@ -1,5 +1,6 @@
 //! What must hold before a full backup is changed, since there is no way back.
 
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +9,7 @@ use pgbase_core::{Result, names};
 
 use super::site::Site;
 use crate::combine::chain::{Files, is_exempt, newest};
-use crate::combine::layout::check_apart;
+use crate::combine::layout::check_outside;
 use crate::combine::tree::{exists, is_scratch, is_tablespace_link};
 use crate::combine::{Combine, CombineError};
 
@@ -56,20 +57,22 @@ pub(super) fn check_no_strays(site: &Site, full: &Files) -> Result<()> {
 /// Makes sure that no incremental backup is changed with the full one.
 pub(super) fn check_separate(site: &Site, backups: &[Files]) -> Result<()> {
     let (full, incrementals) = backups.split_at(1);
-    for part in site.links()?.iter().chain([&site.root]) {
-        check_apart([part].into_iter(), incrementals)?;
-    }
-    incrementals.iter().try_for_each(|backup| check_apart([&backup.root].into_iter(), full))
+    check_outside(site.links()?.iter().chain([&site.root]), incrementals)?;
+    check_outside(incrementals.iter().map(|backup| &backup.root), full)
 }
 
 /// The full backup's `pg_wal` is about to be emptied, so the WAL that the result needs cannot be there.
 pub(super) fn check_wal_survives(site: &Site, combine: &Combine, backups: &[Files]) -> Result<()> {
     let (root, own) = (resolve(&site.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
     for directory in combine.wal_directory.iter().chain([&own]) {
-        if resolve(directory)?.starts_with(&root) {
-            let problem =
-                "it lies in the backup that is to be changed, where its WAL would be lost";
-            return Err(CombineError::invalid(directory, problem));
+        // The WAL check reports a directory that cannot be read.
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        for path in links.map(|link| link.path()).chain([directory.clone()]) {
+            if resolve(&path)?.starts_with(&root) {
+                let problem = "it lies in the backup that is to be changed, where it would be lost";
+                return Err(CombineError::invalid(path, problem));
+            }
         }
     }
     Ok(())
