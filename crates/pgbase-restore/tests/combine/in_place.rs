@@ -250,7 +250,8 @@ fn nothing_outside_a_copy_changes_unless_it_is_named() {
         move_out(&backups[0], "pg_wal");
         move_out(&backups[0], "base/1/10");
         Command::new("cp").arg(flag).args([&backups[0], &copy]).run();
-        let (chain, before) = ([&[copy.clone()], &backups[1..]].concat(), fingerprint(&backups));
+        let (chain, before) =
+            ([&copy, &backups[1], &backups[2]].map(PathBuf::clone), fingerprint(&backups));
         let run = || mapped(in_place(&chain), home, "b2.pg_tblspc-9", "9");
         let with_6 = || mapped(run(), home, "b0.pg_tblspc-6", "6");
         for run in [run(), with_6(), with_6().skip_check(true)] {
