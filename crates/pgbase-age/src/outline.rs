@@ -1,7 +1,8 @@
 //! What an incremental backup needs of a manifest, and no more.
 //!
 //! A server looks only at the system identifier, the WAL ranges and which relation files there
-//! were. Checksums must not be shown: that of a small file, such as a configuration file with a
+//! were. The sizes and times of the labels and signal files show which copy of a cluster the backup
+//! is of. Checksums must not be shown: that of a small file, such as a configuration file with a
 //! password in it, would let anyone test guesses at its contents.
 
 use std::io::Read;
@@ -13,6 +14,9 @@ use pgbase_format::manifest::{self, Checksum, FileEntry, Writer};
 
 /// Where relation files are.
 const DIRECTORIES: [&str; 3] = ["base", "global", names::TABLESPACE_DIRECTORY];
+/// The only files whose times are shown.
+const LINEAGE: [&str; 4] =
+    [names::LABEL, names::OLD_LABEL, names::STANDBY_SIGNAL, names::RECOVERY_SIGNAL];
 /// Enough for some fifty million files.
 const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 
@@ -27,8 +31,8 @@ pub(crate) struct Outline {
 /// Held until the end, since a writer needs the system identifier first and a reader gives it last.
 struct Parsed {
     paths: Vec<u8>,
-    /// Where each path ends, and its file's size.
-    files: Vec<(usize, u64)>,
+    /// Where each path ends, and its file's size and time.
+    files: Vec<(usize, u64, i64)>,
     summary: manifest::Summary,
 }
 
@@ -46,9 +50,10 @@ impl Outline {
 fn parse(reader: impl Read) -> Result<Parsed> {
     let (mut paths, mut files) = (Vec::new(), Vec::new());
     let summary = manifest::read(reader, |file| {
-        if DIRECTORIES.iter().any(|directory| names::below(directory, file.path()).is_some()) {
+        let shows_lineage = LINEAGE.iter().any(|name| name.as_bytes() == file.path());
+        if shows_lineage || DIRECTORIES.iter().any(|it| names::below(it, file.path()).is_some()) {
             paths.extend_from_slice(file.path());
-            files.push((paths.len(), file.size()));
+            files.push((paths.len(), file.size(), if shows_lineage { file.mtime() } else { 0 }));
         }
         if paths.len() + size_of_val(&files[..]) > MAX_MEMORY {
             let problem = format!("its files take more than the limit of {MAX_MEMORY} bytes");
@@ -70,8 +75,8 @@ impl Parsed {
     fn write(&self, next: Box<dyn ByteSink>) -> std::io::Result<SinkWriter> {
         let mut writer = Writer::new(SinkWriter::new(next), self.summary.system_identifier());
         let mut start = 0;
-        for &(end, size) in &self.files {
-            writer.add(&FileEntry::new(&self.paths[start..end], size, 0, Checksum::NONE))?;
+        for &(end, size, mtime) in &self.files {
+            writer.add(&FileEntry::new(&self.paths[start..end], size, mtime, Checksum::NONE))?;
             start = end;
         }
         writer.finish(self.summary.wal_ranges())

@@ -1,8 +1,10 @@
 //! Asks a server which blocks changed since an earlier backup.
 
+use std::collections::HashSet;
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use pgbase_core::{Error, Result};
+use pgbase_core::{Error, ParentBackup, Result};
 use pgbase_format::{
     ChangedBlocks, Fork, Lsn, Relation, TimelineHistory, WalRange, summaries_covering,
 };
@@ -18,20 +20,78 @@ const MAX_SUMMARIES: usize = 4 << 20;
 pub(crate) const ADVICE: &str = "Take a new full backup. summarize_wal must stay on from one backup \
      to the next, and wal_summary_keep_time must cover the time between them.";
 
+/// The WAL summaries that follow the start of a parent backup, merged.
+#[derive(Default)]
+pub(crate) struct Summaries {
+    changes: ChangedBlocks,
+    merged: HashSet<(u32, Lsn, Lsn)>,
+}
+
+impl Summaries {
+    pub fn changes(&self) -> &ChangedBlocks {
+        &self.changes
+    }
+
+    pub fn into_changes(self) -> ChangedBlocks {
+        self.changes
+    }
+
+    /// Adds those up to `end` that it lacks. See [`Connection::changes_since`].
+    pub fn read_until(
+        &mut self,
+        sql: &mut Connection,
+        parent: &ParentBackup,
+        history: &TimelineHistory,
+        end: Lsn,
+    ) -> Result<()> {
+        let needed = path_from(parent, history, end)?;
+        sql.wait_for_summarizer(end)?;
+        let available = sql.available_summaries()?;
+        let mut stretches = Vec::new();
+        for range in needed.iter().rev() {
+            let summaries = summaries_covering(range, &available).map_err(|gap| {
+                ClientError::refused(format_args!(
+                    "WAL summaries are missing on timeline {} from {} to {}\nHINT: {ADVICE}",
+                    gap.timeline, gap.start, gap.end
+                ))
+            })?;
+            stretches.extend(summaries.into_iter().map(|summary| (summary, range)));
+        }
+        require_checkpoint_at(parent.first_range(), &available)?;
+        sql.require_recovery_past(parent)?;
+
+        for (summary, range) in stretches {
+            if !self.merged.insert((summary.timeline, summary.start, summary.end)) {
+                continue;
+            }
+            let mut changes = sql.read_summary(&summary)?;
+            if range.timeline != history.timeline() && summary.end >= range.end {
+                changes.doubt_limits();
+            }
+            self.changes.merge(changes).map_err(Error::other)?;
+        }
+        Ok(())
+    }
+}
+
 impl Connection {
-    /// Merges the WAL summaries from the start of the backup whose manifest lists `prior` to `start`,
-    /// which lies on the timeline whose history is given. Needs [`Mode::Sql`](crate::Mode::Sql).
+    /// Merges the WAL summaries from the start of `parent` to `start`, which lies on the timeline
+    /// whose history is given. Needs [`Mode::Sql`](crate::Mode::Sql).
     ///
     /// Blocks until the summarizer reaches `start`. Fails with a [`ClientError`] if it stalls for a
-    /// minute, if the summaries have a gap, or if the earlier backup is not in this server's past.
+    /// minute, if the summaries have a gap, or if `parent` is not in this server's past.
     pub fn changes_since(
         &mut self,
-        prior: &[WalRange],
+        parent: &ParentBackup,
         history: &TimelineHistory,
         start: Lsn,
     ) -> Result<ChangedBlocks> {
-        let needed = path_from(prior, history, start)?;
-        self.wait_for_summarizer(start)?;
+        let mut summaries = Summaries::default();
+        summaries.read_until(self, parent, history, start)?;
+        Ok(summaries.into_changes())
+    }
+
+    fn available_summaries(&mut self) -> Result<Vec<WalRange>> {
         let mut available = Vec::new();
         let listing = "SELECT tli, start_lsn, end_lsn FROM pg_catalog.pg_available_wal_summaries()";
         self.query_each(listing, |row| {
@@ -42,24 +102,25 @@ impl Connection {
             available.push(WalRange::new(row.get(0)?, row.get(1)?, row.get(2)?));
             Ok(())
         })?;
+        Ok(available)
+    }
 
-        let mut all = ChangedBlocks::new();
-        for range in needed.iter().rev() {
-            let summaries = summaries_covering(range, &available).map_err(|gap| {
-                ClientError::refused(format_args!(
-                    "WAL summaries are missing on timeline {} from {} to {}\nHINT: {ADVICE}",
-                    gap.timeline, gap.start, gap.end
-                ))
-            })?;
-            for summary in summaries {
-                let mut changes = self.read_summary(&summary)?;
-                if range.timeline != history.timeline() && summary.end >= range.end {
-                    changes.doubt_limits();
-                }
-                all.merge(changes).map_err(Error::other)?;
-            }
+    /// A server that was started after the parent, and whose recovery ended before the parent's
+    /// start, has written the WAL at that position itself, whatever checkpoints it has made there.
+    fn require_recovery_past(&mut self, parent: &ParentBackup) -> Result<()> {
+        let row = self.query_one(
+            "SELECT pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.floor(
+                        extract(epoch FROM pg_catalog.pg_postmaster_start_time()))::pg_catalog.int8",
+        )?;
+        let (recovered_to, started): (Option<Lsn>, i64) = (row.optional(0)?, row.get(1)?);
+        let start = parent.first_range().start;
+        match recovered_to.zip(parent.started_by()) {
+            Some((end, taken)) if end < start && started > taken => Err(foreign(
+                parent.first_range(),
+                format_args!("the server has since been started from an earlier state, at {end}"),
+            )),
+            _ => Ok(()),
         }
-        Ok(all)
     }
 
     fn wait_for_summarizer(&mut self, wanted: Lsn) -> Result<()> {
@@ -109,15 +170,46 @@ impl Connection {
     }
 }
 
-/// The WAL from the start of the prior backup to `start`, newest first.
-fn path_from(prior: &[WalRange], history: &TimelineHistory, start: Lsn) -> Result<Vec<WalRange>> {
-    let first = prior.iter().min_by_key(|range| (range.timeline, range.start));
-    let first = first.ok_or_else(|| ClientError::refused("the prior manifest lists no WAL"))?;
+fn foreign(parent: WalRange, evidence: impl Display) -> Error {
+    ClientError::refused(format_args!(
+        "the prior backup, from {} on timeline {}, is not in this server's history: {evidence}; \
+         take a full backup",
+        parent.start, parent.timeline
+    ))
+}
+
+/// Every backup starts where a checkpoint does, and so does a summary.
+fn require_checkpoint_at(parent: WalRange, summaries: &[WalRange]) -> Result<()> {
+    let meets = |summary: &WalRange| {
+        summary.timeline == parent.timeline && [summary.start, summary.end].contains(&parent.start)
+    };
+    if summaries.iter().any(meets) {
+        return Ok(());
+    }
+    Err(foreign(
+        parent,
+        "the server made no checkpoint there, as after a restore of an older backup",
+    ))
+}
+
+/// Whether all the WAL of `parent` lies along `history`, and before `end`.
+pub(crate) fn lies_before(parent: &ParentBackup, history: &TimelineHistory, end: Lsn) -> bool {
+    path_from(parent, history, end).is_ok()
+}
+
+/// The WAL from the start of the parent to `start`, newest first.
+fn path_from(
+    parent: &ParentBackup,
+    history: &TimelineHistory,
+    start: Lsn,
+) -> Result<Vec<WalRange>> {
+    let (prior, first) = (parent.wal_ranges(), parent.first_range());
     if let Some(late) = prior.iter().find(|it| it.timeline == history.timeline() && it.end > start)
     {
         return Err(ClientError::refused(format_args!(
             "the prior backup ends at {}, after this one starts at {start}; on a standby, wait for a \
-             checkpoint on the primary to be replayed, and try again",
+             checkpoint on the primary to be replayed, and try again; on a restored server, take a \
+             full backup",
             late.end
         )));
     }
@@ -127,13 +219,7 @@ fn path_from(prior: &[WalRange], history: &TimelineHistory, start: Lsn) -> Resul
     let path = history.ranges(first.timeline, first.start, start).ok();
     path.filter(|path| prior.iter().all(|inner| path.iter().any(|outer| contains(outer, inner))))
         .ok_or_else(|| {
-            ClientError::refused(format_args!(
-                "the prior backup, from {} on timeline {}, is not in the past of this server, which \
-                 is on timeline {}; take a full backup",
-                first.start,
-                first.timeline,
-                history.timeline()
-            ))
+            foreign(first, format_args!("it is not in the past of timeline {}", history.timeline()))
         })
 }
 
@@ -145,7 +231,9 @@ mod tests {
     fn a_prior_backup_must_lie_along_the_history() {
         let range = |timeline, start, end| WalRange::new(timeline, Lsn(start), Lsn(end));
         let history = TimelineHistory::parse(3, b"1\t0/40\tx\n").unwrap();
-        let path = |prior: &[WalRange]| path_from(prior, &history, Lsn(0x90));
+        let path = |prior: &[WalRange]| {
+            path_from(&ParentBackup::new(Default::default(), prior).unwrap(), &history, Lsn(0x90))
+        };
         let whole = [range(3, 0x40, 0x90), range(1, 0x10, 0x40)];
         assert_eq!(path(&[range(1, 0x10, 0x20)]).unwrap(), whole);
         assert_eq!(path(&[range(3, 0x40, 0x50), range(1, 0x10, 0x40)]).unwrap(), whole);

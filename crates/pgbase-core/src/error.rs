@@ -7,7 +7,7 @@ use astreamer::Error;
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{Lsn, WalFault, WalHazard};
 
-use crate::Archive;
+use crate::{Archive, Divergence};
 
 /// What arrived is not the backup that the source described. Get it with [`Error::downcast_ref`].
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +54,16 @@ pub enum CheckError {
     /// A command ran during the backup that recovery would replay wrongly.
     #[error("{0}")]
     Hazard(WalHazard),
+    /// An incremental backup does not descend from the backup that it was to build on.
+    #[error("the prior backup is not in this server's history: {0}; take a full backup")]
+    ForeignParent(Divergence),
+    /// The source found nothing of the cluster in a tablespace.
+    #[error(
+        "tablespace {oid} has none of this cluster's files at {location:?}; \
+         its volume is not mounted, or it was dropped during the backup"
+    )]
+    #[non_exhaustive]
+    EmptyTablespace { oid: u32, location: PathBuf },
     /// The source announced an archive and did not finish it.
     #[error("the source did not finish the archive \"{0}\"")]
     UnfinishedArchive(Archive),

@@ -1,5 +1,6 @@
 //! What a source says about its backup.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use astreamer::{Codec, Compression};
@@ -7,7 +8,7 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 
 use crate::driver::SharedStage;
-use crate::{Archive, StageFactory, Tablespace, Upstream};
+use crate::{Archive, ParentBackup, StageFactory, Tablespace, Upstream};
 
 /// How the WAL that a backup needs comes with it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,6 +40,8 @@ pub struct BackupInfo {
     manifest: Option<ChecksumAlgorithm>,
     upstream: Option<Upstream>,
     clones: bool,
+    pub(crate) links_for_map: bool,
+    pub(crate) parent: Option<Arc<ParentBackup>>,
     pub(crate) stage: Option<SharedStage>,
 }
 
@@ -61,6 +64,8 @@ impl BackupInfo {
             manifest: None,
             upstream: None,
             clones: false,
+            links_for_map: false,
+            parent: None,
             stage: None,
         }
     }
@@ -93,6 +98,19 @@ impl BackupInfo {
     /// Says whether only changes are sent, so that archives may be far smaller than their estimates.
     pub fn with_incremental(self, incremental: bool) -> Self {
         Self { incremental, ..self }
+    }
+
+    /// Names the backup that an incremental one builds on. The backup fails with
+    /// [`CheckError::ForeignParent`](crate::CheckError::ForeignParent) if its files show that it
+    /// does not descend from that one.
+    pub fn with_parent(self, parent: Option<Arc<ParentBackup>>) -> Self {
+        Self { parent, ..self }
+    }
+
+    /// Says that the base archive has links in `pg_tblspc` although the target needs a
+    /// `tablespace_map`. The driver then writes the map in their place.
+    pub fn with_links_for_map(self, links_for_map: bool) -> Self {
+        Self { links_for_map, ..self }
     }
 
     /// Says whether the owner's group may read the cluster, and so its backup.

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod ancestry;
 mod archive;
 mod cipher;
 mod context;
@@ -13,6 +14,7 @@ mod error;
 mod event;
 mod info;
 pub mod names;
+pub mod needed;
 mod report;
 mod source;
 mod stage;
@@ -22,6 +24,7 @@ pub mod support;
 mod target;
 mod task;
 
+pub use ancestry::{Divergence, Lineage, ParentBackup, RestoredFrom};
 pub use archive::{Archive, Tablespace};
 pub use astreamer::{CancelToken, Error, Result};
 pub use cipher::Cipher;

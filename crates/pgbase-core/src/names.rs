@@ -10,6 +10,8 @@ pub const MANIFEST_OUTLINE: &str = "backup_manifest.outline";
 pub const ENCRYPTED_SUFFIX: &str = ".age";
 /// The label that tells recovery where to start.
 pub const LABEL: &str = "backup_label";
+/// What recovery renames the label to.
+pub const OLD_LABEL: &str = "backup_label.old";
 /// The file that holds the major version, at the top of a data directory.
 pub const VERSION_FILE: &str = "PG_VERSION";
 /// The control file, without which no server starts.
@@ -20,6 +22,8 @@ pub const TABLESPACE_MAP: &str = "tablespace_map";
 pub const AUTO_CONFIGURATION: &str = "postgresql.auto.conf";
 /// The file that makes a server start as a standby.
 pub const STANDBY_SIGNAL: &str = "standby.signal";
+/// The file that makes a server recover from an archive, and then start a new timeline.
+pub const RECOVERY_SIGNAL: &str = "recovery.signal";
 /// The directory of tablespace links.
 pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 /// The directory of WAL segments.

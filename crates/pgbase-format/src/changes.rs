@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::{Error, Fork, Lsn, Relation, Result, WalRange};
+use crate::{Error, Fork, Lsn, Relation, RelationFile, Result, WalRange};
 
 /// Forks and groups of 64 blocks, at some 30 bytes each: a change in every group of 16 TB.
 const MAX_ENTRIES: usize = if cfg!(test) { 1000 } else { 32 << 20 };
@@ -128,6 +128,13 @@ impl ChangedBlocks {
     /// What happened to a fork, if anything did.
     pub fn of(&self, relation: Relation, fork: Fork) -> Option<&ForkChanges> {
         self.forks.get(&(relation, fork))
+    }
+
+    /// Whether a truncation may have reached `file`, or a file of the same fork before it.
+    pub fn may_have_cut(&self, file: RelationFile, blocks_per_segment: u32) -> bool {
+        let end = (u64::from(file.segment) + 1) * u64::from(blocks_per_segment);
+        let limit = self.of(file.relation, file.fork).and_then(ForkChanges::limit);
+        limit.is_some_and(|limit| u64::from(limit) < end)
     }
 
     /// Whether the directory that holds `relation` was made or removed as a whole, which WAL does

@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use crate::control::is_page_size;
 use crate::native::u32_at;
 use crate::{Error, Result};
@@ -25,6 +27,21 @@ impl IncrementalHeader {
 
     /// How many bytes [`size_from_prefix`](Self::size_from_prefix) needs.
     pub const PREFIX_SIZE: usize = 12;
+
+    /// The path under which some of the blocks of the file at `path` are stored.
+    pub fn path_for(path: &[u8]) -> Vec<u8> {
+        let (directory, name) = split_name(path);
+        [directory, Self::NAME_PREFIX.as_bytes(), name].concat()
+    }
+
+    /// The path of the file that the one at `path` stands for: its own, unless it is incremental.
+    pub fn whole_path(path: &[u8]) -> Cow<'_, [u8]> {
+        let (directory, name) = split_name(path);
+        match name.strip_prefix(Self::NAME_PREFIX.as_bytes()) {
+            Some(name) => Cow::Owned([directory, name].concat()),
+            None => Cow::Borrowed(path),
+        }
+    }
 
     /// A header for `blocks`, which are numbered from the start of their segment.
     ///
@@ -153,6 +170,11 @@ fn check_fits(name: &str, blocks: u32, blocks_per_segment: u32) -> Result<u32> {
         return Err(Error::invalid(WHAT, reason));
     }
     Ok(blocks)
+}
+
+/// The directory with its slash, and the name.
+fn split_name(path: &[u8]) -> (&[u8], &[u8]) {
+    path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1))
 }
 
 fn check_block_size(bytes: u32) -> Result<()> {

@@ -82,6 +82,12 @@ impl BackupLabel {
         self.timeline
     }
 
+    /// Whether the backup was taken from a primary, which PostgreSQL 13 calls a master.
+    pub fn is_of_primary(&self) -> bool {
+        let mut lines = self.text.split(|&byte| byte == b'\n');
+        lines.any(|line| matches!(line, b"BACKUP FROM: primary" | b"BACKUP FROM: master"))
+    }
+
     /// For an incremental backup, the timeline and start of the backup that it builds on.
     pub fn incremental_from(&self) -> Option<(u32, Lsn)> {
         self.incremental_from

@@ -8,12 +8,12 @@ use std::sync::Once;
 use astreamer::{Member, MemberSink, RateLimit};
 use pgbase_core::support::as_path;
 use pgbase_core::{ClonedFile, Context, Error, Result};
-use pgbase_format::{ControlFile, Lsn, RelationFile};
+use pgbase_format::{ControlFile, IncrementalHeader, Lsn, RelationFile};
 
 use crate::LocalError;
 use crate::archives::OpenArchive;
-use crate::incremental::{Increment, incremental_name};
-use crate::listing::described;
+use crate::incremental::Increment;
+use crate::listing::{described, follows_link};
 use crate::read::{self, PageCheck, Reader};
 
 /// What all jobs share.
@@ -57,12 +57,14 @@ impl Copier<'_> {
     ) -> Result<bool> {
         self.context.cancel_token().check()?;
         let source = self.data_dir.join(as_path(path));
-        let Some((file, status)) = read::open(&source)? else { return Ok(false) };
+        let Some((file, status)) = read::open(&source, follows_link(path))? else {
+            return Ok(false);
+        };
         let (name, size) = (&path[archive.archive.path_prefix().len()..], status.len());
         let partial = self.increment.and_then(|increment| increment.blocks_of(path, size));
         let (member, header, runs) = match partial {
             Some(header) => (
-                Member::file(incremental_name(name), header.file_size()),
+                Member::file(IncrementalHeader::path_for(name), header.file_size()),
                 header.encode(),
                 read::runs_of(header.blocks(), self.control.block_size()),
             ),

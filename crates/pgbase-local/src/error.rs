@@ -17,6 +17,10 @@ pub enum LocalError {
     #[error("the tablespace directory {path:?} does not exist here; is its volume mounted?")]
     #[non_exhaustive]
     UnreachableTablespace { path: PathBuf },
+    /// Following the links in the data directory leads to one directory twice.
+    #[error("the link {path:?} leads to a directory that the backup has already reached")]
+    #[non_exhaustive]
+    LinkLoop { path: PathBuf },
     /// A page does not match its checksum, also when it is read again. `block` counts from the start
     /// of the file.
     #[error(

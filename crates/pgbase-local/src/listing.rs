@@ -1,4 +1,5 @@
-//! Finds what belongs in a backup: the same files and directories that a server would send.
+//! Finds what belongs in a backup: the files and directories that a server would send, and what
+//! a cluster needs behind the links that a server would skip.
 
 use std::collections::HashSet;
 use std::fs::{self, Metadata};
@@ -9,9 +10,10 @@ use std::path::{Path, PathBuf};
 
 use astreamer::Member;
 use pgbase_core::support::as_path;
-use pgbase_core::{Archive, Context, Error, Result, Tablespace, names};
+use pgbase_core::{Archive, Context, Error, Result, Tablespace, names, needed};
 use pgbase_format::{Fork, RelationFile};
 
+use crate::LocalError;
 use crate::data_dir::inode;
 
 /// Directories that a starting server empties. These names count at any depth.
@@ -80,6 +82,26 @@ pub(crate) fn tablespaces(data_dir: &Path) -> Result<Vec<Tablespace>> {
     Ok(found)
 }
 
+/// Whether a link at `path` is taken as what it leads to.
+pub(crate) fn follows_link(path: &[u8]) -> bool {
+    let is_beside_tablespaces =
+        names::below(names::TABLESPACE_DIRECTORY, path).is_some_and(|rest| !rest.contains(&b'/'));
+    needed::is_needed(path) && !is_beside_tablespaces
+}
+
+/// What the link at `path` leads to. `None` if the link itself is gone.
+fn follow(path: &Path, followed: &mut HashSet<(u64, u64)>) -> Result<Option<Metadata>> {
+    let status = match path.metadata() {
+        Ok(status) => status,
+        Err(_) if !path.is_symlink() => return Ok(None),
+        Err(cause) => return Err(Error::file("follow the link", path, cause)),
+    };
+    if status.is_dir() && !followed.insert(inode(&status)) {
+        return Err(LocalError::LinkLoop { path: path.into() }.into());
+    }
+    Ok(Some(status))
+}
+
 fn oid_named(name: &[u8]) -> Option<u32> {
     let is_canonical = matches!(name.first(), Some(b'1'..=b'9'));
     str::from_utf8(name).ok().filter(|_| is_canonical)?.parse().ok()
@@ -130,7 +152,7 @@ impl Lister<'_> {
     pub fn list(&self, archive: Archive) -> Result<Listing> {
         let mut listing = Listing { archive, directories: Vec::new(), files: Vec::new() };
         let prefix = archive.path_prefix();
-        let mut pending = Vec::new();
+        let (mut pending, mut followed) = (Vec::new(), HashSet::new());
         if archive == Archive::Base {
             pending.push(Vec::new());
         } else {
@@ -146,14 +168,20 @@ impl Lister<'_> {
                 // volume that the server can see and this process cannot.
                 self.context.cancel_token().sleep(DROP_PAUSE)?;
                 if self.data_dir.join(prefix.trim_end_matches('/')).is_symlink() {
-                    return Err(crate::LocalError::UnreachableTablespace { path: full }.into());
+                    return Err(LocalError::UnreachableTablespace { path: full }.into());
                 }
             }
         }
         while let Some(directory) = pending.pop() {
             self.context.cancel_token().check()?;
             let first = listing.files.len();
-            self.read_directory(&directory, prefix.len(), &mut listing, &mut pending)?;
+            self.read_directory(
+                &directory,
+                prefix.len(),
+                &mut listing,
+                &mut pending,
+                &mut followed,
+            )?;
             drop_unlogged(&mut listing.files, first);
         }
         // Whoever reads the archive takes the cluster's modes from its first member.
@@ -172,6 +200,7 @@ impl Lister<'_> {
         prefix_length: usize,
         listing: &mut Listing,
         pending: &mut Vec<Vec<u8>>,
+        followed: &mut HashSet<(u64, u64)>,
     ) -> Result<()> {
         let full = self.data_dir.join(as_path(directory));
         let entries = unless_gone(fs::read_dir(&full), "read directory", &full)?;
@@ -186,13 +215,17 @@ impl Lister<'_> {
                 Ok(status) => Some(status),
                 failed => unless_gone(failed, "examine", &entry.path())?,
             };
-            let Some(status) = status else { continue };
+            let Some(mut status) = status else { continue };
+            let is_wal = path == names::WAL_DIRECTORY.as_bytes();
+            let stays_empty = is_wal || EMPTIED.iter().any(|emptied| emptied.as_bytes() == name);
+            if status.is_symlink() && !stays_empty && follows_link(&path) {
+                let Some(target) = follow(&entry.path(), followed)? else { continue };
+                status = target;
+            }
             if status.is_file() {
                 listing.files.push(ListedFile { path: path.into(), size: status.len() });
                 continue;
             }
-            let is_wal = path == names::WAL_DIRECTORY.as_bytes();
-            let stays_empty = is_wal || EMPTIED.iter().any(|emptied| emptied.as_bytes() == name);
             let mut member = described(Member::directory(&path[prefix_length..]), &status);
             if status.is_symlink() && stays_empty {
                 member = member.with_mode(self.directory_mode);

@@ -5,7 +5,7 @@ use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use astreamer::RateLimit;
@@ -19,7 +19,7 @@ use pgbase_format::ControlFile;
 use crate::LocalError;
 use crate::copy::Copier;
 use crate::data_dir::DataDir;
-use crate::incremental::{Increment, Prior};
+use crate::incremental::Increment;
 use crate::listing::{self, Lister, Listing};
 use crate::options::Options;
 use crate::server::Server;
@@ -132,6 +132,10 @@ impl LocalSource {
         let (mut listings, mut tablespaces) = (Vec::new(), Vec::new());
         for space in listing::tablespaces(&self.data_dir.0)? {
             let listing = lister.list(Archive::Tablespace(space.oid()))?;
+            if listing.directories.is_empty() && !space.is_in_place() {
+                // It was dropped meanwhile.
+                continue;
+            }
             lister.leave_empty(listing.archive.path_prefix().as_ref());
             tablespaces.push(space.with_estimated_bytes(estimate(&listing)));
             listings.push(listing);
@@ -156,9 +160,8 @@ impl Source for LocalSource {
         let major_version = server.connection.major_version();
         let control = data_dir.prove_home_of(&server.identity()?, cancel)?;
         let statistics = server.statistics_directory()?;
-        let prior = self.prior_manifest.take();
-        let prior =
-            prior.map(|it| Prior::read(it, &mut server.connection, &control)).transpose()?;
+        let read = |it: PriorManifest| it.read(&mut server.connection, control.system_identifier());
+        let parent = self.prior_manifest.take().map(read).transpose()?.map(Arc::new);
         let (wal, delivery, upstream) = options.wal.reserve(&server.connection, request)?;
 
         let start = server.start_backup(&options.label, options.checkpoint)?;
@@ -167,7 +170,7 @@ impl Source for LocalSource {
             .with_system_identifier(control.system_identifier())
             .with_major_version(major_version)
             .with_wal(delivery, control.wal_segment_size())
-            .with_incremental(prior.is_some())
+            .with_incremental(parent.is_some())
             .with_group_access(group_access)
             .with_upstream(upstream)
             .with_clones(options.clone_files);
@@ -182,10 +185,10 @@ impl Source for LocalSource {
         statistics.inspect(|path| lister.leave_empty(as_path(path)));
         let (listings, info) = self.list(lister, info)?;
         let compare =
-            |prior: Prior| prior.compare(&mut server.connection, data_dir, &control, &info);
-        let increment = prior.map(compare).transpose()?;
+            |parent| Increment::new(parent, &mut server.connection, data_dir, &control, &info);
+        let increment = parent.clone().map(compare).transpose()?;
 
-        let (format, described) = (request.format(), info.clone());
+        let (format, described) = (request.format(), info.clone().with_parent(parent));
         self.running =
             Some(Running { server, wal, control, increment, listings, info, format, began });
         Ok(described)

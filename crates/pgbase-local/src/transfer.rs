@@ -9,15 +9,14 @@ use std::time::Instant;
 
 use astreamer::{Member, send_bytes};
 use pgbase_core::support::{lock, now, parallel};
-use pgbase_core::{
-    BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, Tablespace, WalDelivery, names,
-};
-use pgbase_format::{Lsn, WalRange, tablespace_map};
+use pgbase_core::{BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, WalDelivery, names};
+use pgbase_format::{Lsn, WalRange};
 
 use crate::LocalError;
 use crate::archives::OpenArchive;
 use crate::copy::Copier;
 use crate::data_dir::{Control, DataDir};
+use crate::incremental::Increment;
 use crate::listing::{self, Listing, described};
 use crate::server::Server;
 
@@ -40,7 +39,6 @@ impl<'a> Transfer<'a> {
         let control = self.data_dir.control(cancel)?;
         let (end, label) = server.stop_backup(self.info.wal() == WalDelivery::None)?;
         let in_backup_mode = self.began.elapsed();
-        let major_version = server.connection.major_version();
         drop(server);
         if (label.start_lsn(), label.start_timeline())
             != (self.info.start_lsn(), self.info.start_timeline())
@@ -49,13 +47,14 @@ impl<'a> Transfer<'a> {
         }
         let wal = self.wal_ranges(end)?;
 
-        let lines = self.copier.increment.map_or("", |increment| &increment.label_lines);
+        let lines = self.copier.increment.map(Increment::label_lines).unwrap_or_default();
         let label = [label.as_bytes(), lines.as_bytes()].concat();
         self.add_file(&base, &control, names::LABEL, &label)?;
         match self.format {
             BackupFormat::Plain => self.send_links(&base, &control)?,
+            // The server's own map need not name the tablespaces that have archives.
             _ => {
-                self.add_file(&base, &control, names::TABLESPACE_MAP, &self.map(major_version)?)?
+                self.add_file(&base, &control, names::TABLESPACE_MAP, &self.info.tablespace_map()?)?
             }
         }
         if self.info.wal() == WalDelivery::Fetch {
@@ -161,16 +160,6 @@ impl<'a> Transfer<'a> {
             };
             base.with_first(|sink| send_bytes(sink, &self.new_member(member, control), &[]))
         })
-    }
-
-    /// Made from the tablespaces that have archives, which the server's own map need not be.
-    fn map(&self, major_version: u32) -> Result<Vec<u8>> {
-        let entry = |space: &Tablespace| {
-            tablespace_map::Entry::new(space.oid(), space.location().as_os_str().as_bytes())
-        };
-        let linked = self.info.tablespaces().iter().filter(|space| !space.is_in_place());
-        let entries = linked.map(entry).collect::<Result<Vec<_>, _>>();
-        entries.and_then(|all| tablespace_map::encode(&all, major_version)).map_err(Error::other)
     }
 
     /// The driver's check of the WAL notices a segment that is recycled while it is read.

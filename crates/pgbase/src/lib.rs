@@ -22,10 +22,10 @@ pub use pgbase_client::{
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,
     BlackholeTarget, CancelToken, CheckError, Checked, Cipher, Context, DirectoryStore,
-    DirectoryTarget, DiskOptions, Error, Event, Exclusion, Extract, Intake, ManifestOptions,
-    NewObject, Phase, Progress, Receipt, Result, Source, SourceRequest, StageContext, StageError,
-    StandbyConfig, Store, StreamTarget, Tablespace, TablespaceMapping, TarTarget, Target,
-    TargetError, Task, Upstream, WalDelivery, names,
+    DirectoryTarget, DiskOptions, Divergence, Error, Event, Exclusion, Extract, Intake,
+    ManifestOptions, NewObject, ParentBackup, Phase, Progress, Receipt, Result, Source,
+    SourceRequest, StageContext, StageError, StandbyConfig, Store, StreamTarget, Tablespace,
+    TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery, names,
 };
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};

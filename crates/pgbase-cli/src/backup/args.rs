@@ -43,9 +43,13 @@ pub struct Args {
     #[arg(short, long, alias = "i", value_name = "OLDMANIFEST")]
     pub incremental: Option<PathBuf>,
 
-    /// With -i: add the empty pages that the server omits, so that no deleted row returns
-    #[arg(long)]
+    /// With -i: put right what the server gets wrong after a truncation (the default)
+    #[arg(long, overrides_with = "no_mend_incremental")]
     pub mend_incremental: bool,
+
+    /// With -i: need no SQL login, at the risk of restoring wrong rows
+    #[arg(long, overrides_with = "mend_incremental")]
+    pub no_mend_incremental: bool,
 
     /// Limit the transfer of the data directory, in kB/s or with the suffix k or M
     #[arg(short = 'r', long, value_name = "RATE", value_parser = parse_rate)]
@@ -136,7 +140,7 @@ pub struct Args {
     pub manifest_force_encode: bool,
 
     /// Store no manifest
-    #[arg(long, help_heading = "Manifest")]
+    #[arg(long, alias = "no-m", help_heading = "Manifest")]
     pub no_manifest: bool,
 
     /// Make the starting checkpoint fast or spread out

@@ -34,7 +34,7 @@ pub fn server(args: &Args, plan: &Plan) -> Result<ServerSource> {
         .estimate_size(!args.no_estimate_size)
         .verify_page_checksums(!args.no_verify_checksums)
         .label(label(args))
-        .mend_incremental(args.mend_incremental);
+        .mend_incremental(!args.no_mend_incremental);
     let source = prior(args)?.into_iter().fold(source, ServerSource::incremental);
     let source = max_rate(args).into_iter().fold(source, ServerSource::max_bytes_per_second);
     Ok(plan.server_compression.iter().cloned().fold(source, ServerSource::server_compression))

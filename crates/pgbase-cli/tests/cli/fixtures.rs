@@ -1,5 +1,7 @@
 //! Clusters to back up. Tests that do not disturb the server share them.
 
+pub mod shelf;
+
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::OnceLock;

@@ -1,5 +1,8 @@
 //! Taking incremental backups.
 
+mod ancestry;
+mod mending;
+
 use std::fs;
 use std::path::Path;
 

@@ -1,5 +1,7 @@
 //! Where files go and how they are listed: `--waldir`, manifests, modes, and unusual clusters.
 
+mod omissions;
+
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
@@ -127,10 +129,6 @@ fn in_place_tablespaces() {
         assert_eq!(postgres.boot(&plain).table_digest("noise"), digest);
 
         let stderr = backup(cluster.port(), "-Ft -D").arg(&tar).succeeds();
-        if postgres.major() < 16 {
-            assert_names(&stderr, &["warning", "in-place"]);
-            continue;
-        }
         assert_eq!(stderr, "");
         let unpacked = pgbase_testkit::Unpacked::new(&tar);
         postgres.verify_backup(unpacked.data_dir()).unwrap();

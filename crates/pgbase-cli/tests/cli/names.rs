@@ -134,10 +134,6 @@ fn files_tablespaces_and_labels_survive_every_command() {
             let line = [b"LABEL: ", label].concat();
             assert!(written.split(|&byte| byte == b'\n').any(|it| it == line));
 
-            if postgres.major() == 13 && source.is_empty() {
-                site.backup("-Ft", &tar).fails_naming(&["tablespace", "line break"]);
-                continue;
-            }
             site.backup(&format!("-Ft {source}"), &tar).succeeds();
             pgbase("verify").arg(site.path(&tar)).succeeds();
             site.assert_combine(&[&tar], &site.tablespace, &restored);
@@ -145,10 +141,8 @@ fn files_tablespaces_and_labels_survive_every_command() {
             pgbase("extract -N").arg(archive).arg("-C").arg(site.path(&unpacked)).succeeds();
             assert_eq!(fs::read(site.path(&unpacked).join(&site.files[1])).unwrap(), b"first");
         }
-        if postgres.major() > 13 {
-            let map = |name| fs::read(site.path(name).join("tablespace_map")).unwrap();
-            assert_eq!(map("unpacked--source-dir"), map("unpacked"));
-        }
+        let map = |name| fs::read(site.path(name).join("tablespace_map")).unwrap();
+        assert_eq!(map("unpacked--source-dir"), map("unpacked"));
 
         let usual = site.scratch.join("usual");
         fs::rename(site.path("restored--source-dir"), &usual).unwrap();

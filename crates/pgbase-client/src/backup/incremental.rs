@@ -1,14 +1,14 @@
-//! Gives the server the manifest of the backup that an incremental one builds on.
+//! Reads the manifest of the backup that an incremental one builds on, and tells the server of it.
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use pgbase_core::{CancelToken, DirectoryStore, Error, Result, Store, names};
-use pgbase_format::WalRange;
-use pgbase_format::manifest::{self, FileEntry, Summary};
+use pgbase_core::{CancelToken, DirectoryStore, Error, ParentBackup, Result, Store, names};
+use pgbase_format::manifest::{self, Checksum, FileEntry, FileList};
+use pgbase_format::{Fork, RelationFile};
 use pgwire_copy::encode;
 
 use crate::connection::Reply;
@@ -16,6 +16,8 @@ use crate::{ClientError, Connection, summaries};
 
 /// How many stall timeouts the answer to an upload may take.
 const DRAINING_TIMEOUTS: u32 = 15;
+/// Enough for some thirty million files.
+const MEMORY_LIMIT: usize = 2 << 30;
 
 /// The manifest of the backup that an incremental one builds on.
 ///
@@ -40,19 +42,40 @@ impl PriorManifest {
         Self(Origin::Reader(Box::new(reader)))
     }
 
-    /// Shows `on_file` each file, and returns the WAL that the backup needed. Blocks.
+    /// Reads the manifest, which then takes about 60 bytes for each file. Blocks.
     ///
     /// Fails with a [`ClientError`] if the manifest is damaged or of another cluster than
     /// `system_identifier`, or if the server behind `connection` makes no WAL summaries.
     #[doc(hidden)]
-    pub fn read(
-        self,
-        connection: &mut Connection,
-        system_identifier: u64,
-        on_file: impl FnMut(&FileEntry) -> pgbase_format::Result<()>,
-    ) -> Result<Vec<WalRange>> {
+    pub fn read(self, connection: &mut Connection, system_identifier: u64) -> Result<ParentBackup> {
         let (manifest, name) = self.open(connection)?;
-        accept(manifest::read(manifest, on_file), &name, system_identifier)
+        let unusable = |cause: &dyn fmt::Display| {
+            ClientError::refused(format_args!("{name} cannot be used: {cause}"))
+        };
+        let mut files = FileList::new();
+        let summary = manifest::read(manifest, |entry| {
+            files.push(entry.path(), entry.size(), entry.mtime(), &entry.checksum());
+            if files.memory() > MEMORY_LIMIT {
+                let problem = "its files take more than 2 GiB of memory";
+                return Err(pgbase_format::Error::invalid("backup manifest", problem));
+            }
+            Ok(())
+        });
+        connection.wire.context().cancel_token().check()?;
+        let summary = summary.map_err(|cause| unusable(&cause))?;
+        if summary.system_identifier() != Some(system_identifier) {
+            let origin = summary.system_identifier().map_or_else(
+                || "a server older than PostgreSQL 17".into(),
+                |other| format!("another cluster (system identifier {other}; the server's is {system_identifier})"),
+            );
+            return Err(ClientError::refused(format_args!(
+                "{name} is from {origin}; give the manifest of a backup of this cluster, or take a full backup"
+            )));
+        }
+        files.sort().map_err(|path| {
+            unusable(&format_args!("it lists \"{}\" twice", path.escape_ascii()))
+        })?;
+        ParentBackup::new(files, summary.wal_ranges()).ok_or_else(|| unusable(&"it lists no WAL"))
     }
 
     /// The manifest's bytes, and what to call it in messages.
@@ -75,33 +98,49 @@ impl PriorManifest {
             },
         }
     }
+}
 
-    /// Parses the manifest as it goes up, to explain a misfit better than the server would.
-    pub(super) fn upload(
-        self,
-        connection: &mut Connection,
-        system_identifier: u64,
-    ) -> Result<Vec<WalRange>> {
-        let (manifest, name) = self.open(connection)?;
-        connection.send_command(b"UPLOAD_MANIFEST")?;
-        match connection.wire.reply()? {
-            Reply::CopyIn => {}
-            reply => return Err(reply.unexpected("a request for the manifest")),
-        }
-        let mut uploader = Uploader { manifest, connection, message: Vec::new(), failure: None };
-        let summary = manifest::read(&mut uploader, |_| Ok::<(), pgbase_format::Error>(()));
-        uploader.failure.map_or(Ok(()), Err)?;
-        let ranges = accept(summary, &name, system_identifier)?;
-        let mut done = Vec::new();
-        encode::done(&mut done);
-        connection.wire.send(&done)?;
-        // Megabytes may still be on their way over a slow link, which would look like a stall.
-        let patience = connection.stall_timeout().and_then(|it| it.checked_mul(DRAINING_TIMEOUTS));
-        connection.wire.set_deadline(patience.and_then(|it| Instant::now().checked_add(it)));
-        connection.rows_until(b'Z')?;
-        connection.wire.set_deadline(None);
-        Ok(ranges)
+/// The files of `parent` that the server may send in part, each with its path.
+///
+/// Maps are not among them. WAL summaries miss changes to the visibility map, and it is small.
+pub(super) fn main_forks(parent: &ParentBackup) -> impl Iterator<Item = (RelationFile, &[u8])> {
+    parent.files().iter().filter_map(|listed| {
+        let path = listed.path();
+        let file = RelationFile::parse(path).or_else(|| RelationFile::parse_incremental(path))?;
+        (file.fork == Fork::Main).then_some((file, path))
+    })
+}
+
+/// Gives the server a manifest of the [`main_forks`] that `may_build_on` accepts. It sends all other
+/// files whole.
+pub(super) fn upload(
+    parent: &ParentBackup,
+    may_build_on: impl Fn(RelationFile) -> bool,
+    connection: &mut Connection,
+    system_identifier: u64,
+) -> Result<()> {
+    connection.send_command(b"UPLOAD_MANIFEST")?;
+    match connection.wire.reply()? {
+        Reply::CopyIn => {}
+        reply => return Err(reply.unexpected("a request for the manifest")),
     }
+    let mut uploader = Uploader { connection, message: Vec::new(), failure: None };
+    let mut writer = manifest::Writer::new(&mut uploader, Some(system_identifier));
+    let written = main_forks(parent)
+        .filter(|(file, _)| may_build_on(*file))
+        .try_for_each(|(_, path)| writer.add(&FileEntry::new(path, 0, 0, Checksum::NONE)))
+        .and_then(|()| writer.finish(parent.wal_ranges()).map(drop));
+    uploader.failure.map_or(Ok(()), Err)?;
+    written.map_err(|cause| Error::io("upload the prior manifest", cause))?;
+    let mut done = Vec::new();
+    encode::done(&mut done);
+    connection.wire.send(&done)?;
+    // Megabytes may still be on their way over a slow link, which would look like a stall.
+    let patience = connection.stall_timeout().and_then(|it| it.checked_mul(DRAINING_TIMEOUTS));
+    connection.wire.set_deadline(patience.and_then(|it| Instant::now().checked_add(it)));
+    connection.rows_until(b'Z')?;
+    connection.wire.set_deadline(None);
+    Ok(())
 }
 
 impl From<PathBuf> for PriorManifest {
@@ -151,25 +190,6 @@ fn open_in(store: &dyn Store, cancel: &CancelToken) -> Result<(Box<dyn Read + Se
     Ok((store.open(name, cancel)?, format!("the manifest {:?}", Path::new(&location).join(name))))
 }
 
-fn accept(
-    summary: pgbase_format::Result<Summary>,
-    name: &str,
-    system_identifier: u64,
-) -> Result<Vec<WalRange>> {
-    let summary = summary
-        .map_err(|cause| ClientError::refused(format_args!("{name} cannot be used: {cause}")))?;
-    if summary.system_identifier() != Some(system_identifier) {
-        let origin = summary.system_identifier().map_or_else(
-            || "a server older than PostgreSQL 17".into(),
-            |other| format!("another cluster (system identifier {other}; the server's is {system_identifier})"),
-        );
-        return Err(ClientError::refused(format_args!(
-            "{name} is from {origin}; give the manifest of a backup of this cluster, or take a full backup"
-        )));
-    }
-    Ok(summary.wal_ranges().to_vec())
-}
-
 /// Adds what to do to the server's complaint that it cannot tell what has changed.
 pub(super) fn explain_missing_summaries(error: Error) -> Error {
     match error.downcast_ref() {
@@ -181,25 +201,25 @@ pub(super) fn explain_missing_summaries(error: Error) -> Error {
     }
 }
 
-/// Sends the server whatever is read through it.
+/// Sends the server whatever is written to it.
 struct Uploader<'a> {
-    manifest: Box<dyn Read + Send>,
     connection: &'a mut Connection,
     message: Vec<u8>,
     failure: Option<Error>,
 }
 
-impl Read for Uploader<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.manifest.read(buffer)?;
-        if length > 0 {
-            self.message.clear();
-            encode::data(&mut self.message, &buffer[..length]);
-            if let Err(error) = self.connection.wire.send(&self.message) {
-                self.failure = Some(error);
-                return Err(io::ErrorKind::BrokenPipe.into());
-            }
+impl Write for Uploader<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.message.clear();
+        encode::data(&mut self.message, bytes);
+        if let Err(error) = self.connection.wire.send(&self.message) {
+            self.failure = Some(error);
+            return Err(io::ErrorKind::BrokenPipe.into());
         }
-        Ok(length)
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

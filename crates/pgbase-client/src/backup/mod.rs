@@ -1,12 +1,15 @@
 //! `BASE_BACKUP` as a [`Source`].
 
+mod in_place;
 mod incremental;
 mod mend;
 mod options;
 mod receive;
+mod skipped;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use astreamer::Compression;
 use pgbase_core::{
@@ -95,14 +98,14 @@ impl ServerSource {
         Self { prior_manifest: Some(prior.into()), ..self }
     }
 
-    /// Adds to an incremental backup the empty pages that the server leaves out after a table was
-    /// truncated and grew again, in whose place deleted rows would return. On by default, unless
-    /// the server keeps the backup.
+    /// Puts right what the server's incremental backup gets wrong after a table was truncated, which
+    /// brings deleted rows back or loses new ones. On by default.
     ///
     /// This reads the WAL summaries on an SQL connection to the same server, which needs no special
-    /// privilege. The backup fails if a file has a fault that empty pages do not mend.
+    /// privilege: in the database that the settings name, the role's, `postgres` or `template1`. If
+    /// none lets the role in, the backup is refused before its checkpoint.
     pub fn mend_incremental(mut self, mend: bool) -> Self {
-        self.options.mend_incremental = Some(mend);
+        self.options.mend_incremental = mend;
         self
     }
 
@@ -111,6 +114,29 @@ impl ServerSource {
     pub fn back_up_on_server(mut self, target: ServerTarget) -> Backup {
         self.options.server_target = Some(target);
         Backup::new(self, BlackholeTarget).skip_checks(true)
+    }
+
+    /// Sends the command, and waits for the checkpoint.
+    fn begin(
+        &self,
+        connection: &mut Connection,
+        request: &SourceRequest,
+        incremental: bool,
+        with_map: bool,
+    ) -> Result<BackupInfo> {
+        let major_version = connection.major_version();
+        // For the checkpoint, the summarizer and the adding up of files.
+        connection.wire.expect_silence(true);
+        if !self.options.discards() {
+            connection.wire.check_notices(skipped::refuse_needed);
+        }
+        connection.send_command(&self.options.command(
+            request,
+            incremental,
+            with_map,
+            major_version,
+        ))?;
+        receive::read_start(connection).map_err(incremental::explain_missing_summaries)
     }
 }
 
@@ -127,45 +153,61 @@ impl Source for ServerSource {
         let group_access = connection.has_group_access()?;
         let segment_size = connection.wal_segment_size()?;
         let system_identifier = connection.system_identifier()?;
-        if request.format() == BackupFormat::Tar {
-            warn_of_in_place_tablespaces(&mut connection, context);
+        let kept_there = options.server_target.is_some();
+        let wants_map = request.format() != BackupFormat::Plain || kept_there;
+        let mut with_map = wants_map;
+        if wants_map && connection.major_version() < in_place::SAFE_WITH_MAP && !options.discards()
+        {
+            if kept_there {
+                in_place::require_none(
+                    &connection,
+                    "a backup that the server keeps needs its map",
+                )?;
+            } else {
+                with_map = false;
+            }
         }
 
-        let incremental = self.prior_manifest.is_some();
-        let mut mending = None;
+        let (mut parent, mut mending) = (None, None);
         if let Some(manifest) = self.prior_manifest.take() {
-            let prior = manifest.upload(&mut connection, system_identifier)?;
-            mending = match options.mend_incremental {
-                Some(true) => Some(Mending::prepare(&connection, prior)?),
-                None if options.server_target.is_none() => {
-                    Some(Mending::prepare(&connection, prior).map_err(mend::explain_default)?)
-                }
-                _ => None,
-            };
+            let read = Arc::new(manifest.read(&mut connection, system_identifier)?);
+            if options.mend_incremental && !options.discards() {
+                mending = Some(Mending::prepare(&connection, Arc::clone(&read))?);
+            }
+            let may_build_on = |file| mending.as_ref().is_none_or(|it| it.may_build_on(file));
+            incremental::upload(&read, may_build_on, &mut connection, system_identifier)?;
+            parent = Some(read);
         }
         let (wal, delivery, upstream) = options.wal.reserve(&connection, request)?;
 
-        // For the checkpoint, the summarizer and the adding up of files.
-        connection.wire.expect_silence(true);
-        connection.send_command(&options.command(
-            request,
-            incremental,
-            connection.major_version(),
-        ))?;
-        let manifest = request.manifest().filter(|_| options.server_target.is_none());
-        let info = receive::read_start(&mut connection)
-            .map_err(incremental::explain_missing_summaries)?
+        let mut info = self.begin(&mut connection, request, parent.is_some(), with_map)?;
+        if wants_map && !with_map && in_place::has_long_link(&info) {
+            // Only closing the connection stops a backup.
+            connection = connection.open_sibling(Mode::Replication)?;
+            in_place::require_none(&connection, "a tablespace's location is too long for a link")?;
+            with_map = true;
+            info = self.begin(&mut connection, request, parent.is_some(), with_map)?;
+            in_place::require_reachable(&info, connection.major_version())?;
+        }
+        // Adding an empty map is not worth packing the server's compressed archive again.
+        let needs_map = options.compression.is_none() || !info.tablespaces().is_empty();
+        let manifest = request.manifest().filter(|_| !kept_there);
+        let info = info
             .with_system_identifier(system_identifier)
             .with_major_version(connection.major_version())
             .with_wal(delivery, segment_size)
-            .with_incremental(incremental)
+            .with_incremental(parent.is_some())
+            .with_links_for_map(wants_map && !with_map && needs_map)
             .with_group_access(group_access)
             .with_compression(options.compression.clone())
             .with_upstream(upstream)
             .with_manifest_algorithm(manifest.map(|manifest| manifest.algorithm()));
-        let mender = mending.map(|mending| mending.into_stage(&info)).transpose()?;
+        let mender = mending.map(|it| it.into_stage(&connection, &info)).transpose()?.flatten();
+        if kept_there && mender.is_some() {
+            return Err(mend::out_of_reach());
+        }
         self.running = Some(Running { connection, wal, info: info.clone() });
-        Ok(info.with_stage(mender))
+        Ok(info.with_stage(mender).with_parent(parent))
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
@@ -178,20 +220,6 @@ impl Source for ServerSource {
             Some(wal) => wal.stream_beside(&info, intake, receive),
             None => receive(),
         }
-    }
-}
-
-/// Before 16, a server that sends a tablespace map leaves out in-place tablespaces, and nothing in
-/// its answer shows that. The setting that allows them is the only sign to be had.
-fn warn_of_in_place_tablespaces(connection: &mut Connection, context: &Context) {
-    // Early minor versions lack the setting. A broken connection fails the next command too.
-    if connection.major_version() < 16
-        && connection.show("allow_in_place_tablespaces").is_ok_and(|shown| shown == "on")
-    {
-        context.warn(
-            "allow_in_place_tablespaces is on, and servers before PostgreSQL 16 leave in-place \
-             tablespaces out of a tar backup; if there are any, take a plain one",
-        );
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use astreamer::Compression;
-use pgbase_core::{BackupFormat, Result, SourceRequest, Upstream, WalDelivery};
+use pgbase_core::{Result, SourceRequest, Upstream, WalDelivery};
 
 use crate::{BackupWal, ClientError, Connection, WalStreaming};
 
@@ -112,8 +112,7 @@ pub(super) struct Options {
     pub max_kib_per_second: Option<u64>,
     pub estimate_size: bool,
     pub verify_page_checksums: bool,
-    /// `None` mends wherever that is possible.
-    pub mend_incremental: Option<bool>,
+    pub mend_incremental: bool,
     pub server_target: Option<ServerTarget>,
 }
 
@@ -127,7 +126,7 @@ impl Default for Options {
             max_kib_per_second: None,
             estimate_size: true,
             verify_page_checksums: true,
-            mend_incremental: None,
+            mend_incremental: true,
             server_target: None,
         }
     }
@@ -143,8 +142,6 @@ impl Options {
             "WAL cannot be streamed when the server keeps the backup; fetch it, or take none"
         } else if self.server_target.is_some() && request.has_stages() {
             "a backup that the server keeps cannot pass through stages, lose files or become a standby"
-        } else if self.server_target.is_some() && self.mend_incremental == Some(true) {
-            "a backup that the server keeps cannot be mended"
         } else {
             return Ok(());
         };
@@ -167,6 +164,11 @@ impl Options {
         Ok(())
     }
 
+    /// Whether the server throws the backup away, so that nothing can ever be restored from it.
+    pub fn discards(&self) -> bool {
+        self.server_target == Some(ServerTarget::blackhole())
+    }
+
     /// Whether the server may wait for a compressor, a target of its own or the archiver. A rate
     /// limit pauses it for seconds at most.
     pub fn may_pause_in_the_data(&self) -> bool {
@@ -180,11 +182,11 @@ impl Options {
         &self,
         request: &SourceRequest,
         incremental: bool,
+        with_map: bool,
         major_version: u32,
     ) -> Vec<u8> {
         let modern = major_version >= 15;
         let spelled = |new: &'static str, old: &'static str| if modern { new } else { old };
-        let with_map = request.format() != BackupFormat::Plain || self.server_target.is_some();
         let flags = [
             (self.estimate_size, "PROGRESS"),
             (self.checkpoint == Checkpoint::Fast, spelled("CHECKPOINT 'fast'", "FAST")),

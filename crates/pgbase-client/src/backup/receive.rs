@@ -25,7 +25,6 @@ pub(super) fn read_start(connection: &mut Connection) -> Result<BackupInfo> {
         let estimate = row.optional::<u64>(2)?.map(|kibibytes| kibibytes.saturating_mul(1024));
         match row.optional(0)?.zip(row.bytes(1)) {
             Some((oid, location)) => {
-                require_reachable(oid, location, connection.major_version())?;
                 tablespaces.push(
                     Tablespace::new(oid, OsStr::from_bytes(location))
                         .with_estimated_bytes(estimate),
@@ -35,18 +34,6 @@ pub(super) fn read_start(connection: &mut Connection) -> Result<BackupInfo> {
         }
     }
     Ok(info.with_tablespaces(tablespaces))
-}
-
-/// With a tablespace map, version 13 puts a backslash before each line break in a location. It then
-/// looks for the files under that name, finds none, and sends an empty archive without a word.
-fn require_reachable(oid: u32, location: &[u8], major_version: u32) -> Result<()> {
-    if major_version >= 14 || !location.windows(2).any(|pair| matches!(pair, b"\\\n" | b"\\\r")) {
-        return Ok(());
-    }
-    Err(ClientError::refused(format_args!(
-        "PostgreSQL 13 would leave tablespace {oid} out, since its location has a line break; \
-         take a plain backup, or a local one"
-    )))
 }
 
 /// Gives `intake` the archives and the manifest. `sent_here` is false if the server keeps them.

@@ -39,8 +39,13 @@ struct Progress {
 impl Login<'_> {
     /// Logs in, with and without TLS as `sslmode` says. The connection keeps its deadline.
     pub fn run(&self) -> Result<Connection> {
+        self.run_in(self.settings.database(self.mode))
+    }
+
+    /// Does as [`run`](Self::run), in another database than the settings give.
+    pub fn run_in(&self, database: &[u8]) -> Result<Connection> {
         let deadline = self.settings.connect_timeout.and_then(|it| Instant::now().checked_add(it));
-        let mut connection = self.run_until(self.settings.database(self.mode), deadline)?;
+        let mut connection = self.run_until(database, deadline)?;
         connection.wire.set_watch(Watch::new(self, connection.backend_pid));
         Ok(connection)
     }
@@ -188,7 +193,12 @@ impl Login<'_> {
         add("database", Some(database));
         add("replication", (self.mode == Mode::Replication).then_some(b"true"));
         add("application_name", values.bytes("application_name").or(Some(fallback_name)));
-        add("options", values.bytes("options"));
+        let mut options = values.bytes("options").map(Vec::from);
+        if self.mode == Mode::Replication {
+            // A warning is all that a server says of a file that it leaves out of a backup.
+            options.get_or_insert_default().extend(b" -c client_min_messages=notice");
+        }
+        add("options", options.as_deref());
         for (name, variable) in SESSION_VARIABLES {
             let value = environment.get(variable).filter(|it| !it.eq_ignore_ascii_case("default"));
             add(name, value.as_deref().map(OsStrExt::as_bytes));

@@ -1,5 +1,6 @@
 //! One session with a server.
 
+mod any_database;
 mod auth;
 mod dial;
 mod encryption;

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use pgbase_core::{Context, Error, Result};
-use pgwire_copy::{Event, Reader};
+use pgwire_copy::{Event, Fields, Reader};
 
 use super::transport::{Patience, Transport, is_tick};
 use super::watch::{Silence, Watch};
@@ -59,6 +59,7 @@ pub(crate) struct Wire {
     parameters: HashMap<&'static str, String>,
     deadline: Option<Instant>,
     watch: Option<Watch>,
+    check_notice: fn(&Fields<'_>) -> Result<()>,
     /// Begins with a read that brings nothing, so the time that a sink takes is never part of it.
     silence: Option<Silence>,
 }
@@ -72,6 +73,7 @@ impl Wire {
             parameters: HashMap::new(),
             deadline: None,
             watch: None,
+            check_notice: |_| Ok(()),
             silence: None,
         }
     }
@@ -92,6 +94,11 @@ impl Wire {
     /// Makes a wait that has no deadline fail when the connection stalls.
     pub(super) fn set_watch(&mut self, watch: Option<Watch>) {
         self.watch = watch;
+    }
+
+    /// Makes a notice that `check` refuses fail the command, as an error would.
+    pub fn check_notices(&mut self, check: fn(&Fields<'_>) -> Result<()>) {
+        self.check_notice = check;
     }
 
     /// Says whether the present command may keep a sound connection silent for long.
@@ -171,7 +178,10 @@ impl Wire {
                     Event::Error(fields) => {
                         return Err(ClientError::Server(ServerError::new(&fields)).into());
                     }
-                    Event::Notice(fields) => self.context.notice(&fields.to_string()),
+                    Event::Notice(fields) => {
+                        (self.check_notice)(&fields)?;
+                        self.context.notice(&fields.to_string());
+                    }
                     Event::Parameter { name, value } => {
                         if let Some(name) =
                             KEPT_PARAMETERS.iter().find(|kept| kept.as_bytes() == name)

@@ -9,14 +9,16 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use super::clones::ClonedFile;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
+use super::parent::ParentAudit;
+use super::tablespaces::{self, EmptyTablespaces};
 use super::tracked::{ArchiveState, ArchiveStates, Tracked};
 use super::wal::WalAudit;
 use super::{Settings, StageContext, guard};
 use crate::stage::Excluder;
 use crate::support::lock;
 use crate::{
-    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event, SideEffect,
-    Target, WalDelivery, names,
+    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event,
+    ParentBackup, SideEffect, Target, WalDelivery, names,
 };
 
 /// What the checks before commit covered.
@@ -38,12 +40,15 @@ pub struct Intake<'a> {
     excluder: Excluder,
     manifest: ManifestKeeper,
     wal: Option<WalAudit>,
+    parent: Option<ParentAudit>,
+    empty_tablespaces: EmptyTablespaces,
     side_effects: Mutex<Vec<Box<dyn SideEffect>>>,
 }
 
 impl<'a> Intake<'a> {
     pub(super) fn new(
         info: &'a BackupInfo,
+        parent: Option<Arc<ParentBackup>>,
         target: &'a dyn Target,
         settings: &'a Settings,
     ) -> Self {
@@ -57,6 +62,8 @@ impl<'a> Intake<'a> {
             excluder: Excluder::new(&settings.exclusions),
             manifest: ManifestKeeper::new(info, settings),
             wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
+            parent: parent.map(ParentAudit::new),
+            empty_tablespaces: EmptyTablespaces::default(),
             side_effects: Mutex::default(),
         }
     }
@@ -157,7 +164,10 @@ impl<'a> Intake<'a> {
     }
 
     fn must_see_members(&self) -> bool {
-        self.manifest.needs_files() || self.wal.is_some() || !self.settings.exclusions.is_empty()
+        self.manifest.needs_files()
+            || self.wal.is_some()
+            || self.parent.is_some()
+            || !self.settings.exclusions.is_empty()
     }
 
     fn open(&self, archive: Archive) -> Result<()> {
@@ -173,7 +183,7 @@ impl<'a> Intake<'a> {
         Tracked { archive, first_sink, archives: Arc::clone(&self.archives), chain }
     }
 
-    /// Builds, from its end: meter, digests, the stages, WAL check, digests again, `last`.
+    /// Builds, from its end: meter, digests, the stages, the audits, digests again, `last`.
     fn chain(
         &self,
         archive: Archive,
@@ -190,6 +200,9 @@ impl<'a> Intake<'a> {
         };
         if let Some(wal) = &self.wal {
             chain = wal.watch(archive, chain);
+        }
+        if let Some(parent) = &self.parent {
+            chain = parent.watch(archive, chain);
         }
         if archive == Archive::Base && self.target.format() == BackupFormat::Plain {
             // A server rebuilds its links from the map, and so would write into the source's tablespaces.
@@ -214,6 +227,12 @@ impl<'a> Intake<'a> {
             })?;
         }
         chain = self.excluder.stage(archive, chain);
+        if archive == Archive::Base && first_sink && self.settings.writes_map {
+            chain = tablespaces::links_to_map(self.info, chain)?;
+        }
+        if first_sink {
+            chain = self.empty_tablespaces.watch(archive, chain);
+        }
         chain = self.manifest.record_received(archive, chain);
         Ok(self.meter.watch(archive, chain))
     }
@@ -239,6 +258,10 @@ impl<'a> Intake<'a> {
         let manifest = self.manifest.check(self.info, end)?;
         if let Some(wal) = &self.wal {
             wal.require(manifest.wal_ranges())?;
+        }
+        self.empty_tablespaces.require_none(self.info)?;
+        if let Some(parent) = &self.parent {
+            parent.require()?;
         }
         if let Some(options) = &self.settings.manifest {
             self.manifest.store(manifest, options, self.target)?;

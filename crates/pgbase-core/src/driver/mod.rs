@@ -7,8 +7,10 @@ mod ledger;
 mod manifest;
 mod meter;
 mod overlap;
+mod parent;
 mod spool;
 mod stage;
+mod tablespaces;
 mod tracked;
 mod wal;
 
@@ -38,6 +40,8 @@ struct Settings {
     standby: Option<StandbyConfig>,
     manifest: Option<ManifestOptions>,
     check: bool,
+    /// Whether the source's links must become a tablespace map.
+    writes_map: bool,
 }
 
 impl Settings {
@@ -47,7 +51,7 @@ impl Settings {
 
     /// Our own stages change only the base archive: all that the others hold is needed.
     fn may_change(&self, archive: Archive) -> bool {
-        let ours = !self.exclusions.is_empty() || self.standby.is_some();
+        let ours = !self.exclusions.is_empty() || self.standby.is_some() || self.writes_map;
         !self.stages.is_empty() || (ours && archive == Archive::Base)
     }
 }
@@ -75,6 +79,7 @@ impl Backup {
             standby: None,
             manifest,
             check: true,
+            writes_map: false,
         };
         Self { source: Box::new(source), target: Box::new(target), settings }
     }
@@ -207,11 +212,13 @@ fn drive(
     let mut info = source.start(&request, context)?;
     standby.map_or(Ok(()), |standby| standby.validate(&info))?;
     settings.stages.splice(..0, info.stage.take().map(|stage| stage.0));
+    settings.writes_map = info.links_for_map;
+    let parent = info.parent.take();
     context.emit(Event::Started(&info));
     target.begin(&info)?;
 
     let transfer_began = enter(Phase::Transfer)?;
-    let intake = Intake::new(&info, target, settings);
+    let intake = Intake::new(&info, parent, target, settings);
     let end = source.send(&intake)?;
     let totals = intake.close()?;
     context.emit(Event::Received(&end));

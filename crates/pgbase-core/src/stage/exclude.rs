@@ -6,40 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use astreamer::{Filter, Member, MemberKind, MemberSink, Result};
 use glob::{MatchOptions, Pattern};
 
+use crate::needed::{NEEDED_DIRECTORIES, NEEDED_FILES, NEEDED_TREES, is_needed};
 use crate::{Archive, Context, StageError, names};
-
-const NEEDED_FILES: [&str; 8] = [
-    names::VERSION_FILE,
-    names::LABEL,
-    names::MANIFEST,
-    names::TABLESPACE_MAP,
-    names::AUTO_CONFIGURATION,
-    "postgresql.conf",
-    "pg_hba.conf",
-    "pg_ident.conf",
-];
-
-/// Directories that are needed with all that they hold.
-const NEEDED_TREES: [&str; 15] = [
-    "base",
-    "global",
-    "pg_commit_ts",
-    "pg_dynshmem",
-    "pg_logical",
-    "pg_multixact",
-    "pg_notify",
-    "pg_replslot",
-    "pg_serial",
-    "pg_snapshots",
-    "pg_subtrans",
-    names::TABLESPACE_DIRECTORY,
-    "pg_twophase",
-    names::WAL_DIRECTORY,
-    "pg_xact",
-];
-
-/// Directories that are needed, though what they hold is not.
-const NEEDED_DIRECTORIES: [&str; 2] = ["pg_stat", "pg_stat_tmp"];
 
 /// Files from deeper down, by which most mistakes show before the server makes a checkpoint.
 const TYPICAL_FILES: [&str; 7] = [
@@ -120,13 +88,6 @@ impl Exclusion {
     }
 }
 
-fn is_needed(path: &str) -> bool {
-    let top = path.split_once('/').map_or(path, |(top, _)| top);
-    NEEDED_TREES.contains(&top)
-        || NEEDED_FILES.contains(&path)
-        || NEEDED_DIRECTORIES.contains(&path)
-}
-
 /// The exclusions of one backup, each with whether it has matched.
 #[derive(Clone)]
 pub(crate) struct Excluder(Arc<[(Exclusion, AtomicBool)]>);
@@ -160,7 +121,7 @@ impl Excluder {
     fn drops(&self, path: &str, is_directory: bool) -> Result<bool, StageError> {
         let mut dropped = false;
         for (exclusion, used) in self.0.iter().filter(|it| it.0.matches(path, is_directory)) {
-            if is_needed(path) {
+            if is_needed(path.as_bytes()) {
                 return Err(exclusion.refusal(path));
             }
             used.store(true, Ordering::Relaxed);

@@ -24,9 +24,10 @@ const WINDOW: u64 = 4 << 20;
 
 /// Opens a regular file without touching its time of access, where that is allowed. `None` if it
 /// is gone.
-pub(crate) fn open(path: &Path) -> Result<Option<(File, Metadata)>> {
+pub(crate) fn open(path: &Path, follow_link: bool) -> Result<Option<(File, Metadata)>> {
     // What was listed as a file may be a link or a FIFO by now.
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    let mut flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    flags.set(OFlags::NOFOLLOW, !follow_link);
     let open = |flags| rustix::fs::open(path, flags, Mode::empty());
     #[cfg(all(target_os = "linux", not(pgbase_portable)))]
     let opened = open(flags | OFlags::NOATIME).or_else(|_| open(flags));

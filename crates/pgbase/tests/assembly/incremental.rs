@@ -49,8 +49,10 @@ fn mending_is_the_default_and_says_how_to_do_without() {
     let (cluster, scratch) = (History::cluster(&postgres).start(), Scratch::new());
     let full = scratch.join("full");
     Backup::new(source(&cluster), DirectoryTarget::new(&full)).run().unwrap();
+    cluster.sql("CREATE ROLE copier LOGIN REPLICATION");
+    cluster.sql("REVOKE CONNECT ON DATABASE postgres, template1 FROM PUBLIC");
     let without_sql = || {
-        let config = format!("{} dbname=absent", cluster.conninfo()).parse().unwrap();
+        let config = format!("{} user=copier dbname=absent", cluster.conninfo()).parse().unwrap();
         let source = ServerSource::new(config).checkpoint(pgbase::Checkpoint::Fast);
         source.incremental(PriorManifest::in_store(DirectoryStore::new(&full)))
     };

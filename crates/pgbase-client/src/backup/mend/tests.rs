@@ -1,8 +1,11 @@
 //! What a real server cannot be made to send on demand.
 
+use std::fs::File;
+use std::ops::Range;
 use std::sync::Mutex;
 
-use pgbase_format::Relation;
+use astreamer::{Member, MemberSink};
+use pgbase_format::{Fork, Relation};
 
 use super::*;
 
@@ -52,7 +55,7 @@ fn table(limit: Option<u32>, written: &[u32]) -> ChangedBlocks {
 
 fn mend(changes: &ChangedBlocks, name: &str, input: &[u8], piece: usize) -> Result<Vec<u8>> {
     let (changes, block_size) = (changes.clone(), BLOCK as u32);
-    let rules = Rules { changes, block_size, blocks_per_segment: 100, misses_cleared_bits: true };
+    let rules = Rules { changes, block_size, blocks_per_segment: 100 };
     let kept = Arc::default();
     let mut mender = Mender::new(Arc::new(rules), Archive::Base, Box::new(Keep(Arc::clone(&kept))));
     mender.begin(&Member::file(format!("base/5/INCREMENTAL.{name}"), input.len() as u64))?;
@@ -74,13 +77,6 @@ fn zeros_go_between_the_blocks_however_the_input_is_split() {
     assert!(mend(&changes, "7", &input, 99).unwrap() == input, "the first segment was not cut");
     let stub = mend(&table(Some(8), &[]), "7", &incremental(&[]), 5).unwrap();
     assert!(stub == incremental(&[(8, 0), (9, 0)]));
-}
-
-#[test]
-fn outdated_pages_of_the_visibility_map_are_emptied() {
-    let changes = table(Some(8 * 4000 + 1), &[4000, 3 * 4000]);
-    let mended = mend(&changes, "7_vm", &incremental(&[(3, 9)]), 500).unwrap();
-    assert!(mended == incremental(&[(1, 0), (3, 9), (8, 0), (9, 0)]));
 }
 
 #[test]

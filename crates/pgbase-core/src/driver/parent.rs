@@ -1,0 +1,134 @@
+//! Checks, from the files that are stored, that an incremental backup descends from its parent.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use astreamer::{Hasher, Member, MemberKind, MemberSink, Result, Tee, read_range};
+use pgbase_format::manifest::{Checksum, ListedFile};
+use pgbase_format::{BackupLabel, RelationFile};
+
+use crate::support::lock;
+use crate::{Archive, CheckError, Lineage, ParentBackup, RestoredFrom, digest, names};
+
+#[derive(Clone)]
+pub(super) struct ParentAudit {
+    parent: Arc<ParentBackup>,
+    seen: Arc<Mutex<Seen>>,
+}
+
+#[derive(Default)]
+struct Seen {
+    lineage: Lineage,
+    label: Vec<u8>,
+    old_label: Vec<u8>,
+}
+
+impl ParentAudit {
+    pub fn new(parent: Arc<ParentBackup>) -> Self {
+        Self { parent, seen: Arc::default() }
+    }
+
+    pub fn watch(&self, archive: Archive, next: Box<dyn MemberSink>) -> Box<dyn MemberSink> {
+        if archive == Archive::Wal {
+            return next;
+        }
+        let watcher = Watcher { audit: self.clone(), prefix: archive.path_prefix(), label: None };
+        Box::new(Tee::new(Box::new(watcher) as Box<dyn MemberSink>, next))
+    }
+
+    pub fn require(&self) -> Result<()> {
+        let (seen, files) = (lock(&self.seen), self.parent.files());
+        // A stage that rewrites the label leaves nothing to judge by.
+        let Ok(label) = BackupLabel::parse(&seen.label) else { return Ok(()) };
+        if !label.is_of_primary() || label.start_timeline() != self.parent.first_range().timeline {
+            return Ok(());
+        }
+        let restored_from = match BackupLabel::parse(&seen.old_label) {
+            Ok(old) if self.is_parents_label(&old)? => RestoredFrom::Parent,
+            Ok(old) if old.start_timeline() == label.start_timeline() => RestoredFrom::ThisTimeline,
+            _ => RestoredFrom::Unknown,
+        };
+        let signals = [names::STANDBY_SIGNAL, names::RECOVERY_SIGNAL];
+        let of_primary = signals.iter().all(|name| files.find(name.as_bytes()).is_none());
+        let checksum = checksum_like(files.find(names::OLD_LABEL.as_bytes()), &seen.old_label)?;
+        let outcome = seen.lineage.check(files, of_primary, restored_from, &checksum);
+        Ok(outcome.map_err(CheckError::ForeignParent)?)
+    }
+
+    /// Backups of a standby, or of two copies, can start at one position, so the text must match too.
+    fn is_parents_label(&self, old: &BackupLabel) -> Result<bool> {
+        let (files, first) = (self.parent.files(), self.parent.first_range());
+        if (old.start_timeline(), old.start_lsn()) != (first.timeline, first.start) {
+            return Ok(false);
+        }
+        let Some(listed) = files.find(names::LABEL.as_bytes()) else { return Ok(true) };
+        let text = old.as_bytes();
+        if listed.size() == text.len() as u64 {
+            return Ok(checksum_like(Some(listed), text)? == listed.checksum());
+        }
+        // Combining takes two lines out of an incremental backup's label.
+        Ok(files.iter().any(|file| RelationFile::parse_incremental(file.path()).is_some()))
+    }
+}
+
+/// The checksum of `bytes` under the algorithm that `listed` has.
+fn checksum_like(listed: Option<ListedFile<'_>>, bytes: &[u8]) -> Result<Checksum> {
+    let algorithm = listed.and_then(|file| digest::algorithm_for(file.checksum().algorithm()));
+    let Some(mut hasher) = algorithm.map(Hasher::new) else { return Ok(Checksum::NONE) };
+    hasher.update(bytes);
+    digest::to_checksum(&hasher.finish())
+}
+
+struct Watcher {
+    audit: ParentAudit,
+    prefix: String,
+    /// Where the open member's contents are kept, if it is one of the labels.
+    label: Option<fn(&mut Seen) -> &mut Vec<u8>>,
+}
+
+impl MemberSink for Watcher {
+    fn begin(&mut self, member: &Member) -> Result<()> {
+        self.label = None;
+        if member.kind() != MemberKind::File {
+            return Ok(());
+        }
+        let path = [self.prefix.as_bytes(), member.path()].concat();
+        let ParentAudit { parent, seen } = &self.audit;
+        lock(seen).lineage.observe(parent.files(), &path, member.size(), member.mtime());
+        if member.size() <= BackupLabel::MAX_SIZE as u64 {
+            if path == names::LABEL.as_bytes() {
+                self.label = Some(|seen| &mut seen.label);
+            } else if path == names::OLD_LABEL.as_bytes() {
+                self.label = Some(|seen| &mut seen.old_label);
+            }
+        }
+        if let Some(label) = self.label {
+            label(&mut lock(seen)).clear();
+        }
+        Ok(())
+    }
+
+    fn data(&mut self, bytes: &[u8]) -> Result<()> {
+        if let Some(label) = self.label {
+            label(&mut lock(&self.audit.seen)).extend_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        if self.label.is_some() {
+            read_range(file, range, |bytes| self.data(bytes))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn end(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
