@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::disk::PlaceError;
 use pgbase_core::{TablespaceMapping, TargetError};
 use pgbase_format::manifest::ChecksumAlgorithm::Crc32c;
 use pgbase_restore::{Combine, CombineError};
@@ -87,7 +86,9 @@ fn no_output_lies_in_another_or_in_any_backup() {
     Draft::full().write(&other);
     let assert_misplaced = |run: Combine| {
         let error = run.run().unwrap_err();
-        assert!(error.downcast_ref::<PlaceError>().is_some(), "{error}");
+        use TargetError::{InsideBackup, NestedDestination};
+        let cause = error.downcast_ref();
+        assert!(matches!(cause, Some(NestedDestination { .. } | InsideBackup { .. })), "{error}");
         assert!(!out.exists() && !other.join("inside").exists(), "{error}");
     };
     let home = Scratch::new();
