@@ -1,7 +1,5 @@
 //! The `pgbase` command: flags and glue over the public API.
 
-#![forbid(unsafe_code)]
-
 mod backup;
 mod combine;
 mod connection;

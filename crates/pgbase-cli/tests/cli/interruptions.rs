@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::io::Read;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use pgbase_testkit::{Fault, Postgres, Proxy, Scratch};
+use pgbase_testkit::{Fault, Postgres, Proxy, Scratch, clean_command};
 
 use crate::fixtures::{self, END_OF_MANIFEST, Source, roomy};
 use crate::output::{Output, names_in};
@@ -22,15 +22,58 @@ fn almost_finished(source: &Source, output: &Output, flags: &str) -> (Proxy, Run
 }
 
 #[test]
-fn ctrl_c_and_sigterm_leave_nothing() {
+fn ctrl_c_sigterm_and_sighup_leave_nothing() {
     let Some(source) = fixtures::with_tablespace() else { return };
-    for (signal, flags) in [("INT", "-Fp"), ("INT", "-Ft"), ("TERM", "-Fp")] {
+    for (signal, flags) in [("INT", "-Fp"), ("INT", "-Ft"), ("TERM", "-Fp"), ("HUP", "-Ft")] {
         let output = Output::new(source);
         let (_proxy, running) = almost_finished(source, &output, flags);
         running.signal(signal);
         running.fails_naming(&INTERRUPTED);
         output.assert_absent();
     }
+}
+
+/// `pgbase` with the arguments of `command`, started by `wrapper`.
+fn wrapped(mut wrapper: Command, command: &Command) -> Command {
+    wrapper.arg(command.get_program()).args(command.get_args());
+    wrapper
+}
+
+#[test]
+fn under_nohup_a_hang_up_changes_nothing() {
+    let Some(source) = fixtures::simple() else { return };
+    let (proxy, output) = (source.stalling_proxy(), Output::new(source));
+    let mut running =
+        wrapped(clean_command("nohup"), &output.backup_from(proxy.port(), "")).launch();
+    running.wait_until("the stall", || proxy.strikes() > 0);
+    running.signal("HUP");
+    proxy.resume();
+    running.succeeds();
+    output.assert_restores();
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_terminal_that_closes_leaves_nothing() {
+    let Some(source) = fixtures::simple() else { return };
+    let Some(script) = pgbase_testkit::require_program("script", "util-linux") else { return };
+    let (proxy, scratch) = (source.stalling_proxy(), Scratch::new());
+    // The shell outlives the terminal to record the status, and adds two hang-ups of its own.
+    let line = format!(
+        "trap 'kill -HUP $!; kill -HUP $!' HUP; {} backup -h 127.0.0.1 -p {} -U postgres -c fast -Pv -D out & \
+         wait $!; wait $!; echo $? >status",
+        env!("CARGO_BIN_EXE_pgbase"),
+        proxy.port()
+    );
+    let mut command = clean_command(script);
+    command.args(["-qc", &line, "/dev/null"]).env("SHELL", "/bin/sh").env("TERM", "xterm");
+    let mut terminal = command.current_dir(scratch.path()).stdin(Stdio::piped()).launch();
+    terminal.wait_until("the stall", || proxy.strikes() > 0 && scratch.join("out").exists());
+    drop(terminal);
+    let status = || fs::read_to_string(scratch.join("status")).unwrap_or_default();
+    pgbase_testkit::wait_until("the backup ends", || !status().is_empty());
+    assert_eq!(status(), "129\n");
+    assert!(!scratch.join("out").exists());
 }
 
 #[test]

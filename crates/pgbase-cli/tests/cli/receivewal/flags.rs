@@ -67,7 +67,7 @@ fn every_version_streams_until_a_signal_and_exits_with_zero() {
         await_streaming(&mut running, &cluster);
         let lsn = write_wal(&cluster, 1500);
         await_written(&mut running, &cluster, &lsn);
-        running.signal(["INT", "TERM"][index % 2]);
+        running.signal(["INT", "TERM", "HUP"][index % 3]);
         let said = running.succeeds();
         assert_names(&said, &["starting log streaming", "finished segment", "interrupt"]);
         assert!(assert_mirrors(&scratch, &cluster).len() >= 2);
