@@ -18,6 +18,28 @@ fn link(scratch: &Scratch, tool: &str) -> PathBuf {
 }
 
 #[test]
+fn the_version_is_that_of_the_installation_that_holds_the_link() {
+    const TOOL: &str = "pg_combinebackup";
+    for postgres in [13, 17].into_iter().filter_map(Postgres::version) {
+        let (bin, elsewhere) = (Scratch::new(), Scratch::new());
+        let linked = link(&bin, TOOL);
+        let symlink = |to: PathBuf, at| std::os::unix::fs::symlink(to, at).unwrap();
+        symlink(postgres.bin_dir().join("postgres"), bin.join("postgres"));
+        symlink(linked.clone(), elsewhere.join(TOOL));
+
+        let (mut by_search, mut relative) = (clean_command(TOOL), clean_command("sh"));
+        by_search.env("PATH", format!("/nonexistent:{}", bin.path().display()));
+        relative.args(["-c", "./pg_combinebackup $0"]).current_dir(bin.path());
+        let by_paths = [linked, elsewhere.join(TOOL)].map(clean_command);
+        for mut command in by_paths.into_iter().chain([by_search, relative]) {
+            let version = command.arg("--version").run();
+            let expected = format!("{TOOL} (PostgreSQL) {}.0 (pgbase ", postgres.major());
+            assert!(version.starts_with(&expected), "{command:?}: {version}");
+        }
+    }
+}
+
+#[test]
 fn under_a_stock_name_it_has_that_tools_version_line_and_flags() {
     let Some(postgres) = Postgres::version(18) else { return };
     let scratch = Scratch::new();
