@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::hide_secrets;
+
 /// The result of every call on a sink.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -34,7 +36,7 @@ pub enum Error {
         expected: u64,
     },
     /// A [`Compression`](crate::Compression) is misspelled, or asks for what cannot be done.
-    #[error("invalid compression: {0}")]
+    #[error("invalid compression: {}", hide_secrets(.0))]
     InvalidCompression(String),
     /// The codec's Cargo feature is off.
     #[error("this build has no {0} support (the \"{0}\" feature of astreamer is off)")]
@@ -143,7 +145,7 @@ fn place(member: &Option<PathBuf>) -> String {
 }
 
 fn quoted(path: &Option<PathBuf>) -> String {
-    path.as_ref().map(|path| format!(" {path:?}")).unwrap_or_default()
+    path.as_ref().map(|path| hide_secrets(&format!(" {path:?}")).into()).unwrap_or_default()
 }
 
 impl Error {

@@ -28,6 +28,7 @@ mod pipe;
 mod read_buffer;
 #[cfg(feature = "dio-writer")]
 mod ring;
+mod secrets;
 mod send;
 mod sink;
 mod tally;
@@ -57,6 +58,7 @@ pub use offload::Offload;
 pub use pipe::{PipeReader, PipeSink, pipe};
 #[doc(hidden)]
 pub use read_buffer::ReadBuffer;
+pub use secrets::{find_secrets, hide_secrets};
 pub use send::{send_bytes, send_file};
 pub use sink::{ByteSink, Flush, MemberSink, read_range};
 pub use tee::Tee;

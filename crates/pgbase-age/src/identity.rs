@@ -36,6 +36,10 @@ impl Identity {
     pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<Self>> {
         let path = path.as_ref();
         let invalid = |reason: String| AgeError::InvalidIdentityFile { path: path.into(), reason };
+        if path.to_string_lossy().contains("AGE-SECRET-KEY-") && !path.exists() {
+            let reason = "a secret key stands where the name of a file that holds it is needed";
+            return Err(AgeError::InvalidIdentity { reason }.into());
+        }
         // With all its room from the start, so that growing leaves no copy behind.
         let mut bytes = Zeroizing::new(Vec::with_capacity(FILE_LIMIT + 1));
         File::open(path)

@@ -2,6 +2,7 @@
 
 use std::{fmt, io};
 
+use astreamer::hide_secrets;
 use pgbase_core::Error;
 use pgwire_copy::Fields;
 
@@ -10,10 +11,10 @@ use pgwire_copy::Fields;
 #[non_exhaustive]
 pub enum ClientError {
     /// The connection settings are malformed, or ask for what this client cannot do.
-    #[error("invalid connection settings: {0}")]
+    #[error("invalid connection settings: {}", hide_secrets(.0))]
     Config(String),
     /// The server could not be reached.
-    #[error("could not connect to {address}: {cause}")]
+    #[error("could not connect to {}: {cause}", hide_secrets(.address))]
     #[non_exhaustive]
     Connect {
         /// The host and port, or the socket.
@@ -43,7 +44,7 @@ pub enum ClientError {
     #[error("{}", .0.iter().map(Self::to_string).collect::<Vec<_>>().join("\n"))]
     Attempts(Vec<ClientError>),
     /// The server wants a password and there is none.
-    #[error("the server asks for a password for user {user:?}, but none was supplied")]
+    #[error("the server asks for a password for user {:?}, but none was supplied", hide_secrets(.user))]
     #[non_exhaustive]
     PasswordRequired {
         /// The role that tried to log in.
@@ -66,7 +67,7 @@ pub enum ClientError {
     #[error("protocol violation by the server: {0}")]
     Protocol(String),
     /// What was asked for cannot be done, at all or with this server. The message says what to do.
-    #[error("{0}")]
+    #[error("{}", hide_secrets(.0))]
     Refused(String),
 }
 
@@ -184,6 +185,6 @@ impl ServerError {
 
 impl fmt::Display for ServerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(&hide_secrets(&self.text))
     }
 }

@@ -71,7 +71,8 @@ fn parse(url: &str) -> Result<(Service, &str, Path), BucketError> {
     let invalid = |reason: String| {
         let rest = rest.split('?').next().and_then(|rest| rest.rsplit('@').next());
         let separator = if scheme.is_empty() { "" } else { "://" };
-        BucketError::InvalidUrl { url: [scheme, separator, rest.unwrap_or("")].concat(), reason }
+        let url = [scheme, separator, rest.unwrap_or("")].concat();
+        BucketError::InvalidUrl { url: astreamer::hide_secrets(&url).into(), reason }
     };
     let service = Service::of_scheme(scheme)
         .ok_or_else(|| invalid("it must start with s3://, gs:// or az://".into()))?;
@@ -230,6 +231,7 @@ mod tests {
             "s3://b:9000/a",
             "s3://key:secret@b/a",
             "az://b/a?sig=secret",
+            "host=db password=secret",
         ] {
             let message = parse(url).unwrap_err().to_string();
             assert!(message.starts_with("invalid storage URL") && !message.contains("secret"));

@@ -21,7 +21,8 @@ pub fn json(value: &Value) -> String {
     replace(&value.to_string(), |character| format!("\\u{:04x}", u32::from(character)))
 }
 
-/// Escapes the arguments that a usage error repeats, which a shell may have taken from file names.
+/// Escapes the arguments that a usage error repeats, which a shell may have taken from file names,
+/// and hides the secrets among them.
 pub fn arguments_in(error: &mut clap::Error) {
     let mut escaped = Vec::new();
     for (kind, value) in error.context() {
@@ -36,4 +37,5 @@ pub fn arguments_in(error: &mut clap::Error) {
         // It repeats the argument.
         error.remove(clap::error::ContextKind::Suggested);
     }
+    super::secrets::hide_in(error);
 }

@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use pgbase::{BackupReport, Event, Tablespace};
 use serde_json::{Value, json};
 
-use super::escape;
 use super::gauge::{Reading, above_the_bar};
+use super::{escape, secrets};
 
 #[derive(PartialEq)]
 pub enum Stream {
@@ -39,7 +39,7 @@ fn print(object: impl FnOnce() -> Value) {
 }
 
 pub(super) fn message(event: &str, text: &str) {
-    print(|| json!({ "event": event, "message": text }));
+    print(|| json!({ "event": event, "message": secrets::hide(text) }));
 }
 
 pub(super) fn event(event: Event<'_>) {

@@ -3,6 +3,7 @@
 pub mod escape;
 mod gauge;
 pub mod json;
+mod secrets;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -22,7 +23,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Prints a message, in which a server or a file name may have put anything. Only its first line
 /// starts with the program's name, so that no other can pass for a message.
 pub fn say(message: impl Display) {
-    let lines: Vec<_> = message.to_string().split('\n').map(escape::for_terminal).collect();
+    let message = secrets::hide(&message.to_string());
+    let lines: Vec<_> = message.split('\n').map(escape::for_terminal).collect();
     let text = format!("{}: {}", identity::program(), lines.join("\n    "));
     gauge::above_the_bar(|| print_line(text));
 }

@@ -33,6 +33,7 @@ mod recovery_conf;
 mod reporting;
 mod restore;
 mod scale;
+mod secrets;
 mod standby;
 mod streaming;
 mod targets;
