@@ -23,12 +23,19 @@ pub fn summaries_covering(
     let gap = |start: Lsn, end: Lsn| Err(WalRange::new(range.timeline, start, end));
     let mut covered = range.start;
     for summary in &summaries {
-        if summary.start > covered {
+        if summary.start > covered && !is_segment_header(covered, summary.start) {
             return gap(covered, summary.start);
         }
         covered = covered.max(summary.end);
     }
     if covered < range.end { gap(covered, range.end) } else { Ok(summaries) }
+}
+
+/// A timeline that begins with a segment has no summary for that segment's header.
+fn is_segment_header(start: Lsn, end: Lsn) -> bool {
+    const SMALLEST_SEGMENT: u64 = 1 << 20;
+    const HEADER_SIZE: u64 = 40;
+    start.0.is_multiple_of(SMALLEST_SEGMENT) && end.0 - start.0 <= HEADER_SIZE
 }
 
 /// What happened to one fork of a relation. Blocks are counted from the start of the fork.
@@ -169,6 +176,16 @@ impl ChangedBlocks {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_segments_header_may_lack_a_summary() {
+        let covers = |start, first| {
+            let range = |start| WalRange::new(2, Lsn(start), Lsn(9 << 20));
+            summaries_covering(&range(start), &[range(first)]).is_ok()
+        };
+        assert!(covers(1 << 20, (1 << 20) + 40));
+        assert!(!covers(1 << 20, (1 << 20) + 64) && !covers(4096, 4096 + 40));
+    }
 
     #[test]
     fn changes_past_the_limit_are_refused() {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use pgbase_core::Error;
 use pgbase_core::support::as_path;
+use pgbase_core::{Divergence, Error};
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{Lsn, WalRange};
 
@@ -66,6 +66,10 @@ pub enum CombineError {
     )]
     #[non_exhaustive]
     OutOfOrder { earlier: PathBuf, later: PathBuf },
+    /// Two backups fit by their positions, but are of different branches of a cluster's history.
+    #[error("{earlier:?} is not in the history of {later:?}: {cause}")]
+    #[non_exhaustive]
+    Diverged { earlier: PathBuf, later: PathBuf, cause: Divergence },
     /// An incremental backup was not taken on top of the backup before it.
     #[error(
         "{later:?} builds on a backup that starts at {expected}, but {earlier:?} starts at {actual}; \

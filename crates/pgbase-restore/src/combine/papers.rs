@@ -1,5 +1,7 @@
 //! The labels and control files of a chain, and whether its backups fit together.
 
+mod ancestry;
+
 use pgbase_core::{CancelToken, Context, Result, names};
 use pgbase_format::{BackupLabel, ControlFile, Lsn};
 
@@ -47,7 +49,8 @@ impl Dossier {
     pub fn open(backups: &[Files], cancel: &CancelToken) -> Result<Self> {
         let known = backups.iter().map(|backup| Known::read(backup, cancel));
         let dossier = Self(known.collect::<Result<_>>()?);
-        dossier.check(backups).map(|()| dossier)
+        dossier.check(backups)?;
+        dossier.check_ancestry(backups).map(|()| dossier)
     }
 
     /// Takes one of the [`PAPERS`](Self::PAPERS) of the backup at `index`, and checks again.
@@ -59,7 +62,14 @@ impl Dossier {
         bytes: Vec<u8>,
     ) -> Result<()> {
         self.0[index].learn(&backups[index], name, bytes)?;
-        self.check(backups)
+        self.check(backups)?;
+        if name == names::LABEL { self.check_ancestry(backups) } else { Ok(()) }
+    }
+
+    /// Does nothing until every label is known.
+    fn check_ancestry(&self, backups: &[Files]) -> Result<()> {
+        let labels: Option<Vec<_>> = self.0.iter().map(|known| known.label.as_ref()).collect();
+        labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels))
     }
 
     /// The papers of the backup at `index`, which has been read.

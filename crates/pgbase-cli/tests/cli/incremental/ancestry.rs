@@ -78,6 +78,14 @@ fn a_restored_server_does_not_build_on_the_future_that_it_left() {
         let mut unmended = shelf.backup(&restored, "-i monday -D refused --no-mend-incremental");
         unmended.fails_naming(&FOREIGN);
 
+        for (name, format) in [("plain", "-Fp"), ("tar", "-Ft")] {
+            shelf.stock_backup(&restored, &format!("-i monday/backup_manifest {format} -D {name}"));
+            let mut combine = shelf.pgbase(&format!("combine sunday monday {name} -o out"));
+            combine.fails_naming(&["monday", name, "history"]);
+            assert!(!shelf.path("out").exists());
+        }
+        shelf.pgbase("combine --in-place sunday monday plain").fails_naming(&["history"]);
+
         restored.sql("UPDATE t SET n = 1 WHERE id = 7");
         shelf.backup(&restored, "-i sunday -D tuesday").succeeds();
         assert_eq!(shelf.restore("sunday tuesday", "out").sql(SUM), "1");
