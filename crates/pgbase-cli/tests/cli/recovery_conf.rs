@@ -139,10 +139,10 @@ fn a_standby_of_a_standby_has_one_signal_file_and_follows_the_second() {
     backup(primary.port(), "-R -C -S middle -D").arg(scratch.join("middle")).succeeds();
     let middle = postgres.boot(scratch.join("middle"));
 
-    let stderr = backup(middle.port(), "-R -D").arg(scratch.join("inheriting")).succeeds();
-    assert_names(&stderr, &["warning", "primary_slot_name"]);
-    let mode = scratch.join("inheriting/standby.signal").metadata().unwrap().permissions().mode();
+    assert_eq!(backup(middle.port(), "-R -D").arg(scratch.join("slotless")).succeeds(), "");
+    let mode = scratch.join("slotless/standby.signal").metadata().unwrap().permissions().mode();
     assert_eq!(mode & 0o777, 0o600);
+    assert_streams(&postgres.boot(scratch.join("slotless")), &middle);
 
     let tar = scratch.join("tar");
     assert_eq!(backup(middle.port(), "-Ft -R -C -S last -D").arg(&tar).succeeds(), "");
@@ -155,4 +155,40 @@ fn a_standby_of_a_standby_has_one_signal_file_and_follows_the_second() {
     primary.sql("CREATE TABLE later AS SELECT 1");
     last.catch_up_with(&primary);
     assert_eq!(last.table_digest("later"), primary.table_digest("later"));
+}
+
+#[test]
+fn a_standby_inherits_no_slot_and_no_recovery_target_wherever_they_stand() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (source, outside) = (roomy(&postgres).start(), Scratch::new());
+    // As after a recovery to a point in time. A primary ignores all of these.
+    let stale = "Primary_Slot_Name 'theirs'\nrecovery_target_time = '2000-01-01'\n\
+                 recovery_target_timeline = 7\n";
+    fs::write(outside.join("shared.conf"), "primary_slot_name = theirs").unwrap();
+    give_to_server(outside.join("shared.conf"));
+    fs::create_dir(source.data_dir().join("conf.d")).unwrap();
+    give_to_server(source.data_dir().join("conf.d"));
+    source.write_file("conf.d/stale.conf", stale);
+    let main = fs::read_to_string(source.data_dir().join("postgresql.conf")).unwrap();
+    let local = format!("-j 4 --source-dir {}", source.data_dir().display());
+    let absolute = format!("include '{}'", outside.join("shared.conf").display());
+
+    for (in_main, in_auto, flags, slot) in [
+        (stale, "", "", ""),
+        ("", stale, "-C -S ours", "ours"),
+        ("include_dir 'conf.d'", "", local.as_str(), ""),
+        (absolute.as_str(), "", "", ""),
+    ] {
+        source.write_file("postgresql.conf", format!("{main}\n{in_main}"));
+        source.write_file("postgresql.auto.conf", in_auto);
+        let scratch = Scratch::new();
+        backup(source.port(), &format!("-N -R {flags} -D")).arg(scratch.join("data")).succeeds();
+        assert_manifest_is_exact(&postgres, &scratch.join("data"));
+        let standby = postgres.boot(scratch.join("data"));
+        assert_eq!(standby.sql("SHOW primary_slot_name"), slot);
+        source.sql("DROP TABLE IF EXISTS later; CREATE TABLE later AS SELECT random()");
+        standby.catch_up_with(&source);
+        assert_streams(&standby, &source);
+        assert_eq!(standby.table_digest("later"), source.table_digest("later"));
+    }
 }

@@ -14,7 +14,7 @@ use super::tablespaces::{self, EmptyTablespaces};
 use super::tracked::{ArchiveState, ArchiveStates, Tracked};
 use super::wal::WalAudit;
 use super::{Settings, StageContext, guard};
-use crate::stage::Excluder;
+use crate::stage::{Excluder, Inherited};
 use crate::support::lock;
 use crate::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event,
@@ -38,6 +38,7 @@ pub struct Intake<'a> {
     archives: ArchiveStates,
     meter: Arc<Meter>,
     excluder: Excluder,
+    inherited: Inherited,
     manifest: ManifestKeeper,
     wal: Option<WalAudit>,
     parent: Option<ParentAudit>,
@@ -60,6 +61,7 @@ impl<'a> Intake<'a> {
             archives: Arc::new(Mutex::new(archives)),
             meter: Meter::new(settings.context.clone(), info.estimated_bytes()),
             excluder: Excluder::new(&settings.exclusions),
+            inherited: Inherited::default(),
             manifest: ManifestKeeper::new(info, settings),
             wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
             parent: parent.map(ParentAudit::new),
@@ -216,9 +218,11 @@ impl<'a> Intake<'a> {
             };
             chain = Box::new(Filter::new(keep, chain));
         }
-        if let (Archive::Base, true, Some(standby)) = (archive, first_sink, &self.settings.standby)
-        {
-            chain = standby.stage(self.info, self.context(), chain)?;
+        if let (Archive::Base, Some(standby)) = (archive, &self.settings.standby) {
+            if first_sink {
+                chain = standby.stage(self.info, &self.inherited, chain)?;
+            }
+            chain = self.inherited.watch(chain);
         }
         let place = StageContext { archive, first_sink, info: self.info, context: self.context() };
         if !self.settings.stages.is_empty() {

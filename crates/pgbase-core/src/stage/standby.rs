@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use astreamer::{Error, Member, MemberKind, MemberSink, Result, read_range, send_bytes};
 
+use super::inherited::{Inherited, SLOT};
 use crate::support::now;
-use crate::{BackupInfo, Context, StageError, names};
+use crate::{BackupInfo, StageError, names};
 
-/// The file is held in memory, since its new size depends on its last byte.
+/// The file is held in memory, since what is added to it depends on the files that follow.
 const CONFIGURATION_LIMIT: u64 = 16 << 20;
 
 /// The server that a standby streams from. Its `Debug` form leaves out the connection string.
@@ -43,7 +44,7 @@ impl Upstream {
     fn settings(&self) -> Result<Vec<u8>, StageError> {
         let mut lines = setting("primary_conninfo", &self.conninfo)?;
         if let Some(slot) = &self.slot {
-            lines.extend(setting("primary_slot_name", slot.as_bytes())?);
+            lines.extend(setting(SLOT, slot.as_bytes())?);
         }
         Ok(lines)
     }
@@ -75,7 +76,8 @@ fn setting(name: &'static str, value: &[u8]) -> Result<Vec<u8>, StageError> {
 /// What makes a backup start as a standby. See [`Backup::standby`](crate::Backup::standby).
 ///
 /// The backup gets an empty `standby.signal`, and `primary_conninfo` and perhaps
-/// `primary_slot_name` at the end of `postgresql.auto.conf`, which may be 16 MiB at most.
+/// `primary_slot_name` at the end of `postgresql.auto.conf`, which may be 16 MiB at most. A slot
+/// or a recovery target that the source's configuration names is put back to its default there.
 #[derive(Debug, Clone, Default)]
 pub struct StandbyConfig {
     upstream: Option<Upstream>,
@@ -110,17 +112,16 @@ impl StandbyConfig {
     pub(crate) fn stage(
         &self,
         info: &BackupInfo,
-        context: &Context,
+        inherited: &Inherited,
         next: Box<dyn MemberSink>,
     ) -> Result<Box<dyn MemberSink>> {
-        let upstream = self.resolve(info)?;
         Ok(Box::new(Configurer {
-            settings: Some(upstream.settings()?),
-            names_slot: upstream.slot.is_some(),
+            settings: self.resolve(info)?.settings()?,
+            inherited: inherited.clone(),
             file_mode: info.file_mode(),
             first: None,
+            configuration: None,
             current: Current::Passing,
-            context: context.clone(),
             next,
         }))
     }
@@ -130,18 +131,17 @@ enum Current {
     Passing,
     /// The source's own signal file, which ours replaces.
     Dropped,
-    Configuration(Member, Vec<u8>),
+    Configuration,
 }
 
 struct Configurer {
-    /// `None` once they are written.
-    settings: Option<Vec<u8>>,
-    names_slot: bool,
+    settings: Vec<u8>,
+    inherited: Inherited,
     file_mode: u32,
     /// Its owner becomes that of new files, so that a server can read what root unpacked.
     first: Option<Member>,
+    configuration: Option<(Member, Vec<u8>)>,
     current: Current,
-    context: Context,
     next: Box<dyn MemberSink>,
 }
 
@@ -156,28 +156,20 @@ impl Configurer {
         }
     }
 
-    fn send_configuration(&mut self, member: Member, mut contents: Vec<u8>) -> Result<()> {
-        if !self.names_slot && names_a_slot(&contents) {
-            self.context.warn(
-                "the standby inherits primary_slot_name from the source's postgresql.auto.conf, \
-                 and streams only if its upstream server has that slot",
-            );
-        }
+    fn send_configuration(&mut self) -> Result<()> {
+        let own = self.configuration.take();
+        let (member, mut contents) =
+            own.unwrap_or_else(|| (self.new_file(names::AUTO_CONFIGURATION), Vec::new()));
         if contents.last().is_some_and(|last| *last != b'\n') {
             contents.push(b'\n');
         }
-        contents.extend(self.settings.take().unwrap_or_default());
+        // These come first, so that the upstream's own slot has the last word.
+        for (name, value) in self.inherited.overrides() {
+            contents.extend(format!("{name} = '{value}'\n").as_bytes());
+        }
+        contents.extend(&self.settings);
         send_bytes(&mut *self.next, &member.with_size(contents.len() as u64), &contents)
     }
-}
-
-/// Whether the last line that sets `primary_slot_name` gives it a value.
-fn names_a_slot(configuration: &[u8]) -> bool {
-    let mut lines = configuration.rsplit(|&byte| byte == b'\n');
-    let value = lines.find_map(|line| line.trim_ascii_start().strip_prefix(b"primary_slot_name"));
-    value.is_some_and(|value| {
-        value.iter().take_while(|&&byte| byte != b'#').any(u8::is_ascii_alphanumeric)
-    })
 }
 
 impl MemberSink for Configurer {
@@ -194,16 +186,17 @@ impl MemberSink for Configurer {
         self.current = if is_signal {
             Current::Dropped
         } else {
-            Current::Configuration(member.clone(), vec![])
+            self.configuration = Some((member.clone(), Vec::new()));
+            Current::Configuration
         };
         Ok(())
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        match &mut self.current {
-            Current::Passing => self.next.data(bytes)?,
-            Current::Dropped => {}
-            Current::Configuration(_, contents) => contents.extend_from_slice(bytes),
+        match (&self.current, &mut self.configuration) {
+            (Current::Passing, _) => self.next.data(bytes)?,
+            (Current::Configuration, Some((_, contents))) => contents.extend_from_slice(bytes),
+            _ => {}
         }
         Ok(())
     }
@@ -218,15 +211,12 @@ impl MemberSink for Configurer {
     fn end(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.current, Current::Passing) {
             Current::Passing => self.next.end(),
-            Current::Dropped => Ok(()),
-            Current::Configuration(member, contents) => self.send_configuration(member, contents),
+            Current::Dropped | Current::Configuration => Ok(()),
         }
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        if self.settings.is_some() {
-            self.send_configuration(self.new_file(names::AUTO_CONFIGURATION), Vec::new())?;
-        }
+        self.send_configuration()?;
         let signal = self.new_file(names::STANDBY_SIGNAL);
         send_bytes(&mut *self.next, &signal, &[])?;
         self.next.finish()
