@@ -34,13 +34,14 @@ impl Keys {
     pub fn seal(self, target: StreamTarget) -> StreamTarget {
         target.encryption(self.0)
     }
-}
 
-pub fn decrypt(
-    identities: &[PathBuf],
-    input: Box<dyn Read + Send>,
-    name: &Path,
-    cancel: &CancelToken,
-) -> Result<Box<dyn Read + Send>> {
-    Keys::secret(identities)?.0.decrypt_if_encrypted(input, &name.to_string_lossy(), cancel)
+    /// Decrypts `input` if it is encrypted.
+    pub fn decrypt(
+        &self,
+        input: Box<dyn Read + Send>,
+        name: &Path,
+        cancel: &CancelToken,
+    ) -> Result<Box<dyn Read + Send>> {
+        self.0.decrypt_if_encrypted(input, &name.to_string_lossy(), cancel)
+    }
 }

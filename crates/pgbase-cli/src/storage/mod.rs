@@ -7,7 +7,6 @@ mod age;
 mod arguments;
 mod bucket;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
@@ -92,14 +91,9 @@ pub struct IdentityArgs {
 }
 
 impl IdentityArgs {
-    /// Decrypts `input` if it is encrypted.
-    pub fn decrypt(
-        &self,
-        input: Box<dyn Read + Send>,
-        name: &Path,
-        cancel: &CancelToken,
-    ) -> Result<Box<dyn Read + Send>> {
-        age::decrypt(&self.identity, input, name, cancel)
+    /// Reads the identity files. Do it once, as they may be pipes.
+    pub fn read(&self) -> Result<Keys> {
+        Keys::secret(&self.identity)
     }
 }
 
@@ -119,7 +113,7 @@ impl ReadArgs {
     /// The backups at these directories and URLs, each encrypted or not. The identity files are
     /// read once, as they may be pipes.
     pub fn backups(&self, places: &[PathBuf]) -> Result<Vec<StoredBackup>> {
-        let keys = Keys::secret(&self.keys.identity)?;
+        let keys = self.keys.read()?;
         let backup = |place: &PathBuf| {
             let store: Box<dyn Store> = match url(place) {
                 Some(url) => bucket::open(url, &self.bucket, &bucket::UploadArgs::default())?,

@@ -24,13 +24,13 @@ impl Keys {
     pub fn seal(self, _: StreamTarget) -> StreamTarget {
         unreachable!("there are no public keys to seal with")
     }
-}
 
-pub fn decrypt(
-    identities: &[PathBuf],
-    input: Box<dyn Read + Send>,
-    _: &Path,
-    _: &CancelToken,
-) -> Result<Box<dyn Read + Send>> {
-    Keys::secret(identities).map(|_| input)
+    pub fn decrypt(
+        &self,
+        input: Box<dyn Read + Send>,
+        _: &Path,
+        _: &CancelToken,
+    ) -> Result<Box<dyn Read + Send>> {
+        Ok(input)
+    }
 }

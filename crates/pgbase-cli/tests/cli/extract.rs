@@ -1,5 +1,7 @@
 //! `pgbase extract`, on archives made by the system's own programs.
 
+mod backups;
+
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;

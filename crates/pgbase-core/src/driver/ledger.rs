@@ -16,7 +16,7 @@ use super::wal::segment_in;
 use crate::support::lock;
 use crate::{Archive, CheckError, digest, names};
 
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     algorithm: ChecksumAlgorithm,
     files: FileList,
     in_manifest: Vec<bool>,
@@ -111,7 +111,7 @@ fn is_wal(path: &[u8]) -> bool {
 }
 
 /// The end of a side branch, which enters each file of one archive in a ledger.
-pub(super) struct Recorder {
+pub(crate) struct Recorder {
     ledger: Arc<Mutex<Ledger>>,
     archive: Archive,
     prefix: String,

@@ -3,12 +3,12 @@
 mod clones;
 mod guard;
 mod intake;
-mod ledger;
+pub(crate) mod ledger;
 mod manifest;
 mod meter;
 mod overlap;
 mod parent;
-mod spool;
+pub(crate) mod spool;
 mod stage;
 mod tablespaces;
 mod tracked;

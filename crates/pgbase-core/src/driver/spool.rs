@@ -10,7 +10,7 @@ use crate::CheckError;
 /// Enough for some forty million files.
 const LIMIT: usize = if cfg!(test) { 1 << 20 } else { 1 << 30 };
 
-pub(super) struct SpoolWriter {
+pub(crate) struct SpoolWriter {
     encoder: FrameEncoder<Vec<u8>>,
     length: u64,
 }
@@ -42,7 +42,7 @@ impl Write for SpoolWriter {
     }
 }
 
-pub(super) struct Spool {
+pub(crate) struct Spool {
     compressed: Vec<u8>,
     length: u64,
 }
@@ -57,7 +57,7 @@ impl Spool {
     }
 }
 
-pub(super) fn failed(cause: io::Error) -> Error {
+pub(crate) fn failed(cause: io::Error) -> Error {
     match cause.downcast::<CheckError>() {
         Ok(error) => error.into(),
         Err(cause) => Error::io("hold the manifest", cause),
