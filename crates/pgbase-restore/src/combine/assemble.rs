@@ -12,11 +12,11 @@ use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::chain::{is_exempt, is_wal};
+use super::file_plan::{FilePlan, Layer};
 use super::input::pieces;
 use super::layout::Layout;
 use super::meter::Meter;
-use super::plan::Run;
-use super::recipe::{Layer, Recipe};
+use super::plan::BlockRun;
 use super::report::CombinedBytes;
 use super::{CombineError, CopyMethod};
 
@@ -25,10 +25,10 @@ pub(super) const BUFFER_SIZE: usize = 1 << 20;
 /// How much is left to the kernel at a time, between looks at the cancel token.
 const KERNEL_COPY_STEP: usize = 64 << 20;
 
-/// Whether `recipe` becomes a hard link, when links are asked for. The files that a user edits
+/// Whether `plan` becomes a hard link, when links are asked for. The files that a user edits
 /// before starting a restored server never do.
-pub(super) fn is_linkable(recipe: &Recipe) -> bool {
-    recipe.original().is_some() && (!is_exempt(&recipe.path) || is_wal(&recipe.path))
+pub(super) fn is_linkable(plan: &FilePlan) -> bool {
+    plan.original().is_some() && (!is_exempt(&plan.path) || is_wal(&plan.path))
 }
 
 pub(super) struct Assembler<'a> {
@@ -54,32 +54,32 @@ impl Assembler<'_> {
     /// The file is durable only once the destinations are committed.
     pub fn assemble(
         &self,
-        recipe: Recipe,
+        plan: FilePlan,
         algorithm: ChecksumAlgorithm,
         buffer: &mut [u8],
     ) -> Result<(CombinedBytes, Checksum)> {
-        let (path, size) = (&self.destinations.root().join(as_path(&recipe.path)), recipe.size);
+        let (path, size) = (&self.destinations.root().join(as_path(&plan.path)), plan.size);
         let skip_check = self.skip_check;
-        let linked = self.method == CopyMethod::HardLink && is_linkable(&recipe);
-        let made = if let Some(original) = recipe.original().filter(|_| linked) {
+        let linked = self.method == CopyMethod::HardLink && is_linkable(&plan);
+        let made = if let Some(original) = plan.original().filter(|_| linked) {
             linkat(CWD, &original.path, CWD, path, AtFlags::SYMLINK_FOLLOW)
                 .map_err(|cause| transfer_failed("link", &original.path, path, cause))?;
             // Nothing says that the input was ever synced.
             self.destinations.sync_file(&original.file, path)?;
             let bytes = CombinedBytes { linked: size, ..CombinedBytes::default() };
-            recipe.checksum_after(algorithm, skip_check, buffer, |_, _| Ok(bytes))?
+            plan.checksum_after(algorithm, skip_check, buffer, |_, _| Ok(bytes))?
         } else {
-            let file = self.layout.modes.within(recipe.mode).create_file(path)?;
-            if self.method == CopyMethod::CopyFileRange && recipe.mended.is_empty() {
-                recipe.checksum_after(algorithm, skip_check, buffer, |base, changes| {
+            let file = self.layout.modes.within(plan.mode).create_file(path)?;
+            if self.method == CopyMethod::CopyFileRange && plan.mended.is_empty() {
+                plan.checksum_after(algorithm, skip_check, buffer, |base, changes| {
                     self.copy_in_kernel(base.into_iter().chain(changes), file, path, size)
                 })?
-            } else if let Some(first) = self.clone_first(&recipe, &file, path)? {
-                recipe.checksum_after(algorithm, skip_check, buffer, |base, changes| {
+            } else if let Some(first) = self.clone_first(&plan, &file, path)? {
+                plan.checksum_after(algorithm, skip_check, buffer, |base, changes| {
                     self.clone_rest(first, base.into_iter().chain(changes), file, path, size)
                 })?
             } else {
-                let checksum = self.stream(recipe, algorithm, file, path, buffer)?;
+                let checksum = self.stream(plan, algorithm, file, path, buffer)?;
                 return Ok((CombinedBytes::with_cloned(size, 0), checksum));
             }
         };
@@ -90,15 +90,15 @@ impl Assembler<'_> {
     /// Reads straight into the ring's buffers, and checks every input on the way.
     fn stream(
         &self,
-        recipe: Recipe,
+        plan: FilePlan,
         algorithm: ChecksumAlgorithm,
         file: File,
         path: &Path,
         buffer: &mut [u8],
     ) -> Result<Checksum> {
-        let size = recipe.size;
+        let size = plan.size;
         let mut writer = self.destinations.ring().writer(file, path, Some(size))?;
-        let mut reader = recipe.into_reader(algorithm);
+        let mut reader = plan.into_reader(algorithm);
         if size < buffer.len() as u64 {
             let count = reader.read(buffer)?;
             writer.append(&buffer[..count])?;
@@ -113,17 +113,24 @@ impl Assembler<'_> {
 
     /// Clones the base in one piece, with the blocks that will be replaced, or for want of a base
     /// the first run. Gives what was cloned, or nothing if this file has to be copied.
-    fn clone_first(&self, recipe: &Recipe, file: &File, path: &Path) -> Result<Option<Run>> {
-        if self.method == CopyMethod::ReadWrite || !recipe.mended.is_empty() {
+    fn clone_first(&self, plan: &FilePlan, file: &File, path: &Path) -> Result<Option<BlockRun>> {
+        if self.method == CopyMethod::ReadWrite || !plan.mended.is_empty() {
             return Ok(None);
         }
-        let Some(layer @ Layer { runs, .. }) = recipe.layers().next() else { return Ok(None) };
+        let Some(layer @ Layer { runs, .. }) = plan.layers().next() else { return Ok(None) };
         let (Some(&first), Some(last)) = (runs.first(), runs.last()) else { return Ok(None) };
-        let span = if recipe.base.is_some() { Run::in_place(first.to..last.end()) } else { first };
+        let span =
+            if plan.base.is_some() { BlockRun::in_place(first.to..last.end()) } else { first };
         self.clone_run(layer, span, file, path)
     }
 
-    fn clone_run(&self, layer: &Layer, run: Run, file: &File, path: &Path) -> Result<Option<Run>> {
+    fn clone_run(
+        &self,
+        layer: &Layer,
+        run: BlockRun,
+        file: &File,
+        path: &Path,
+    ) -> Result<Option<BlockRun>> {
         self.cancel.check()?;
         let cloned = self.copier.try_clone_range(&layer.input.file, run.source(), file, run.to);
         let failed = |cause| transfer_failed("clone", &layer.input.path, path, cause);
@@ -134,7 +141,7 @@ impl Assembler<'_> {
     /// be cloned: the edges of a large clone unit, or a backup on another file system.
     fn clone_rest<'a>(
         &self,
-        first: Run,
+        first: BlockRun,
         layers: impl Iterator<Item = &'a Layer>,
         file: File,
         path: &Path,

@@ -8,8 +8,8 @@ use pgbase_format::manifest::ListedFile;
 
 use super::CombineError;
 use super::input::{Input, is_not_found};
+use super::metadata::{ChainMetadata, Metadata};
 use super::pages;
-use super::papers::{Dossier, Papers};
 use crate::index::ManifestIndex;
 use crate::{BackupFormat, StoredBackup};
 
@@ -24,7 +24,7 @@ pub(super) fn is_wal(path: &[u8]) -> bool {
 }
 
 /// The files of one backup. Only those of a plain one can be opened.
-pub(super) struct Files {
+pub(super) struct ChainBackup {
     /// The directory, or what messages call the store.
     pub root: PathBuf,
     pub stored: StoredBackup,
@@ -32,7 +32,7 @@ pub(super) struct Files {
     pub manifest: Option<ManifestIndex>,
 }
 
-impl Files {
+impl ChainBackup {
     /// Loads the manifests. Fails if there is no backup.
     pub fn load_all(backups: &[StoredBackup], cancel: &CancelToken) -> Result<Vec<Self>> {
         if backups.is_empty() {
@@ -83,27 +83,31 @@ impl Files {
 /// A full plain backup and the incrementals on top of it.
 pub(super) struct Chain {
     /// Oldest first. Never empty.
-    pub backups: Vec<Files>,
+    pub backups: Vec<ChainBackup>,
     /// The newest backup's.
-    pub papers: Papers,
+    pub metadata: Metadata,
     /// Whether all the backups are known to have them.
     pub has_page_checksums: bool,
 }
 
 impl Chain {
     /// Reads the labels and control files, and checks that the backups fit together.
-    pub fn check(backups: Vec<Files>, context: &Context) -> Result<Self> {
-        let dossier = Dossier::open(&backups, context.cancel_token())?;
-        let papers = dossier.close(&backups, context)?;
-        Ok(Self { has_page_checksums: pages::have_checksums(&dossier, &backups), backups, papers })
+    pub fn check(backups: Vec<ChainBackup>, context: &Context) -> Result<Self> {
+        let chain_metadata = ChainMetadata::open(&backups, context.cancel_token())?;
+        let metadata = chain_metadata.close(&backups, context)?;
+        Ok(Self {
+            has_page_checksums: pages::have_checksums(&chain_metadata, &backups),
+            backups,
+            metadata,
+        })
     }
 
-    pub fn newest(&self) -> &Files {
+    pub fn newest(&self) -> &ChainBackup {
         newest(&self.backups)
     }
 }
 
 /// The backup that decides which files the output has.
-pub(super) fn newest(backups: &[Files]) -> &Files {
+pub(super) fn newest(backups: &[ChainBackup]) -> &ChainBackup {
     &backups[backups.len() - 1]
 }

@@ -7,7 +7,7 @@ use pgbase_core::{Divergence, Error};
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{Lsn, WalRange};
 
-use super::chain::Files;
+use super::chain::ChainBackup;
 use super::wal;
 use crate::Problem;
 
@@ -192,7 +192,7 @@ impl CombineError {
         Self::invalid(path, "it is an incremental file in a full backup")
     }
 
-    pub(super) fn missing_base(earlier: &Files, later: &Files, path: &[u8]) -> Error {
+    pub(super) fn missing_base(earlier: &ChainBackup, later: &ChainBackup, path: &[u8]) -> Error {
         let (earlier, later) = (earlier.root.clone(), later.root.clone());
         Self::MissingBase { earlier, later, path: as_path(path).into() }.into()
     }

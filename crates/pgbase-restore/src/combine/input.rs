@@ -16,9 +16,9 @@ use crate::stored::open_regular;
 const SKIP_BUFFER: u64 = 128 << 10;
 
 /// Takes a checksum, which may be none.
-pub(super) struct Summer(Option<Hasher>);
+pub(super) struct Checksummer(Option<Hasher>);
 
-impl Summer {
+impl Checksummer {
     pub fn new(algorithm: ChecksumAlgorithm) -> Self {
         Self(digest::algorithm_for(algorithm).map(Hasher::new))
     }
@@ -52,7 +52,7 @@ pub(super) struct Input {
     pub mode: u32,
     /// What the backup's manifest says.
     pub expected: Checksum,
-    summer: Summer,
+    checksummer: Checksummer,
     /// All before it has been summed.
     position: u64,
     ahead: ReadAhead,
@@ -86,7 +86,7 @@ impl Input {
             device: metadata.dev(),
             mode: metadata.mode(),
             expected,
-            summer: Summer::new(expected.algorithm()),
+            checksummer: Checksummer::new(expected.algorithm()),
             position: 0,
             ahead: ReadAhead::new(size),
             skipped: None,
@@ -99,7 +99,7 @@ impl Input {
         Ok(Self {
             path: self.path.clone(),
             file: self.file.try_clone().map_err(|cause| Error::file("open", &self.path, cause))?,
-            summer: Summer::new(self.expected.algorithm()),
+            checksummer: Checksummer::new(self.expected.algorithm()),
             position: 0,
             ahead: ReadAhead::new(self.size),
             skipped: None,
@@ -124,7 +124,7 @@ impl Input {
         self.skip_to(offset)?;
         self.ahead.reach(&self.file, offset);
         read_exact(&self.file, &self.path, offset, buffer)?;
-        self.summer.update(buffer);
+        self.checksummer.update(buffer);
         self.position = offset + buffer.len() as u64;
         Ok(())
     }
@@ -163,7 +163,7 @@ impl Input {
     /// Reads what is left, and compares the whole with the manifest's checksum.
     pub fn check(mut self) -> Result<()> {
         self.skip_to(self.size)?;
-        self.summer.check(self.expected, self.path)
+        self.checksummer.check(self.expected, self.path)
     }
 
     /// The checked contents of a file of at most `limit` bytes.

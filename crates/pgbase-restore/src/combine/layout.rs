@@ -10,7 +10,7 @@ use pgbase_core::support::resolve;
 use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, TargetError, names};
 
 use super::CombineError;
-use super::chain::{Files, newest};
+use super::chain::{ChainBackup, newest};
 use super::tree::{SCRATCH, Tablespace};
 
 pub(super) struct Layout {
@@ -30,7 +30,7 @@ pub(super) struct Modes {
 
 impl Layout {
     /// An output without tablespaces so far. Fails if it lies in an input.
-    pub fn new(root: &Path, backups: &[Files]) -> Result<Self> {
+    pub fn new(root: &Path, backups: &[ChainBackup]) -> Result<Self> {
         let (tablespaces, mapped, modes) = (Vec::new(), Vec::new(), Modes { group_access: false });
         let layout = Self { root: root.into(), tablespaces, mapped, modes };
         layout.check_apart_from(backups).map(|()| layout)
@@ -41,7 +41,7 @@ impl Layout {
         &mut self,
         space: &Tablespace,
         mappings: &[TablespaceMapping],
-        backups: &[Files],
+        backups: &[ChainBackup],
     ) -> Result<&Path> {
         self.tablespaces.push((space.link.clone(), new_location(space, mappings, backups)?));
         self.mapped.push(space.location.clone());
@@ -63,7 +63,7 @@ impl Layout {
         [&self.root].into_iter().chain(self.tablespaces.iter().map(|(_, location)| location))
     }
 
-    fn check_apart_from(&self, backups: &[Files]) -> Result<()> {
+    fn check_apart_from(&self, backups: &[ChainBackup]) -> Result<()> {
         check_apart(self.destinations(), backups)
     }
 
@@ -159,7 +159,7 @@ impl Modes {
 pub(super) fn new_location(
     space: &Tablespace,
     mappings: &[TablespaceMapping],
-    backups: &[Files],
+    backups: &[ChainBackup],
 ) -> Result<PathBuf> {
     let (link, location) = (newest(backups).root.join(&space.link), space.location.clone());
     if location.is_relative() {
@@ -172,7 +172,7 @@ pub(super) fn new_location(
 /// Fails if one of `outputs` lies in another, in one of `backups`, or in any other backup.
 pub(super) fn check_apart<'a>(
     outputs: impl Iterator<Item = &'a PathBuf> + Clone,
-    backups: &[Files],
+    backups: &[ChainBackup],
 ) -> Result<()> {
     check_outside(outputs.clone(), backups)?;
     check_destinations(outputs)
@@ -181,7 +181,7 @@ pub(super) fn check_apart<'a>(
 /// Fails if one of `outputs` lies in one of `backups`.
 pub(super) fn check_outside<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
-    backups: &[Files],
+    backups: &[ChainBackup],
 ) -> Result<()> {
     let mut inputs = Vec::new();
     for root in backups.iter().flat_map(|backup| backup.stored.directories()) {

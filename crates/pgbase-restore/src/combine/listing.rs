@@ -10,9 +10,9 @@ use pgbase_core::{Error, ManifestOptions, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
 
 use super::chain::is_wal;
-use super::input::Summer;
+use super::input::Checksummer;
 use super::layout::Modes;
-use super::papers::Papers;
+use super::metadata::Metadata;
 use crate::index::ManifestIndex;
 
 /// What the output's manifest will list.
@@ -43,12 +43,17 @@ impl Listing {
         }
     }
 
-    /// Adds the papers, and writes the manifest, which takes the WAL ranges from `source`.
-    pub fn write<W: Write>(&self, papers: &Papers, source: &ManifestIndex, output: W) -> Result<W> {
-        for (name, contents) in papers.files() {
-            let mut summer = Summer::new(self.algorithm_for(name.as_bytes()));
-            summer.update(&contents);
-            self.add(name.as_bytes(), contents.len() as u64, &summer.finish()?);
+    /// Adds the metadata, and writes the manifest, which takes the WAL ranges from `source`.
+    pub fn write<W: Write>(
+        &self,
+        metadata: &Metadata,
+        source: &ManifestIndex,
+        output: W,
+    ) -> Result<W> {
+        for (name, contents) in metadata.files() {
+            let mut checksummer = Checksummer::new(self.algorithm_for(name.as_bytes()));
+            checksummer.update(&contents);
+            self.add(name.as_bytes(), contents.len() as u64, &checksummer.finish()?);
         }
         // A sink's own error names the file, and may be a cancellation.
         let unwritable = |cause: io::Error| Error::io("write the manifest", cause);
@@ -63,12 +68,12 @@ impl Listing {
     /// Writes the label, the control file and the manifest of a new output.
     pub fn complete(
         &self,
-        papers: &Papers,
+        metadata: &Metadata,
         source: Option<&ManifestIndex>,
         modes: Modes,
         destinations: &Destinations,
     ) -> Result<()> {
-        for (name, contents) in papers.files() {
+        for (name, contents) in metadata.files() {
             let size = Some(contents.len() as u64);
             let mut sink = if name == names::CONTROL_FILE {
                 // Named only at commit, so that an unfinished output cannot be started.
@@ -83,6 +88,6 @@ impl Listing {
         }
         let Some(source) = source.filter(|_| self.algorithm.is_some()) else { return Ok(()) };
         let sink = destinations.create_withheld(names::MANIFEST, modes.file(), None)?;
-        self.write(papers, source, SinkWriter::new(sink))?.finish()
+        self.write(metadata, source, SinkWriter::new(sink))?.finish()
     }
 }

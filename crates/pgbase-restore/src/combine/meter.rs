@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pgbase_core::support::{Ticker, as_path, lock};
 use pgbase_core::{Context, Event, Progress, Receipt};
 
-use super::papers::Papers;
+use super::metadata::Metadata;
 use super::{Combine, CombineReport, CombinedBytes, CombinedFile, OnFile};
 
 pub(super) struct Meter {
@@ -51,9 +51,9 @@ impl Meter {
         report.bytes.copied += bytes.copied;
     }
 
-    /// Counts the papers, and reports the final figures, which replace the estimate.
-    pub fn close(&self, papers: &Papers) -> CombineReport {
-        for (name, contents) in papers.files() {
+    /// Counts the metadata, and reports the final figures, which replace the estimate.
+    pub fn close(&self, metadata: &Metadata) -> CombineReport {
+        for (name, contents) in metadata.files() {
             self.count_file(
                 name.as_bytes(),
                 CombinedBytes::with_cloned(contents.len() as u64, 0),

@@ -3,21 +3,21 @@
 mod assemble;
 mod chain;
 mod contents;
+mod dry_run;
 mod error;
-mod forecast;
+mod file_plan;
 mod geometry;
 mod hints;
 mod in_place;
 mod input;
 mod layout;
 mod listing;
+mod metadata;
 mod meter;
 mod pages;
-mod papers;
+mod plain;
 mod plan;
-mod recipe;
 mod report;
-mod run;
 mod skeleton;
 mod stream;
 mod tree;
@@ -223,7 +223,7 @@ impl Combine {
     /// checked before anything is created, except that an archive's label and control file are
     /// checked as they pass.
     pub fn run(self) -> Result<CombineReport> {
-        if self.in_place { in_place::run(&self) } else { run::run(self) }
+        if self.in_place { in_place::run(&self) } else { plain::run(self) }
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.

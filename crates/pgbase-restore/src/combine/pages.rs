@@ -6,10 +6,10 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{Fork, Page, RelationFile};
 
 use super::CombineError;
-use super::chain::Files;
+use super::chain::ChainBackup;
 use super::contents::Contents;
 use super::input::pieces;
-use super::papers::{Dossier, Papers};
+use super::metadata::{ChainMetadata, Metadata};
 
 /// Whether a bad page at `path` loses data. A server rebuilds such pages in the other forks.
 pub(super) fn holds_data(path: &[u8]) -> bool {
@@ -17,30 +17,30 @@ pub(super) fn holds_data(path: &[u8]) -> bool {
 }
 
 /// Whether all of `backups`, which have been read, have page checksums.
-pub(super) fn have_checksums(dossier: &Dossier, backups: &[Files]) -> bool {
-    let has_them = |papers: Papers| papers.control.checksum_version() != 0;
-    (0..backups.len()).all(|index| dossier.papers(backups, index).is_ok_and(has_them))
+pub(super) fn have_checksums(chain_metadata: &ChainMetadata, backups: &[ChainBackup]) -> bool {
+    let has_them = |metadata: Metadata| metadata.control.checksum_version() != 0;
+    (0..backups.len()).all(|index| chain_metadata.metadata(backups, index).is_ok_and(has_them))
 }
 
 /// Checks the pages of the output's `file` at `path`, in a chain whose backups all have page
-/// checksums. `papers` are the newest backup's, whose WAL restores the pages that changed during it.
+/// checksums. `metadata` is the newest backup's, whose WAL restores the pages that changed during it.
 pub(super) fn check(
     path: &[u8],
     file: &impl Contents,
-    papers: &Papers,
+    metadata: &Metadata,
     buffer: &mut [u8],
 ) -> Result<()> {
     let Some(relation) = RelationFile::parse(path).filter(|_| holds_data(path)) else {
         return Ok(());
     };
-    let block_size = papers.control.block_size() as usize;
-    let first = relation.segment.wrapping_mul(papers.control.blocks_per_segment());
+    let block_size = metadata.control.block_size() as usize;
+    let first = relation.segment.wrapping_mul(metadata.control.blocks_per_segment());
     let mut block = 0;
     for piece in pieces(0..file.size(), buffer.len()) {
         let buffer = &mut buffer[..(piece.end - piece.start) as usize];
         file.peek(piece.start, buffer)?;
         for page in buffer.chunks_exact(block_size).filter_map(Page::new) {
-            if !page.is_sound(first.wrapping_add(block), papers.label.start_lsn()) {
+            if !page.is_sound(first.wrapping_add(block), metadata.label.start_lsn()) {
                 return Err(CombineError::Page { path: as_path(path).into(), block }.into());
             }
             block += 1;
@@ -50,7 +50,7 @@ pub(super) fn check(
 }
 
 /// Names the backups whose manifests cannot vouch for their contents.
-pub(super) fn warn_of_missing_checksums(backups: &[Files], context: &Context) {
+pub(super) fn warn_of_missing_checksums(backups: &[ChainBackup], context: &Context) {
     for backup in backups {
         let mut files = backup.manifest.iter().flat_map(|manifest| manifest.files().iter());
         // A server lists the WAL that it fetched without checksums.

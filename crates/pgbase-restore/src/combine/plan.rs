@@ -6,7 +6,7 @@ use pgbase_format::IncrementalHeader;
 
 /// Bytes that are adjacent both in the output and in the input that supplies them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Run {
+pub(super) struct BlockRun {
     /// The offset in the output.
     pub to: u64,
     /// The offset in the input.
@@ -14,7 +14,7 @@ pub(super) struct Run {
     pub len: u64,
 }
 
-impl Run {
+impl BlockRun {
     pub fn in_place(range: Range<u64>) -> Self {
         Self { to: range.start, from: range.start, len: range.end - range.start }
     }
@@ -73,8 +73,12 @@ impl Planner {
     ///
     /// Its truncation length binds all older versions, wherever in the chain it stands. Otherwise
     /// rows that were deleted and cut off would return when the file has grown again.
-    pub fn take_incremental(&mut self, header: &IncrementalHeader, block_size: u32) -> Vec<Run> {
-        let (mut runs, block_size) = (Vec::<Run>::new(), u64::from(block_size));
+    pub fn take_incremental(
+        &mut self,
+        header: &IncrementalHeader,
+        block_size: u32,
+    ) -> Vec<BlockRun> {
+        let (mut runs, block_size) = (Vec::<BlockRun>::new(), u64::from(block_size));
         for (block, from) in header.offsets().take_while(|&(block, _)| block < self.limit) {
             let (word, bit) = (block as usize / 64, 1 << (block % 64));
             self.supplied.resize(self.supplied.len().max(word + 1), 0);
@@ -86,7 +90,7 @@ impl Planner {
             match runs.last_mut() {
                 // Adjacent blocks are adjacent in the incremental file too.
                 Some(run) if run.end() == to => run.len += block_size,
-                _ => runs.push(Run { to, from, len: block_size }),
+                _ => runs.push(BlockRun { to, from, len: block_size }),
             }
         }
         self.limit = self.limit.min(header.truncation_length());
@@ -95,13 +99,15 @@ impl Planner {
 
     /// What a whole file of `size` bytes supplies, which settles the file. A partial last block
     /// counts for nothing.
-    pub fn take_whole(&mut self, size: u64, block_size: u32) -> Vec<Run> {
+    pub fn take_whole(&mut self, size: u64, block_size: u32) -> Vec<BlockRun> {
         let block_size = u64::from(block_size);
         self.limit = self.limit.min((size / block_size).try_into().unwrap_or(u32::MAX));
         let (mut runs, mut start) = (Vec::new(), self.next(0, false));
         while start < self.limit {
             let end = self.next(start, true);
-            runs.push(Run::in_place(u64::from(start) * block_size..u64::from(end) * block_size));
+            runs.push(BlockRun::in_place(
+                u64::from(start) * block_size..u64::from(end) * block_size,
+            ));
             start = self.next(end, false);
         }
         self.limit = 0;

@@ -11,10 +11,10 @@ use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
-use super::chain::{Files, is_exempt, is_wal, newest};
+use super::chain::{ChainBackup, is_exempt, is_wal, newest};
 use super::input::Input;
 use super::layout::Modes;
-use super::papers::Papers;
+use super::metadata::Metadata;
 use super::wal::{OwnWal, is_segment};
 use super::{CombineError, skeleton};
 
@@ -69,8 +69,8 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Walks the newest of `backups`, which is plain and has `papers`.
-    pub fn scan(backups: &[Files], papers: &Papers, context: &Context) -> Result<Self> {
+    /// Walks the newest of `backups`, which is plain and has `metadata`.
+    pub fn scan(backups: &[ChainBackup], metadata: &Metadata, context: &Context) -> Result<Self> {
         let newest = newest(backups);
         let mut tree = Self {
             directories: Vec::new(),
@@ -119,7 +119,7 @@ impl Tree {
         let version = newest.read(names::VERSION_FILE, skeleton::MAX_VERSION_FILE, cancel)?;
         let major = skeleton::major_version(&version, &newest.root)?;
         tree.check_tablespace_map(newest, major, context)?;
-        for directory in skeleton::directories(tree.directories.iter(), major, &papers.control) {
+        for directory in skeleton::directories(tree.directories.iter(), major, &metadata.control) {
             if !tree.directory_modes.contains_key(&directory) && !tree.has_file(&directory) {
                 tree.directory_modes.insert(directory.clone(), tree.modes.directory());
                 tree.directories.push(directory);
@@ -131,7 +131,7 @@ impl Tree {
     fn add_file(
         &mut self,
         path: &[u8],
-        backups: &[Files],
+        backups: &[ChainBackup],
         seen: &mut [bool],
         context: &Context,
     ) -> Result<()> {
@@ -151,7 +151,12 @@ impl Tree {
     }
 
     /// An unpacked tar backup has a map in place of links, until someone makes them.
-    fn check_tablespace_map(&self, newest: &Files, major: u32, context: &Context) -> Result<()> {
+    fn check_tablespace_map(
+        &self,
+        newest: &ChainBackup,
+        major: u32,
+        context: &Context,
+    ) -> Result<()> {
         let cancel = context.cancel_token();
         let path = newest.root.join(names::TABLESPACE_MAP);
         if !exists(&path)? {
@@ -182,7 +187,7 @@ impl Tree {
     }
 
     /// The WAL of the backup that was scanned.
-    pub fn wal<'a>(&self, newest: &'a Files) -> OwnWal<'a> {
+    pub fn wal<'a>(&self, newest: &'a ChainBackup) -> OwnWal<'a> {
         if self.files.iter().any(|file| is_segment(file.path())) {
             OwnWal::Below(&newest.root)
         } else {
@@ -227,7 +232,7 @@ pub(super) fn is_scratch(path: &[u8]) -> bool {
 
 /// Lets a file of the newest backup into the output, and gives its entry in the manifest.
 pub(super) fn admit<'a>(
-    newest: &'a Files,
+    newest: &'a ChainBackup,
     path: &[u8],
     context: &Context,
 ) -> Result<Option<ListedFile<'a>>> {
@@ -243,14 +248,14 @@ pub(super) fn admit<'a>(
 }
 
 /// The size in the output of a file of the newest backup, as far as the manifests tell.
-pub(super) fn guess_size(backups: &[Files], listed: ListedFile<'_>) -> u64 {
+pub(super) fn guess_size(backups: &[ChainBackup], listed: ListedFile<'_>) -> u64 {
     let base = |whole: Vec<u8>| backups.iter().rev().find_map(|backup| backup.listed(&whole));
     whole_name(listed.path()).and_then(base).map_or(listed.size(), |base| base.size())
 }
 
 /// Fails unless each file of the manifest was `seen`, by its position there. The new manifest would
 /// not list a lost file, so nothing later could miss it.
-pub(super) fn check_complete(newest: &Files, seen: &[bool]) -> Result<()> {
+pub(super) fn check_complete(newest: &ChainBackup, seen: &[bool]) -> Result<()> {
     let is_required = |path| !is_exempt(path) && !is_not_copied(path);
     let mut listed = newest.manifest.iter().flat_map(|manifest| manifest.files().iter());
     match listed.find(|file| !seen[file.position()] && is_required(file.path())) {

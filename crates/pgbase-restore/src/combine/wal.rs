@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use pgbase_core::{Result, names};
 use pgbase_format::{WalRange, WalSegment};
 
-use super::chain::Files;
-use super::papers::Papers;
+use super::chain::ChainBackup;
+use super::metadata::Metadata;
 use super::{Combine, CombineError};
 use crate::verify::wal::{WalDirectory, WalVerdict, check_directory};
 use crate::{Problem, Verify, VerifyError};
@@ -35,8 +35,8 @@ pub(super) enum OwnWal<'a> {
 /// The WAL that the output needs, which is the newest backup's.
 pub(super) struct NeededWal<'a> {
     pub combine: &'a Combine,
-    pub newest: &'a Files,
-    pub papers: &'a Papers,
+    pub newest: &'a ChainBackup,
+    pub metadata: &'a Metadata,
 }
 
 impl NeededWal<'_> {
@@ -77,11 +77,11 @@ impl NeededWal<'_> {
             self.check_in(WalDirectory::Elsewhere(directory), directory)?;
         }
         let needed = match self.ranges() {
-            [] => format!("from {} to the backup's end", self.papers.label.start_lsn()),
+            [] => format!("from {} to the backup's end", self.metadata.label.start_lsn()),
             ranges => describe(ranges),
         };
-        let (backup, size) = (&self.newest.root, self.papers.control.wal_segment_size());
-        let label = &self.papers.label;
+        let (backup, size) = (&self.newest.root, self.metadata.control.wal_segment_size());
+        let label = &self.metadata.label;
         let first = WalSegment::containing(label.start_timeline(), label.start_lsn(), size);
         self.combine.context.warn(format_args!(
             "{backup:?} has no WAL, so recovery will need a restore_command for the WAL {needed}, \
@@ -94,7 +94,8 @@ impl NeededWal<'_> {
         if !self.is_known() {
             return Ok(());
         }
-        let (origin, cancel) = ((&self.papers.control).into(), self.combine.context.cancel_token());
+        let (origin, cancel) =
+            ((&self.metadata.control).into(), self.combine.context.cancel_token());
         let problem = match check_directory(directory, self.ranges(), origin, cancel)? {
             WalVerdict::Sound => return Ok(()),
             WalVerdict::Absent(problem) => problem,

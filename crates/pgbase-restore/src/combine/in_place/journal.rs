@@ -14,9 +14,9 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{DerivedCrc, Lsn};
 
 use crate::combine::CombineError;
-use crate::combine::chain::Files;
-use crate::combine::input::{Input, Summer};
-use crate::combine::papers::Papers;
+use crate::combine::chain::ChainBackup;
+use crate::combine::input::{Checksummer, Input};
+use crate::combine::metadata::Metadata;
 use crate::stored::open_regular;
 
 const MAGIC: &[u8; 32] = b"pgbase in-place combine journal\n";
@@ -34,14 +34,15 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub fn of(backup: &Files, cancel: &CancelToken) -> Result<Self> {
-        let label = Papers::read(backup, cancel)?.label;
+    pub fn of(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
+        let label = Metadata::read(backup, cancel)?.label;
         let mut manifest = Input::open(backup.root.join(names::MANIFEST), None, cancel)?;
-        let mut summer = Summer::new(ChecksumAlgorithm::Sha256);
-        manifest
-            .scan(0..manifest.size, &mut vec![0; 128 << 10], |_, bytes| summer.update(bytes))?;
+        let mut checksummer = Checksummer::new(ChecksumAlgorithm::Sha256);
+        manifest.scan(0..manifest.size, &mut vec![0; 128 << 10], |_, bytes| {
+            checksummer.update(bytes)
+        })?;
         let mut manifest_sha256 = [0; 32];
-        manifest_sha256.copy_from_slice(summer.finish()?.as_bytes());
+        manifest_sha256.copy_from_slice(checksummer.finish()?.as_bytes());
         Ok(Self { timeline: label.start_timeline(), start: label.start_lsn(), manifest_sha256 })
     }
 }

@@ -3,33 +3,33 @@
 //! All is checked and the new manifest is worked out first, while the old blocks are still there.
 //! Then a journal takes the control file's place, and from there on every step can be repeated.
 
+mod directory;
 mod journal;
 mod patch;
+mod preflight;
 mod resume;
-mod site;
 mod tablespaces;
-mod vet;
 
 use std::fs;
 
 use pgbase_core::support::parallel;
 use pgbase_core::{Event, Phase, Receipt, Result, names};
 
+use self::directory::BackupDirectory;
 #[cfg(any(fuzzing, clippy))]
 pub use self::journal::fuzzing;
 pub(crate) use self::journal::is_under_way;
 use self::journal::{Identity, Journal};
 use self::patch::Patcher;
-use self::site::Site;
 use self::tablespaces::Placement;
 use super::assemble::copier_for;
-use super::chain::{Chain, Files, is_exempt, newest};
+use super::chain::{Chain, ChainBackup, is_exempt, newest};
+use super::file_plan::FilePlan;
 use super::listing::Listing;
+use super::metadata::Metadata;
 use super::meter::Meter;
-use super::papers::Papers;
-use super::recipe::Recipe;
+use super::plain::{PlainCombine, default_jobs};
 use super::report::{CombineReport, CombinedBytes};
-use super::run::{Run, default_jobs};
 use super::tree::Tree;
 use super::wal::NeededWal;
 use super::{Combine, CombineError, CopyMethod, pages};
@@ -38,57 +38,57 @@ use crate::BackupFormat;
 pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
     let (context, cancel) = (&combine.context, combine.context.cancel_token());
     check_request(combine)?;
-    let mut site = Site::lock(&combine.output, combine.disk.synced_by())?;
-    vet::check_no_server_ran(&site.root)?;
+    let mut target = BackupDirectory::lock(&combine.output, combine.disk.synced_by())?;
+    preflight::check_no_server_ran(&target.root)?;
     let earlier =
-        is_under_way(&site.root).then(|| Journal::load(&site.root, cancel)).transpose()?;
+        is_under_way(&target.root).then(|| Journal::load(&target.root, cancel)).transpose()?;
 
     let backups = load(combine, earlier.is_some())?;
-    vet::check_separate(&site, &backups)?;
-    vet::check_wal_survives(&site, combine, &backups)?;
-    site.links()?.iter().try_for_each(|link| site.lock_another(link))?;
+    preflight::check_separate(&target, &backups)?;
+    preflight::check_wal_survives(&target, combine, &backups)?;
+    target.links()?.iter().try_for_each(|link| target.lock_another(link))?;
     let incrementals = backups[1..].iter().map(|backup| Identity::of(backup, cancel));
     let incrementals = incrementals.collect::<Result<Vec<_>>>()?;
-    let papers = Papers::read(newest(&backups), cancel)?;
+    let metadata = Metadata::read(newest(&backups), cancel)?;
     let chain = match &earlier {
         Some(journal) if journal.incrementals == incrementals => {
-            Chain { backups, papers, has_page_checksums: false }
+            Chain { backups, metadata, has_page_checksums: false }
         }
         Some(journal) => {
             let starts = journal.incrementals.iter().map(|it| it.start).collect();
-            return Err(CombineError::OtherChain { backup: site.root, starts }.into());
+            return Err(CombineError::OtherChain { backup: target.root, starts }.into());
         }
-        None if is_result(&Papers::read(&backups[0], cancel)?, &papers) => {
-            return confirm(combine, &site, &backups[0]);
+        None if is_result(&Metadata::read(&backups[0], cancel)?, &metadata) => {
+            return confirm(combine, &target, &backups[0]);
         }
         None => Chain::check(backups, context)?,
     };
-    let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
-    let run = Run::new(combine, chain, tree);
+    let tree = Tree::scan(&chain.backups, &chain.metadata, context)?;
+    let run = PlainCombine::new(combine, chain, tree);
 
     context.emit(Event::Phase(Phase::Check));
     let is_first_attempt = earlier.is_none();
     let (journal, copied, is_written) = match earlier {
         Some(mut journal) => {
             run.needed_wal().check(run.tree.wal(run.chain.newest()))?;
-            let is_amended = resume::check(&run, &site, &mut journal)?;
+            let is_amended = resume::check(&run, &target, &mut journal)?;
             (journal, Vec::new(), !is_amended)
         }
         None => {
-            let (journal, copied) = prepare(&run, &site, incrementals)?;
+            let (journal, copied) = prepare(&run, &target, incrementals)?;
             (journal, copied, false)
         }
     };
     if combine.dry_run {
-        return Ok(run.meter.close(&run.chain.papers));
+        return Ok(run.meter.close(&run.chain.metadata));
     }
     if is_first_attempt {
-        make_room(combine, &mut site, &journal.tablespaces, &copied)?;
+        make_room(combine, &mut target, &journal.tablespaces, &copied)?;
     }
-    let begun = if is_written { site.sync_switch() } else { begin(&journal, &site) };
-    let outcome = begun.and_then(|()| roll(&run, &journal, &mut site, is_first_attempt));
-    if outcome.is_err() && is_under_way(&site.root) {
-        let root = &site.root;
+    let begun = if is_written { target.sync_switch() } else { begin(&journal, &target) };
+    let outcome = begun.and_then(|()| roll(&run, &journal, &mut target, is_first_attempt));
+    if outcome.is_err() && is_under_way(&target.root) {
+        let root = &target.root;
         context.warn(format_args!("{root:?} is unusable until the same combine is run again"));
     }
     outcome
@@ -111,42 +111,51 @@ fn check_request(combine: &Combine) -> Result<()> {
 }
 
 /// Once it has been touched, the full backup is just the files that are there.
-fn load(combine: &Combine, is_touched: bool) -> Result<Vec<Files>> {
+fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
     let (touched, whole) = combine.backups.split_at(is_touched.into());
     let mut backups = Vec::new();
     for stored in touched.iter().cloned() {
-        backups.push(Files { root: stored.name().into(), stored, is_plain: true, manifest: None });
+        backups.push(ChainBackup {
+            root: stored.name().into(),
+            stored,
+            is_plain: true,
+            manifest: None,
+        });
     }
     for stored in whole {
-        backups.push(Files::load(stored, combine.context.cancel_token())?);
+        backups.push(ChainBackup::load(stored, combine.context.cancel_token())?);
     }
     backups[1..].iter().try_for_each(require_manifest)?;
     Ok(backups)
 }
 
-fn require_manifest(backup: &Files) -> Result<(), CombineError> {
+fn require_manifest(backup: &ChainBackup) -> Result<(), CombineError> {
     let lacks = || CombineError::Unchecked { backup: backup.root.clone() };
     backup.manifest.as_ref().map(drop).ok_or_else(lacks)
 }
 
-fn is_result(full: &Papers, newest: &Papers) -> bool {
+fn is_result(full: &Metadata, newest: &Metadata) -> bool {
     full.label.incremental_from().is_none()
         && newest.label.incremental_from().is_some()
         && full.files() == newest.files()
 }
 
 /// Ends a combine that may have been stopped after its last rename.
-fn confirm(combine: &Combine, site: &Site, full: &Files) -> Result<CombineReport> {
-    combine.context.warn(format_args!("{:?} has been rolled forward already", site.root));
+fn confirm(
+    combine: &Combine,
+    target: &BackupDirectory,
+    full: &ChainBackup,
+) -> Result<CombineReport> {
+    combine.context.warn(format_args!("{:?} has been rolled forward already", target.root));
     if !combine.skip_check {
         let (cancel, jobs) =
             (combine.context.cancel_token(), combine.jobs.unwrap_or_else(default_jobs));
         let files = full.manifest.iter().flat_map(|manifest| manifest.files().iter());
         let paths = files.map(|file| file.path()).filter(|path| !is_exempt(path));
         parallel::run(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
-        let papers = Papers::read(full, cancel)?;
-        let tree = Tree::scan(std::slice::from_ref(full), &papers, &combine.context)?;
-        NeededWal { combine, newest: full, papers: &papers }.check(tree.wal(full))?;
+        let metadata = Metadata::read(full, cancel)?;
+        let tree = Tree::scan(std::slice::from_ref(full), &metadata, &combine.context)?;
+        NeededWal { combine, newest: full, metadata: &metadata }.check(tree.wal(full))?;
     }
     let meter = Meter::new(combine, 0);
     for file in full.manifest.iter().flat_map(|manifest| manifest.files().iter()) {
@@ -154,54 +163,54 @@ fn confirm(combine: &Combine, site: &Site, full: &Files) -> Result<CombineReport
     }
     let mut report = meter.report();
     if !combine.dry_run {
-        site.sync_all(combine.context.cancel_token())?;
+        target.sync_all(combine.context.cancel_token())?;
         report.receipt = receipt(combine);
     }
     Ok(report)
 }
 
 /// Checks all that the file takes from incremental backups.
-fn check_incoming(recipe: &Recipe, site: &Site) -> Result<()> {
-    patch::incoming(recipe, site).try_for_each(|layer| layer.input.reopen()?.check())
+fn check_incoming(plan: &FilePlan, target: &BackupDirectory) -> Result<()> {
+    patch::incoming(plan, target).try_for_each(|layer| layer.input.reopen()?.check())
 }
 
 /// Counts the file in a dry run, which has no later chance to.
-fn forecast(recipe: &Recipe, run: &Run<'_>, site: &Site) {
+fn predict(plan: &FilePlan, run: &PlainCombine<'_>, target: &BackupDirectory) {
     if run.combine.dry_run {
-        run.meter.count_file(&recipe.path, patch::bytes_of(recipe, site), recipe.layers().count());
+        run.meter.count_file(&plan.path, patch::bytes_of(plan, target), plan.layers().count());
     }
 }
 
 /// Does all that needs the full backup as it was, and says which tablespaces are to be copied.
 /// Writes nothing.
 fn prepare(
-    run: &Run<'_>,
-    site: &Site,
+    run: &PlainCombine<'_>,
+    target: &BackupDirectory,
     incrementals: Vec<Identity>,
 ) -> Result<(Journal, Vec<Placement>)> {
-    let Run { combine, chain, tree, .. } = run;
+    let PlainCombine { combine, chain, tree, .. } = run;
     require_manifest(&chain.backups[0])?;
     pages::warn_of_missing_checksums(&chain.backups, &combine.context);
-    vet::check_no_strays(site, &chain.backups[0])?;
-    let placements = tablespaces::place(site, run)?;
+    preflight::check_no_strays(target, &chain.backups[0])?;
+    let placements = tablespaces::place(target, run)?;
     run.needed_wal().insist(tree.wal(chain.newest()))?;
 
     let listing = Listing::new(combine.manifest.as_ref());
-    run.for_each_file(|recipe, buffer| {
+    run.for_each_file(|plan, buffer| {
         if combine.skip_check {
-            check_incoming(&recipe, site)?;
+            check_incoming(&plan, target)?;
         }
-        run.check_pages(&recipe, buffer)?;
-        forecast(&recipe, run, site);
-        let (path, size) = (recipe.path.clone(), recipe.size);
+        run.check_pages(&plan, buffer)?;
+        predict(&plan, run, target);
+        let (path, size) = (plan.path.clone(), plan.size);
         let algorithm = listing.algorithm_for(&path);
         let ((), sum) =
-            recipe.checksum_after(algorithm, combine.skip_check, buffer, |_, _| Ok(()))?;
+            plan.checksum_after(algorithm, combine.skip_check, buffer, |_, _| Ok(()))?;
         listing.add(&path, size, &sum);
         Ok(())
     })?;
     let manifest = match chain.newest().manifest.as_ref().filter(|_| combine.manifest.is_some()) {
-        Some(source) => listing.write(&chain.papers, source, Vec::new())?,
+        Some(source) => listing.write(&chain.metadata, source, Vec::new())?,
         None => Vec::new(),
     };
     combine.context.cancel_token().check()?;
@@ -211,57 +220,60 @@ fn prepare(
 /// Creates the directories of `new` tablespaces and makes the copies, while the full backup is whole.
 fn make_room(
     combine: &Combine,
-    site: &mut Site,
+    target: &mut BackupDirectory,
     new: &[Placement],
     copied: &[Placement],
 ) -> Result<()> {
-    vet::check_no_server_ran(&site.root)?;
-    new.iter().try_for_each(|(_, location)| site.create_location(location))?;
+    preflight::check_no_server_ran(&target.root)?;
+    new.iter().try_for_each(|(_, location)| target.create_location(location))?;
     let (copier, cancel) = (copier_for(combine.method), combine.context.cancel_token());
-    copied.iter().try_for_each(|space| tablespaces::copy(site, space, &copier, cancel))
+    copied.iter().try_for_each(|space| tablespaces::copy(target, space, &copier, cancel))
 }
 
-fn begin(journal: &Journal, site: &Site) -> Result<()> {
+fn begin(journal: &Journal, target: &BackupDirectory) -> Result<()> {
     // The checks may have taken hours, and what fails after the switch leaves no usable backup.
-    vet::check_no_server_ran(&site.root)?;
-    let (next, (head, crc)) = (site.next_control_file(), journal.frame(&site.root)?);
+    preflight::check_no_server_ran(&target.root)?;
+    let (next, (head, crc)) = (target.next_control_file(), journal.frame(&target.root)?);
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
-    let written = site
+    let written = target
         .write_file(&next, &[&head, &journal.manifest, &crc])
-        .and_then(|()| site.sync_path(&next));
-    written.and_then(|()| site.switch()).inspect_err(|_| drop(fs::remove_file(&next)))
+        .and_then(|()| target.sync_path(&next));
+    written.and_then(|()| target.switch()).inspect_err(|_| drop(fs::remove_file(&next)))
 }
 
 fn roll(
-    run: &Run<'_>,
+    run: &PlainCombine<'_>,
     journal: &Journal,
-    site: &mut Site,
+    target: &mut BackupDirectory,
     is_first_attempt: bool,
 ) -> Result<CombineReport> {
-    let Run { combine, chain, tree, meter } = run;
+    let PlainCombine { combine, chain, tree, meter } = run;
     combine.context.emit(Event::Phase(Phase::Transfer));
-    vet::check_no_server_ran(&site.root)?;
-    site.prune(tree, combine)?;
-    site.create_directories(tree, &journal.tablespaces)?;
+    preflight::check_no_server_ran(&target.root)?;
+    target.prune(tree, combine)?;
+    target.create_directories(tree, &journal.tablespaces)?;
     let copier = copier_for(combine.method);
     let patcher =
-        Patcher { site, copier, trusts_contents: is_first_attempt, drafts: Default::default() };
-    run.for_each_file(|recipe, buffer| {
-        meter.count_file(&recipe.path, patcher.patch(&recipe, buffer)?, recipe.layers().count());
-        meter.advance(recipe.size);
+        Patcher { target, copier, trusts_contents: is_first_attempt, drafts: Default::default() };
+    run.for_each_file(|plan, buffer| {
+        meter.count_file(&plan.path, patcher.patch(&plan, buffer)?, plan.layers().count());
+        meter.advance(plan.size);
         Ok(())
     })?;
 
-    site.write_file(&site.root.join(names::LABEL), &[&chain.papers.label.without_incremental()])?;
+    target.write_file(
+        &target.root.join(names::LABEL),
+        &[&chain.metadata.label.without_incremental()],
+    )?;
     if !journal.manifest.is_empty() {
-        site.write_file(&site.root.join(names::MANIFEST), &[&journal.manifest])?;
+        target.write_file(&target.root.join(names::MANIFEST), &[&journal.manifest])?;
     }
-    site.write_file(&site.next_control_file(), &[&chain.papers.control_bytes])?;
-    let mut report = meter.close(&chain.papers);
+    target.write_file(&target.next_control_file(), &[&chain.metadata.control_bytes])?;
+    let mut report = meter.close(&chain.metadata);
     combine.context.emit(Event::Phase(Phase::Commit));
-    site.sync_all(combine.context.cancel_token())?;
-    site.switch()?;
+    target.sync_all(combine.context.cancel_token())?;
+    target.switch()?;
     report.receipt = receipt(combine);
     Ok(report)
 }

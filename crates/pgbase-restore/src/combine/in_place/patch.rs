@@ -14,32 +14,35 @@ use fileclone::Copier;
 use pgbase_core::support::as_path;
 use pgbase_core::{Error, Result};
 
-use super::site::Site;
+use super::directory::BackupDirectory;
 use crate::combine::assemble::transfer_failed;
+use crate::combine::file_plan::{FilePlan, Layer};
 use crate::combine::input::{Input, pieces};
-use crate::combine::recipe::{Layer, Recipe};
 use crate::combine::report::CombinedBytes;
 use crate::combine::tree::SCRATCH;
 use crate::stored::open_regular;
 
-/// The recipe's base, if that is the full backup's own file and can be changed where it is. A
+/// The plan's base, if that is the full backup's own file and can be changed where it is. A
 /// mended page is made from the old one, and so could not be made again after a torn write.
-pub(super) fn kept<'a>(recipe: &'a Recipe, site: &Site) -> Option<&'a Layer> {
-    let base = recipe.base.as_ref().filter(|_| recipe.mended.is_empty());
-    base.filter(|base| base.input.path == site.root.join(as_path(&recipe.path)))
+pub(super) fn kept<'a>(plan: &'a FilePlan, target: &BackupDirectory) -> Option<&'a Layer> {
+    let base = plan.base.as_ref().filter(|_| plan.mended.is_empty());
+    base.filter(|base| base.input.path == target.root.join(as_path(&plan.path)))
 }
 
 /// The layers that have to be written.
-pub(super) fn incoming<'a>(recipe: &'a Recipe, site: &Site) -> impl Iterator<Item = &'a Layer> {
-    recipe.layers().skip(kept(recipe, site).is_some().into())
+pub(super) fn incoming<'a>(
+    plan: &'a FilePlan,
+    target: &BackupDirectory,
+) -> impl Iterator<Item = &'a Layer> {
+    plan.layers().skip(kept(plan, target).is_some().into())
 }
 
-pub(super) fn bytes_of(recipe: &Recipe, site: &Site) -> CombinedBytes {
-    CombinedBytes::with_kept(recipe.size, kept(recipe, site).map_or(0, Layer::bytes))
+pub(super) fn bytes_of(plan: &FilePlan, target: &BackupDirectory) -> CombinedBytes {
+    CombinedBytes::with_kept(plan.size, kept(plan, target).map_or(0, Layer::bytes))
 }
 
 pub(super) struct Patcher<'a> {
-    pub site: &'a Site,
+    pub target: &'a BackupDirectory,
     pub copier: Copier,
     /// After an earlier attempt, what a file reads as need not be what the disk will hold.
     pub trusts_contents: bool,
@@ -49,24 +52,24 @@ pub(super) struct Patcher<'a> {
 
 impl Patcher<'_> {
     /// Syncs nothing that a later attempt can write again.
-    pub fn patch(&self, recipe: &Recipe, buffer: &mut [u8]) -> Result<CombinedBytes> {
-        let path = self.site.root.join(as_path(&recipe.path));
+    pub fn patch(&self, plan: &FilePlan, buffer: &mut [u8]) -> Result<CombinedBytes> {
+        let path = self.target.root.join(as_path(&plan.path));
         let new = path.with_file_name(format!("{SCRATCH}.{}", self.drafts.fetch_add(1, Relaxed)));
-        let bytes = bytes_of(recipe, self.site);
-        let Some(base) = kept(recipe, self.site) else {
-            if let Some(original) = recipe.original().filter(|_| self.trusts_contents)
+        let bytes = bytes_of(plan, self.target);
+        let Some(base) = kept(plan, self.target) else {
+            if let Some(original) = plan.original().filter(|_| self.trusts_contents)
                 && is_same(original, &path, buffer)?
             {
-                return Ok(CombinedBytes::with_kept(recipe.size, recipe.size));
+                return Ok(CombinedBytes::with_kept(plan.size, plan.size));
             }
-            self.write(recipe, self.site.create_file(&new, recipe.mode)?, &new, buffer)?;
-            if !recipe.mended.is_empty() {
+            self.write(plan, self.target.create_file(&new, plan.mode)?, &new, buffer)?;
+            if !plan.mended.is_empty() {
                 // It may replace the only copy of some of its blocks.
-                self.site.sync_path(&new)?;
+                self.target.sync_path(&new)?;
             }
             return rename(&new, &path).map(|()| bytes);
         };
-        if recipe.original().is_some() {
+        if plan.original().is_some() {
             return Ok(bytes);
         }
 
@@ -74,11 +77,11 @@ impl Patcher<'_> {
             path.symlink_metadata().map_err(|cause| Error::file("inspect", &path, cause))?;
         if entry.is_symlink() || entry.nlink() > 1 {
             // Another backup has this file too. The copy must be durable before it takes the name.
-            let copy = self.site.create_file(&new, recipe.mode)?;
+            let copy = self.target.create_file(&new, plan.mode)?;
             let copied = self.copier.copy_file(&base.input.file, &copy);
             copied.map_err(|cause| transfer_failed("copy", &path, &new, cause))?;
             StdWriter.close(copy, &new)?;
-            self.site.sync_path(&new)?;
+            self.target.sync_path(&new)?;
             rename(&new, &path)?;
         }
         let file = File::options().write(true).open(&path);
@@ -88,12 +91,12 @@ impl Patcher<'_> {
             // What follows is replaced, or must read as zeros.
             set_length(&file, &path, end)?;
         }
-        self.write(recipe, file, &path, buffer).map(|()| bytes)
+        self.write(plan, file, &path, buffer).map(|()| bytes)
     }
 
-    fn write(&self, recipe: &Recipe, file: File, path: &Path, buffer: &mut [u8]) -> Result<()> {
-        set_length(&file, path, recipe.size)?;
-        for Layer { input, runs } in incoming(recipe, self.site) {
+    fn write(&self, plan: &FilePlan, file: File, path: &Path, buffer: &mut [u8]) -> Result<()> {
+        set_length(&file, path, plan.size)?;
+        for Layer { input, runs } in incoming(plan, self.target) {
             for run in runs {
                 for piece in pieces(run.source(), buffer.len()) {
                     let buffer = &mut buffer[..(piece.end - piece.start) as usize];
@@ -103,7 +106,7 @@ impl Patcher<'_> {
                 }
             }
         }
-        for (offset, page) in &recipe.mended {
+        for (offset, page) in &plan.mended {
             file.write_all_at(page, *offset).map_err(|cause| Error::file("write", path, cause))?;
         }
         StdWriter.close(file, path)

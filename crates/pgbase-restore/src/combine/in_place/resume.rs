@@ -8,50 +8,53 @@ use pgbase_core::support::{as_path, lock};
 use pgbase_core::{Error, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
 
+use super::directory::BackupDirectory;
 use super::journal::Journal;
-use super::site::Site;
 use crate::combine::CombineError;
 use crate::combine::chain::is_exempt;
 use crate::combine::contents::Contents;
-use crate::combine::input::{Summer, pieces};
-use crate::combine::recipe::Recipe;
-use crate::combine::run::Run;
+use crate::combine::file_plan::FilePlan;
+use crate::combine::input::{Checksummer, pieces};
+use crate::combine::plain::PlainCombine;
 use crate::index::ManifestIndex;
 
 /// Writes nothing. Says whether it changed the manifest in `journal`, as it does where that has
 /// the checksum of a visibility map that is yet to be mended.
-pub(super) fn check(run: &Run<'_>, site: &Site, journal: &mut Journal) -> Result<bool> {
-    let (combine, name) = (run.combine, site.root.join(names::CONTROL_FILE));
+pub(super) fn check(
+    run: &PlainCombine<'_>,
+    target: &BackupDirectory,
+    journal: &mut Journal,
+) -> Result<bool> {
+    let (combine, name) = (run.combine, target.root.join(names::CONTROL_FILE));
     let listed = (!journal.manifest.is_empty())
         .then(|| ManifestIndex::read(&journal.manifest[..], &name, combine.context.cancel_token()))
         .transpose()?;
     let renewed = Mutex::new(HashMap::new());
-    run.for_each_file(|mut recipe, buffer| {
+    run.for_each_file(|mut plan, buffer| {
         // A header that was damaged meanwhile could destroy blocks that only the full backup has.
-        super::check_incoming(&recipe, site)?;
-        super::forecast(&recipe, run, site);
-        let entry = listed.as_ref().and_then(|it| it.find(&recipe.path));
+        super::check_incoming(&plan, target)?;
+        super::predict(&plan, run, target);
+        let entry = listed.as_ref().and_then(|it| it.find(&plan.path));
         let Some(expected) = entry.map(|it| it.checksum()) else { return Ok(()) };
-        let is_wanted = !combine.skip_check || !recipe.mended.is_empty();
-        if !is_wanted || is_exempt(&recipe.path) || expected.algorithm() == ChecksumAlgorithm::None
-        {
+        let is_wanted = !combine.skip_check || !plan.mended.is_empty();
+        if !is_wanted || is_exempt(&plan.path) || expected.algorithm() == ChecksumAlgorithm::None {
             return Ok(());
         }
-        let actual = sum(&recipe, expected.algorithm(), buffer)?;
+        let actual = sum(&plan, expected.algorithm(), buffer)?;
         if actual == expected {
             return Ok(());
         }
-        if !recipe.mended.is_empty() {
-            recipe.mended.clear();
-            if sum(&recipe, expected.algorithm(), buffer)? == expected {
-                lock(&renewed).insert(recipe.path, actual);
+        if !plan.mended.is_empty() {
+            plan.mended.clear();
+            if sum(&plan, expected.algorithm(), buffer)? == expected {
+                lock(&renewed).insert(plan.path, actual);
                 return Ok(());
             }
         }
         if combine.skip_check {
             return Ok(());
         }
-        let path = site.root.join(as_path(&recipe.path));
+        let path = target.root.join(as_path(&plan.path));
         Err(CombineError::Checksum { path, expected: expected.into(), actual: actual.into() }
             .into())
     })?;
@@ -64,14 +67,14 @@ pub(super) fn check(run: &Run<'_>, site: &Site, journal: &mut Journal) -> Result
     Ok(true)
 }
 
-fn sum(recipe: &Recipe, algorithm: ChecksumAlgorithm, buffer: &mut [u8]) -> Result<Checksum> {
-    let mut summer = Summer::new(algorithm);
-    for piece in pieces(0..recipe.size, buffer.len()) {
+fn sum(plan: &FilePlan, algorithm: ChecksumAlgorithm, buffer: &mut [u8]) -> Result<Checksum> {
+    let mut checksummer = Checksummer::new(algorithm);
+    for piece in pieces(0..plan.size, buffer.len()) {
         let buffer = &mut buffer[..(piece.end - piece.start) as usize];
-        recipe.peek(piece.start, buffer)?;
-        summer.update(buffer);
+        plan.peek(piece.start, buffer)?;
+        checksummer.update(buffer);
     }
-    summer.finish()
+    checksummer.finish()
 }
 
 fn rewrite(

@@ -10,13 +10,13 @@ use fileclone::Copier;
 use pgbase_core::support::resolve;
 use pgbase_core::{CancelToken, Error, Result, TablespaceMapping};
 
-use super::site::Site;
-use super::vet;
+use super::directory::BackupDirectory;
+use super::preflight;
 use crate::combine::CombineError;
 use crate::combine::assemble::transfer_failed;
 use crate::combine::input::Input;
 use crate::combine::layout::{check_apart, check_empty, new_location};
-use crate::combine::run::Run;
+use crate::combine::plain::PlainCombine;
 use crate::combine::tree::{SCRATCH, exists};
 
 /// A tablespace's link, relative to the full backup, and where that is to lead.
@@ -46,11 +46,11 @@ pub(super) fn naming<'a>(
 }
 
 /// Finds out from the mappings what happens to each tablespace. Writes nothing.
-pub(super) fn place(site: &Site, run: &Run<'_>) -> Result<Placements> {
+pub(super) fn place(target: &BackupDirectory, run: &PlainCombine<'_>) -> Result<Placements> {
     let (mappings, backups) = (&run.combine.mappings, &run.chain.backups);
     let (mut placements, mut used) = (Placements::default(), Vec::new());
-    for relative in site.relative_links()? {
-        let link = site.root.join(&relative);
+    for relative in target.relative_links()? {
+        let link = target.root.join(&relative);
         if let Some(mapping) = naming(&link, mappings)? {
             check_unshared(&link)?;
             used.push(mapping);
@@ -67,7 +67,7 @@ pub(super) fn place(site: &Site, run: &Run<'_>) -> Result<Placements> {
         }
     }
     for space in &run.tree.tablespaces {
-        if site.root.join(&space.link).symlink_metadata().is_err() {
+        if target.root.join(&space.link).symlink_metadata().is_err() {
             placements.new.push((space.link.clone(), new_location(space, mappings, backups)?));
             used.extend(mappings.iter().find(|mapping| mapping.matches(&space.location)));
         }
@@ -102,21 +102,21 @@ fn check_free_for_copy(location: &Path) -> Result<()> {
 
 /// Copies a tablespace, and then turns its link to the copy. The full backup is whole throughout.
 pub(super) fn copy(
-    site: &mut Site,
+    target: &mut BackupDirectory,
     (link, location): &Placement,
     copier: &Copier,
     cancel: &CancelToken,
 ) -> Result<()> {
-    let (link, marker) = (site.root.join(link), location.join(SCRATCH));
-    site.claim_location(location, check_free_for_copy)?;
+    let (link, marker) = (target.root.join(link), location.join(SCRATCH));
+    target.claim_location(location, check_free_for_copy)?;
     if !exists(&marker)? {
-        site.write_file(&marker, &[])?;
+        target.write_file(&marker, &[])?;
     }
-    site.sync_path(location)?;
+    target.sync_path(location)?;
     clear(location)?;
-    let copied = copy_tree(site, &link, location, copier, cancel)
-        .and_then(|()| site.sync_tree(location, cancel))
-        .and_then(|()| vet::check_no_server_ran(&site.root));
+    let copied = copy_tree(target, &link, location, copier, cancel)
+        .and_then(|()| target.sync_tree(location, cancel))
+        .and_then(|()| preflight::check_no_server_ran(&target.root));
     if copied.is_err() {
         // The cause of the failure matters more, and the marker lets the next attempt clear up.
         let _ = clear(location).and_then(|()| remove_file(&marker));
@@ -127,11 +127,11 @@ pub(super) fn copy(
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
     symlink(location, &next).map_err(|cause| Error::file("create", &next, cause))?;
-    site.adopt(&next)?;
+    target.adopt(&next)?;
     fs::rename(&next, &link).map_err(|cause| Error::file("rename", &next, cause))?;
-    link.parent().map_or(Ok(()), |directory| site.sync_path(directory))?;
+    link.parent().map_or(Ok(()), |directory| target.sync_path(directory))?;
     remove_file(&marker)?;
-    site.sync_path(location)
+    target.sync_path(location)
 }
 
 /// Removes all from `location` but its marker.
@@ -147,7 +147,7 @@ fn clear(location: &Path) -> Result<()> {
 }
 
 fn copy_tree(
-    site: &Site,
+    target: &BackupDirectory,
     from: &Path,
     to: &Path,
     copier: &Copier,
@@ -161,12 +161,12 @@ fn copy_tree(
             let entry = original.symlink_metadata();
             let entry = entry.map_err(|cause| Error::file("inspect", &original, cause))?;
             if entry.is_dir() {
-                site.create_directory(&copy, entry.mode())?;
+                target.create_directory(&copy, entry.mode())?;
                 pending.push((original, copy));
                 continue;
             }
             let input = Input::open(original, None, cancel)?;
-            let file = site.create_file(&copy, input.mode)?;
+            let file = target.create_file(&copy, input.mode)?;
             let copied = copier.copy_file(&input.file, &file);
             copied.map_err(|cause| transfer_failed("copy", &input.path, &copy, cause))?;
             StdWriter.close(file, &copy)?;

@@ -14,9 +14,9 @@ use pgbase_format::tablespace_map;
 use super::Restore;
 use super::version::Version;
 use crate::combine::CombineError;
-use crate::combine::chain::Files;
+use crate::combine::chain::ChainBackup;
 use crate::combine::layout::Modes;
-use crate::combine::papers::Dossier;
+use crate::combine::metadata::ChainMetadata;
 use crate::combine::tree::{
     MAX_TABLESPACE_MAP, Tablespace, admit, check_complete, is_not_copied, is_tablespace_link,
 };
@@ -24,7 +24,7 @@ use crate::combine::tree::{
 /// Each takes two cores, and whatever memory its codec and its store need.
 const DEFAULT_ARCHIVES: NonZeroUsize = NonZeroUsize::new(2).unwrap();
 /// The number and size of the buffers between a decoder and the writer.
-const HANDOVER: (usize, usize) = (4, 1 << 20);
+const DECODED_BUFFERS: (usize, usize) = (4, 1 << 20);
 
 /// An archive, and its name in the backup.
 type Object = (Archive, String);
@@ -36,7 +36,7 @@ pub(super) struct Archives(Vec<Object>);
 type Seen = Arc<Mutex<Vec<bool>>>;
 
 impl Archives {
-    pub fn list(backup: &Files, cancel: &CancelToken) -> Result<Self> {
+    pub fn list(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
         let mut objects = backup.stored.list(cancel)?.archives;
         // The list is in order of name, so an archive's variants are neighbours.
         if let Some([(_, one), (_, other)]) = objects.windows(2).find(|pair| pair[0].0 == pair[1].0)
@@ -98,7 +98,7 @@ impl Archives {
                 sets_modes: *archive == Archive::Base && restore.is_newest(index),
                 current: None,
             });
-            let (count, size) = HANDOVER;
+            let (count, size) = DECODED_BUFFERS;
             // Decoding then goes on beside the checking and the writing.
             let sink: Box<dyn MemberSink> = match *name == archive.file_name(None) {
                 true => applier,
@@ -143,7 +143,7 @@ impl Applier {
         let (restore, index, size) = (&*self.restore, self.index, member.size());
         let is_newest = restore.is_newest(index);
         let map = is_newest.then_some((names::TABLESPACE_MAP, MAX_TABLESPACE_MAP));
-        let mut kept = Dossier::PAPERS.into_iter().chain(map);
+        let mut kept = ChainMetadata::FILES.into_iter().chain(map);
         if let Some((name, limit)) = kept.find(|(name, _)| name.as_bytes() == path) {
             let version = Version::keep(restore, index, path, (size, limit), shown)?;
             self.current = Some((version, Some(name)));
@@ -248,7 +248,9 @@ impl MemberSink for Applier {
         let bytes = version.end(restore)?;
         match kept {
             Some(names::TABLESPACE_MAP) => self.link_tablespaces(&bytes),
-            Some(name) => lock(&restore.dossier).add(&restore.backups, self.index, name, bytes),
+            Some(name) => {
+                lock(&restore.chain_metadata).add(&restore.backups, self.index, name, bytes)
+            }
             None => Ok(()),
         }
     }

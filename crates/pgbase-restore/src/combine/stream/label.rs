@@ -8,11 +8,11 @@ use astreamer::{Member, MemberSink, read_range};
 use pgbase_core::{Archive, CancelToken, Error, Result, names};
 use pgbase_format::BackupLabel;
 
-use crate::combine::chain::Files;
-use crate::combine::input::Summer;
+use crate::combine::chain::ChainBackup;
+use crate::combine::input::Checksummer;
 
 /// The label of `backup`, if a sound one can be had. A server sends it first.
-pub(super) fn peek(backup: &Files, cancel: &CancelToken) -> Option<Vec<u8>> {
+pub(super) fn peek(backup: &ChainBackup, cancel: &CancelToken) -> Option<Vec<u8>> {
     let archives = backup.stored.list(cancel).ok()?.archives;
     let (_, name) = archives.iter().find(|(archive, _)| *archive == Archive::Base)?;
     let found = Arc::new(OnceLock::new());
@@ -20,9 +20,9 @@ pub(super) fn peek(backup: &Files, cancel: &CancelToken) -> Option<Vec<u8>> {
     let _stopped_as_a_rule = backup.stored.stream(name, finder, cancel);
     let label = found.get()?;
     if let Some(listed) = backup.listed(names::LABEL.as_bytes()) {
-        let mut summer = Summer::new(listed.checksum().algorithm());
-        summer.update(label);
-        summer.check(listed.checksum(), names::LABEL.into()).ok()?;
+        let mut checksummer = Checksummer::new(listed.checksum().algorithm());
+        checksummer.update(label);
+        checksummer.check(listed.checksum(), names::LABEL.into()).ok()?;
     }
     Some(label.clone())
 }

@@ -27,14 +27,14 @@ use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use self::archive::Archives;
 use self::output::Output;
 use self::review::Review;
-use super::chain::{Files, newest};
+use super::chain::{ChainBackup, newest};
 use super::geometry::Geometry;
 use super::listing::Listing;
+use super::metadata::{ChainMetadata, Metadata};
 use super::meter::Meter;
-use super::papers::{Dossier, Papers};
+use super::plain::{check_manifest_is_possible, conclude, default_jobs};
 use super::plan::Planner;
 use super::report::{CombineReport, CombinedBytes};
-use super::run::{check_manifest_is_possible, conclude, default_jobs};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::wal::{self, NeededWal, OwnWal};
 use super::{Combine, CombineError, CopyMethod, pages};
@@ -58,8 +58,8 @@ type Wanted = BTreeMap<Vec<u8>, Box<Unsettled>>;
 /// What the threads of one run share.
 struct Restore {
     combine: Combine,
-    backups: Vec<Files>,
-    dossier: Mutex<Dossier>,
+    backups: Vec<ChainBackup>,
+    chain_metadata: Mutex<ChainMetadata>,
     output: Output,
     /// Known once the newest backup's control file has been read.
     geometry: OnceLock<Geometry>,
@@ -82,21 +82,21 @@ enum Reading {
     OlderDirectory,
 }
 
-pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport> {
+pub(super) fn run(combine: Combine, backups: Vec<ChainBackup>) -> Result<CombineReport> {
     let context = combine.context.clone();
     check_method(combine.method, &backups)?;
-    let mut dossier = Dossier::open(&backups, context.cancel_token())?;
-    let plan = |(index, backup): (usize, &Files)| match backup.is_plain {
+    let mut chain_metadata = ChainMetadata::open(&backups, context.cancel_token())?;
+    let plan = |(index, backup): (usize, &ChainBackup)| match backup.is_plain {
         false => Archives::list(backup, context.cancel_token()).map(Reading::Archives),
         true if index + 1 < backups.len() => Ok(Reading::OlderDirectory),
         true => {
-            let papers = dossier.papers(&backups, index)?;
-            Tree::scan(&backups, &papers, &context).map(Reading::NewestDirectory)
+            let metadata = chain_metadata.metadata(&backups, index)?;
+            Tree::scan(&backups, &metadata, &context).map(Reading::NewestDirectory)
         }
     };
     let readings = backups.iter().enumerate().map(plan).collect::<Result<Vec<_>>>()?;
     check_manifest_is_possible(&combine, &backups)?;
-    let estimate = survey(&backups, &mut dossier, context.cancel_token())?;
+    let estimate = survey(&backups, &mut chain_metadata, context.cancel_token())?;
 
     let restore = Arc::new(Restore {
         output: Output::claim(&combine, &backups)?,
@@ -110,7 +110,7 @@ pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport
         wanted_next: Mutex::default(),
         combine,
         backups,
-        dossier: Mutex::new(dossier),
+        chain_metadata: Mutex::new(chain_metadata),
     });
     let outcome = catch_unwind(AssertUnwindSafe(|| restore.fill(&readings)));
     let destinations = restore.output.take_destinations();
@@ -122,7 +122,7 @@ pub(super) fn run(combine: Combine, backups: Vec<Files>) -> Result<CombineReport
     }
 }
 
-fn check_method(method: CopyMethod, backups: &[Files]) -> Result<(), CombineError> {
+fn check_method(method: CopyMethod, backups: &[ChainBackup]) -> Result<(), CombineError> {
     let what = match method {
         CopyMethod::Automatic | CopyMethod::ReadWrite => return Ok(()),
         CopyMethod::Clone => "cloning",
@@ -135,12 +135,17 @@ fn check_method(method: CopyMethod, backups: &[Files]) -> Result<(), CombineErro
 
 /// Checks, as far as there are manifests, that each incremental file of the newest backup has
 /// something to build on. Gives an estimate of the output's size.
-fn survey(backups: &[Files], dossier: &mut Dossier, cancel: &CancelToken) -> Result<u64> {
+fn survey(
+    backups: &[ChainBackup],
+    chain_metadata: &mut ChainMetadata,
+    cancel: &CancelToken,
+) -> Result<u64> {
     let mut estimate = 0_u64;
     for listed in newest(backups).manifest.iter().flat_map(|manifest| manifest.files().iter()) {
         estimate = estimate.saturating_add(guess_size(backups, listed));
         let Some(whole) = whole_name(listed.path()) else { continue };
-        let is_the_end = |backup: &Files| backup.manifest.is_none() || !backup.has(listed.path());
+        let is_the_end =
+            |backup: &ChainBackup| backup.manifest.is_none() || !backup.has(listed.path());
         match backups.iter().rposition(is_the_end) {
             None => {
                 let backup = backups[0].root.clone();
@@ -152,7 +157,7 @@ fn survey(backups: &[Files], dossier: &mut Dossier, cancel: &CancelToken) -> Res
                 if !later.is_plain
                     && let Some(label) = label::peek(later, cancel)
                 {
-                    dossier.add(backups, end + 1, names::LABEL, label)?;
+                    chain_metadata.add(backups, end + 1, names::LABEL, label)?;
                 }
                 cancel.check()?;
                 return Err(CombineError::missing_base(&backups[end], &backups[end + 1], &whole));
@@ -185,25 +190,25 @@ impl Restore {
                 Reading::NewestDirectory(tree) => directory::apply_newest(self, tree)?,
                 Reading::OlderDirectory => directory::apply_older(self, index)?,
             }
-            let papers = lock(&self.dossier).papers(&self.backups, index)?;
-            self.check_inferred(*self.geometry.get_or_init(|| Geometry::of(&papers.control)))?;
+            let metadata = lock(&self.chain_metadata).metadata(&self.backups, index)?;
+            self.check_inferred(*self.geometry.get_or_init(|| Geometry::of(&metadata.control)))?;
             self.move_on_from(index)?;
             // The next backup reopens files, perhaps in another mode.
             self.output.drain()?;
             if self.is_newest(index) {
-                self.check_wal(&papers)?;
+                self.check_wal(&metadata)?;
             }
         }
-        let papers = lock(&self.dossier).close(&self.backups, context)?;
-        let has_page_checksums = pages::have_checksums(&lock(&self.dossier), &self.backups);
-        self.review.run(self, &papers, has_page_checksums)?;
-        self.output.create_skeleton(&papers, newest(&self.backups), self.cancel_token())?;
-        self.output.complete(&self.listing, &papers, newest(&self.backups))?;
-        Ok(self.meter.close(&papers))
+        let metadata = lock(&self.chain_metadata).close(&self.backups, context)?;
+        let has_page_checksums = pages::have_checksums(&lock(&self.chain_metadata), &self.backups);
+        self.review.run(self, &metadata, has_page_checksums)?;
+        self.output.create_skeleton(&metadata, newest(&self.backups), self.cancel_token())?;
+        self.output.complete(&self.listing, &metadata, newest(&self.backups))?;
+        Ok(self.meter.close(&metadata))
     }
 
     /// Comes once the newest backup has been written, so that a fault spares reading the others.
-    fn check_wal(&self, papers: &Papers) -> Result<()> {
+    fn check_wal(&self, metadata: &Metadata) -> Result<()> {
         let newest = newest(&self.backups);
         let own = match self.output.root() {
             _ if !self.has_wal.load(Relaxed) => OwnWal::Absent,
@@ -211,7 +216,7 @@ impl Restore {
             None if newest.is_plain => OwnWal::Below(&newest.root),
             None => OwnWal::Archived,
         };
-        NeededWal { combine: &self.combine, newest, papers }.check(own)
+        NeededWal { combine: &self.combine, newest, metadata }.check(own)
     }
 
     fn check_inferred(&self, geometry: Geometry) -> Result<()> {

@@ -11,11 +11,11 @@ use pgbase_core::support::{as_path, lock};
 use pgbase_core::{CancelToken, Error, Result, names};
 
 use super::scatter::Scatter;
-use crate::combine::chain::Files;
+use crate::combine::chain::ChainBackup;
 use crate::combine::input::Input;
 use crate::combine::layout::{Layout, Modes, check_empty};
 use crate::combine::listing::Listing;
-use crate::combine::papers::Papers;
+use crate::combine::metadata::Metadata;
 use crate::combine::tree::{Tablespace, exists};
 use crate::combine::{Combine, CombineError, skeleton};
 
@@ -53,7 +53,7 @@ impl State {
 }
 
 impl Output {
-    pub fn claim(combine: &Combine, backups: &[Files]) -> Result<Self> {
+    pub fn claim(combine: &Combine, backups: &[ChainBackup]) -> Result<Self> {
         let mut layout = Layout::new(&combine.output, backups)?;
         let destinations = match combine.dry_run {
             true => layout.check_empty().map(|()| None)?,
@@ -84,7 +84,12 @@ impl Output {
 
     /// Claims the directory that the tablespace is mapped to, and links to it. Does nothing if the
     /// output has that tablespace already.
-    pub fn link(&self, space: &Tablespace, combine: &Combine, backups: &[Files]) -> Result<()> {
+    pub fn link(
+        &self,
+        space: &Tablespace,
+        combine: &Combine,
+        backups: &[ChainBackup],
+    ) -> Result<()> {
         let mut state = lock(&self.state);
         if state.directories.contains(&space.link) {
             return Ok(());
@@ -141,8 +146,8 @@ impl Output {
     /// Creates the directories that a server needs, where the newest backup has lost them.
     pub fn create_skeleton(
         &self,
-        papers: &Papers,
-        newest: &Files,
+        metadata: &Metadata,
+        newest: &ChainBackup,
         cancel: &CancelToken,
     ) -> Result<()> {
         let Some(root) = self.root() else { return Ok(()) };
@@ -154,7 +159,7 @@ impl Output {
         let major =
             skeleton::major_version(&version.into_bytes(skeleton::MAX_VERSION_FILE)?, &backup)?;
         let mut state = lock(&self.state);
-        for directory in skeleton::directories(state.directories.iter(), major, &papers.control) {
+        for directory in skeleton::directories(state.directories.iter(), major, &metadata.control) {
             if !exists(&root.join(&directory))? {
                 state.create_implied(&directory)?;
             }
@@ -162,11 +167,16 @@ impl Output {
         Ok(())
     }
 
-    pub fn complete(&self, listing: &Listing, papers: &Papers, newest: &Files) -> Result<()> {
+    pub fn complete(
+        &self,
+        listing: &Listing,
+        metadata: &Metadata,
+        newest: &ChainBackup,
+    ) -> Result<()> {
         let mut state = lock(&self.state);
         Path::new(names::CONTROL_FILE).parent().map_or(Ok(()), |it| state.create_implied(it))?;
         let Some(destinations) = &state.destinations else { return Ok(()) };
-        listing.complete(papers, newest.manifest.as_ref(), state.layout.modes, destinations)
+        listing.complete(metadata, newest.manifest.as_ref(), state.layout.modes, destinations)
     }
 
     pub fn take_destinations(&self) -> Option<Destinations> {

@@ -12,10 +12,10 @@ use pgbase_format::{Fork, RelationFile};
 
 use super::Restore;
 use crate::combine::assemble::BUFFER_SIZE;
-use crate::combine::chain::{Files, newest};
+use crate::combine::chain::{ChainBackup, newest};
 use crate::combine::contents::{Contents, Origins};
-use crate::combine::input::{Input, Summer};
-use crate::combine::papers::Papers;
+use crate::combine::input::{Checksummer, Input};
+use crate::combine::metadata::Metadata;
 use crate::combine::tree::{exists, incremental_name};
 use crate::combine::{pages, visibility};
 
@@ -34,7 +34,12 @@ pub(super) struct Review {
 
 impl Review {
     /// Lets `note` record where blocks of the file at `path` come from, if that will matter.
-    pub fn note_origins(&self, backups: &[Files], path: &[u8], note: impl FnOnce(&mut Origins)) {
+    pub fn note_origins(
+        &self,
+        backups: &[ChainBackup],
+        path: &[u8],
+        note: impl FnOnce(&mut Origins),
+    ) {
         let file = RelationFile::parse(path);
         if !file.is_some_and(|file| matches!(file.fork, Fork::Main | Fork::Visibility)) {
             return;
@@ -62,24 +67,29 @@ impl Review {
     }
 
     /// Does nothing in a dry run.
-    pub fn run(&self, restore: &Restore, papers: &Papers, has_page_checksums: bool) -> Result<()> {
+    pub fn run(
+        &self,
+        restore: &Restore,
+        metadata: &Metadata,
+        has_page_checksums: bool,
+    ) -> Result<()> {
         let Some(root) = restore.output.root() else { return Ok(()) };
         if has_page_checksums && !restore.combine.skip_check {
-            self.check_pages(restore, root, papers)?;
+            self.check_pages(restore, root, metadata)?;
         }
-        self.mend_maps(restore, root, papers)?;
+        self.mend_maps(restore, root, metadata)?;
         self.take_checksums(restore, root)
     }
 
-    fn check_pages(&self, restore: &Restore, root: &Path, papers: &Papers) -> Result<()> {
+    fn check_pages(&self, restore: &Restore, root: &Path, metadata: &Metadata) -> Result<()> {
         let (paths, cancel) = (lock(&self.unvouched), restore.cancel_token());
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
         parallel::run(restore.jobs(), cancel, paths.iter(), new_buffer, |buffer, path| {
-            pages::check(path, &Written::open(root, path, &UNCHANGED, cancel)?, papers, buffer)
+            pages::check(path, &Written::open(root, path, &UNCHANGED, cancel)?, metadata, buffer)
         })
     }
 
-    fn mend_maps(&self, restore: &Restore, root: &Path, papers: &Papers) -> Result<()> {
+    fn mend_maps(&self, restore: &Restore, root: &Path, metadata: &Metadata) -> Result<()> {
         let (all, cancel) = (&*lock(&self.origins), restore.cancel_token());
         let open = |path: &[u8]| {
             if !exists(&root.join(as_path(path)))? {
@@ -90,7 +100,7 @@ impl Review {
         let mend = |(): &mut (), (path, origins): (&Vec<u8>, &Origins)| {
             let (map, last) =
                 (Written::open(root, path, origins, cancel)?, restore.backups.len() - 1);
-            let mended = visibility::mend(path, &map, last, &papers.control, open)?;
+            let mended = visibility::mend(path, &map, last, &metadata.control, open)?;
             if !mended.is_empty()
                 && let Some(mut scatter) =
                     restore.output.scatter(path, map.input.mode, true, None)?
@@ -109,10 +119,10 @@ impl Review {
         let (files, cancel) = (&*lock(&self.unsummed), restore.cancel_token());
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
         parallel::run(restore.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
-            let mut summer = Summer::new(restore.listing.algorithm_for(file.path()));
+            let mut checksummer = Checksummer::new(restore.listing.algorithm_for(file.path()));
             let mut input = Input::open(root.join(as_path(file.path())), None, cancel)?;
-            input.scan(0..file.size(), buffer, |_, bytes| summer.update(bytes))?;
-            restore.listing.add(file.path(), file.size(), &summer.finish()?);
+            input.scan(0..file.size(), buffer, |_, bytes| checksummer.update(bytes))?;
+            restore.listing.add(file.path(), file.size(), &checksummer.finish()?);
             Ok(())
         })
     }

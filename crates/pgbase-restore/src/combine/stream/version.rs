@@ -12,8 +12,8 @@ use super::scatter::Scatter;
 use super::{Restore, Unsettled};
 use crate::combine::CombineError;
 use crate::combine::geometry::Geometry;
-use crate::combine::input::Summer;
-use crate::combine::plan::{Planner, Run};
+use crate::combine::input::Checksummer;
+use crate::combine::plan::{BlockRun, Planner};
 use crate::combine::tree::whole_name;
 
 /// The most space that is reserved on the word of a header that nothing has vouched for yet.
@@ -26,7 +26,7 @@ pub(super) struct Version {
     position: u64,
     /// What its backup's manifest says.
     expected: Checksum,
-    summer: Summer,
+    checksummer: Checksummer,
     role: Role,
 }
 
@@ -36,11 +36,11 @@ enum Role {
     Unused,
     /// It is wanted in memory.
     Kept(Vec<u8>),
-    /// The output's file is the same. `summer` is needed if its checksum is of another kind.
+    /// The output's file is the same. `checksummer` is needed if its checksum is of another kind.
     Copied {
         path: Vec<u8>,
         writer: Option<Writer>,
-        summer: Option<Summer>,
+        checksummer: Option<Checksummer>,
     },
     /// An incremental file whose header is still arriving. `file` is what newer backups left.
     Header {
@@ -59,7 +59,7 @@ struct Blocks {
     /// Of the output's file.
     size: u64,
     /// Those that have not passed yet, the next one last.
-    runs: Vec<Run>,
+    runs: Vec<BlockRun>,
     scatter: Option<Scatter>,
     algorithm: ChecksumAlgorithm,
 }
@@ -101,7 +101,7 @@ impl Version {
             (Some(mut file), Some(&Geometry { block_size, .. })) => {
                 let runs = file.planner.take_whole(size, block_size);
                 let is_all = size == u64::from(file.blocks) * u64::from(block_size);
-                if is_all && runs == [Run::in_place(0..size)] {
+                if is_all && runs == [BlockRun::in_place(0..size)] {
                     version.copy(restore, path, file.mode)?
                 } else {
                     Role::Blocks(Blocks::start(restore, path, file, runs, block_size)?)
@@ -150,26 +150,31 @@ impl Version {
     }
 
     fn new(size: u64, expected: Checksum, shown: PathBuf) -> Self {
-        let summer = Summer::new(expected.algorithm());
-        Self { shown, size, position: 0, expected, summer, role: Role::Unused }
+        let checksummer = Checksummer::new(expected.algorithm());
+        Self { shown, size, position: 0, expected, checksummer, role: Role::Unused }
     }
 
     fn copy(&self, restore: &Restore, path: Vec<u8>, mode: u32) -> Result<Role> {
         let algorithm = restore.listing.algorithm_for(&path);
-        let summer = (algorithm != self.expected.algorithm()).then(|| Summer::new(algorithm));
-        Ok(Role::Copied { writer: restore.output.writer(&path, mode, self.size)?, path, summer })
+        let checksummer =
+            (algorithm != self.expected.algorithm()).then(|| Checksummer::new(algorithm));
+        Ok(Role::Copied {
+            writer: restore.output.writer(&path, mode, self.size)?,
+            path,
+            checksummer,
+        })
     }
 
     /// Takes the next bytes of the file.
     pub fn data(&mut self, restore: &Restore, mut bytes: &[u8]) -> Result<()> {
-        self.summer.update(bytes);
+        self.checksummer.update(bytes);
         self.position += bytes.len() as u64;
         self.read_header(restore, &mut bytes)?;
         match &mut self.role {
             Role::Unused | Role::Header { .. } => {}
             Role::Kept(kept) => kept.extend_from_slice(bytes),
-            Role::Copied { writer, summer, .. } => {
-                summer.iter_mut().for_each(|summer| summer.update(bytes));
+            Role::Copied { writer, checksummer, .. } => {
+                checksummer.iter_mut().for_each(|checksummer| checksummer.update(bytes));
                 writer.iter_mut().try_for_each(|writer| writer.append(bytes))?;
                 restore.meter.advance(bytes.len() as u64);
             }
@@ -224,7 +229,7 @@ impl Version {
     pub fn end(mut self, restore: &Restore) -> Result<Vec<u8>> {
         // An empty incremental file has not been looked at yet.
         self.read_header(restore, &mut &[][..])?;
-        let checked = self.summer.check(self.expected, self.shown.clone());
+        let checked = self.checksummer.check(self.expected, self.shown.clone());
         match (checked, self.role) {
             (Err(error), Role::Unused) => warn_of_unused(restore, &error),
             (Err(error), _) => return Err(error),
@@ -233,9 +238,9 @@ impl Version {
             (_, Role::Header { .. }) => {
                 return Err(CombineError::invalid(self.shown, "it ends inside its header"));
             }
-            (_, Role::Copied { path, writer, summer }) => {
+            (_, Role::Copied { path, writer, checksummer }) => {
                 writer.map_or(Ok(()), Writer::close_in_background)?;
-                let checksum = summer.map_or(Ok(self.expected), Summer::finish)?;
+                let checksum = checksummer.map_or(Ok(self.expected), Checksummer::finish)?;
                 restore.finish_file(&path, self.size, Some(checksum), 1);
             }
             (_, Role::Blocks(blocks)) => blocks.end(restore, self.shown)?,
@@ -249,7 +254,7 @@ impl Blocks {
         restore: &Restore,
         path: Vec<u8>,
         mut file: Unsettled,
-        mut runs: Vec<Run>,
+        mut runs: Vec<BlockRun>,
         block_size: u32,
     ) -> Result<Self> {
         let size = u64::from(file.blocks) * u64::from(block_size);

@@ -11,15 +11,15 @@ use super::chain::Chain;
 use super::contents::{Contents, Origins};
 use super::geometry::Geometry;
 use super::hints::{self, Scattered};
-use super::input::{Input, Summer, pieces};
-use super::plan::{Planner, Run};
+use super::input::{Checksummer, Input, pieces};
+use super::plan::{BlockRun, Planner};
 use super::tree::{incremental_name, whole_name};
 use super::visibility::{self, MendedPages};
 
 /// An input, and what it supplies, ascending.
 pub(super) struct Layer {
     pub input: Input,
-    pub runs: Vec<Run>,
+    pub runs: Vec<BlockRun>,
 }
 
 impl Layer {
@@ -36,7 +36,7 @@ impl Layer {
 }
 
 /// How to make one file. What no layer supplies is zeros.
-pub(super) struct Recipe {
+pub(super) struct FilePlan {
     /// Relative to the output.
     pub path: Vec<u8>,
     pub size: u64,
@@ -51,7 +51,7 @@ pub(super) struct Recipe {
     origins: Origins,
 }
 
-/// How much of the output's files a recipe must give.
+/// How much of the output's files a plan must give.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Depth {
     All,
@@ -59,23 +59,23 @@ enum Depth {
     Incrementals,
 }
 
-impl Recipe {
+impl FilePlan {
     /// For the file that the newest backup has at `stored`.
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
-        let mut recipe = Self::plan(chain, stored, Depth::All, cancel)?;
+        let mut plan = Self::plan(chain, stored, Depth::All, cancel)?;
         let open = |path: &[u8]| {
             let names = [path.into(), incremental_name(path)];
             let stored = names.iter().find(|name| chain.newest().has(name));
             stored.map(|it| Self::plan(chain, it, Depth::Incrementals, cancel)).transpose()
         };
-        let (newest, control) = (chain.backups.len() - 1, &chain.papers.control);
-        recipe.mended = visibility::mend(&recipe.path, &recipe, newest, control, open)?;
-        Ok(recipe)
+        let (newest, control) = (chain.backups.len() - 1, &chain.metadata.control);
+        plan.mended = visibility::mend(&plan.path, &plan, newest, control, open)?;
+        Ok(plan)
     }
 
     fn plan(chain: &Chain, stored: &[u8], depth: Depth, cancel: &CancelToken) -> Result<Self> {
         let mut input = chain.newest().open(stored, cancel)?;
-        let mut recipe = Self {
+        let mut plan = Self {
             path: stored.into(),
             size: input.size,
             mode: input.mode,
@@ -85,36 +85,37 @@ impl Recipe {
             origins: Origins::default(),
         };
         let Some(path) = whole_name(stored) else {
-            let runs = (input.size > 0).then(|| Run::in_place(0..input.size)).into_iter().collect();
-            recipe.base = Some(Layer { input, runs });
-            recipe.origins.note_whole(chain.backups.len() - 1);
-            return Ok(recipe);
+            let runs =
+                (input.size > 0).then(|| BlockRun::in_place(0..input.size)).into_iter().collect();
+            plan.base = Some(Layer { input, runs });
+            plan.origins.note_whole(chain.backups.len() - 1);
+            return Ok(plan);
         };
 
-        let geometry = Geometry::of(&chain.papers.control);
+        let geometry = Geometry::of(&chain.metadata.control);
         let mut header = read_header(&mut input, geometry)?;
         let blocks = header.restored_blocks();
-        (recipe.path, recipe.size) = (path, u64::from(blocks) * u64::from(geometry.block_size));
+        (plan.path, plan.size) = (path, u64::from(blocks) * u64::from(geometry.block_size));
         let mut planner = Planner::new(blocks);
         for (index, pair) in chain.backups.windows(2).enumerate().rev() {
             let runs = planner.take_incremental(&header, geometry.block_size);
-            recipe.origins.note_incremental(index + 1, &header, blocks);
+            plan.origins.note_incremental(index + 1, &header, blocks);
             if !runs.is_empty() {
-                recipe.changes.push(Layer { input, runs });
+                plan.changes.push(Layer { input, runs });
             } else if depth == Depth::All {
                 input.check()?;
             }
             let (earlier, later) = (&pair[0], &pair[1]);
             if planner.is_settled() || (index == 0 && depth == Depth::Incrementals) {
-                return Ok(recipe);
-            } else if earlier.has(&recipe.path) {
-                let input = earlier.open(&recipe.path, cancel)?;
+                return Ok(plan);
+            } else if earlier.has(&plan.path) {
+                let input = earlier.open(&plan.path, cancel)?;
                 let runs = planner.take_whole(input.size, geometry.block_size);
-                recipe.base = (!runs.is_empty()).then_some(Layer { input, runs });
-                recipe.origins.note_whole(index);
-                return Ok(recipe);
-            } else if !earlier.has(&incremental_name(&recipe.path)) {
-                return Err(CombineError::missing_base(earlier, later, &recipe.path));
+                plan.base = (!runs.is_empty()).then_some(Layer { input, runs });
+                plan.origins.note_whole(index);
+                return Ok(plan);
+            } else if !earlier.has(&incremental_name(&plan.path)) {
+                return Err(CombineError::missing_base(earlier, later, &plan.path));
             }
             input = earlier.open(stored, cancel)?;
             header = read_header(&mut input, geometry)?;
@@ -204,7 +205,8 @@ impl Recipe {
 
     pub fn into_reader(self, algorithm: ChecksumAlgorithm) -> Reader {
         let inherited = self.inherited(algorithm);
-        let summer = Summer::new(inherited.map_or(algorithm, |_| ChecksumAlgorithm::None));
+        let checksummer =
+            Checksummer::new(inherited.map_or(algorithm, |_| ChecksumAlgorithm::None));
         let (mut inputs, mut runs) = (Vec::new(), Vec::new());
         for layer in self.base.into_iter().chain(self.changes) {
             runs.extend(layer.runs.into_iter().map(|run| (run, inputs.len())));
@@ -217,13 +219,13 @@ impl Recipe {
             mended: self.mended,
             position: 0,
             size: self.size,
-            summer,
+            checksummer,
             inherited,
         }
     }
 }
 
-impl Contents for Recipe {
+impl Contents for FilePlan {
     fn size(&self) -> u64 {
         self.size
     }
@@ -274,11 +276,11 @@ fn read_header(input: &mut Input, geometry: Geometry) -> Result<IncrementalHeade
 pub(super) struct Reader {
     inputs: Vec<Input>,
     /// What is left to read and from which input, the next one last.
-    runs: Vec<(Run, usize)>,
+    runs: Vec<(BlockRun, usize)>,
     mended: MendedPages,
     position: u64,
     size: u64,
-    summer: Summer,
+    checksummer: Checksummer,
     /// Checking the only input proves this checksum, so none is taken of the output.
     inherited: Option<Checksum>,
 }
@@ -308,7 +310,7 @@ impl Reader {
                 None => piece.fill(0),
             }
             overlay(&self.mended, self.position, piece);
-            self.summer.update(piece);
+            self.checksummer.update(piece);
             self.position += len;
             rest = after;
         }
@@ -318,6 +320,6 @@ impl Reader {
     /// Checks the inputs, and gives the checksum of what was read.
     pub fn finish(self) -> Result<Checksum> {
         self.inputs.into_iter().try_for_each(Input::check)?;
-        self.inherited.map_or_else(|| self.summer.finish(), Ok)
+        self.inherited.map_or_else(|| self.checksummer.finish(), Ok)
     }
 }

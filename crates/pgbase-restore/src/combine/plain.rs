@@ -10,12 +10,12 @@ use pgbase_core::{Context, Event, Phase, Result};
 use rustix::process::{Resource, getrlimit};
 
 use super::assemble::{Assembler, BUFFER_SIZE, copier_for};
-use super::chain::{Chain, Files, newest};
-use super::forecast::Forecast;
+use super::chain::{Chain, ChainBackup, newest};
+use super::dry_run::DryRun;
+use super::file_plan::FilePlan;
 use super::layout::Layout;
 use super::listing::Listing;
 use super::meter::Meter;
-use super::recipe::Recipe;
 use super::report::CombineReport;
 use super::tree::Tree;
 use super::wal::NeededWal;
@@ -30,24 +30,24 @@ pub(super) fn default_jobs() -> NonZeroUsize {
 
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
-    let backups = Files::load_all(&combine.backups, context.cancel_token())?;
+    let backups = ChainBackup::load_all(&combine.backups, context.cancel_token())?;
     pages::warn_of_missing_checksums(&backups, context);
     if !backups.iter().all(|backup| backup.is_plain) {
         return stream::run(combine, backups);
     }
     let chain = Chain::check(backups, context)?;
     check_manifest_is_possible(&combine, &chain.backups)?;
-    let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
+    let tree = Tree::scan(&chain.backups, &chain.metadata, context)?;
     let mut layout = Layout::new(&combine.output, &chain.backups)?;
     layout.modes = tree.modes;
     for space in &tree.tablespaces {
         layout.place(space, &combine.mappings, &chain.backups)?;
     }
     layout.warn_of_unused(&combine.mappings, context);
-    let run = Run::new(&combine, chain, tree);
+    let run = PlainCombine::new(&combine, chain, tree);
     run.needed_wal().check(run.tree.wal(run.chain.newest()))?;
     if combine.dry_run {
-        return run.forecast(&layout);
+        return run.predict(&layout);
     }
 
     let mut destinations = layout.claim(&combine.disk, context)?;
@@ -55,7 +55,7 @@ pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     conclude(outcome, destinations, context)
 }
 
-pub(super) fn check_manifest_is_possible(combine: &Combine, backups: &[Files]) -> Result<()> {
+pub(super) fn check_manifest_is_possible(combine: &Combine, backups: &[ChainBackup]) -> Result<()> {
     let newest = newest(backups);
     if combine.manifest.is_some() && newest.manifest.is_none() {
         return Err(CombineError::NoManifest { backup: newest.root.clone() }.into());
@@ -81,40 +81,44 @@ pub(super) fn conclude(
 }
 
 /// A combine of plain backups, which makes one file at a time from all its versions.
-pub(super) struct Run<'a> {
+pub(super) struct PlainCombine<'a> {
     pub combine: &'a Combine,
     pub chain: Chain,
     pub tree: Tree,
     pub meter: Meter,
 }
 
-impl<'a> Run<'a> {
+impl<'a> PlainCombine<'a> {
     pub fn new(combine: &'a Combine, chain: Chain, tree: Tree) -> Self {
         Self { combine, meter: Meter::new(combine, tree.estimated_bytes()), chain, tree }
     }
 
     pub fn needed_wal(&self) -> NeededWal<'_> {
-        NeededWal { combine: self.combine, newest: self.chain.newest(), papers: &self.chain.papers }
+        NeededWal {
+            combine: self.combine,
+            newest: self.chain.newest(),
+            metadata: &self.chain.metadata,
+        }
     }
 
-    /// Lets page checksums stand in where a manifest has no checksum for an input of `recipe`.
-    pub fn check_pages(&self, recipe: &Recipe, buffer: &mut [u8]) -> Result<()> {
-        let is_vouched_for = recipe.layers().all(|layer| layer.input.has_checksum());
+    /// Lets page checksums stand in where a manifest has no checksum for an input of `plan`.
+    pub fn check_pages(&self, plan: &FilePlan, buffer: &mut [u8]) -> Result<()> {
+        let is_vouched_for = plan.layers().all(|layer| layer.input.has_checksum());
         if is_vouched_for || self.combine.skip_check || !self.chain.has_page_checksums {
             return Ok(());
         }
-        pages::check(&recipe.path, recipe, &self.chain.papers, buffer)
+        pages::check(&plan.path, plan, &self.chain.metadata, buffer)
     }
 
-    fn forecast(&self, layout: &Layout) -> Result<CombineReport> {
+    fn predict(&self, layout: &Layout) -> Result<CombineReport> {
         layout.check_empty()?;
-        let forecast = Forecast::new(self.combine.method, layout);
-        self.for_each_file(|recipe, _| {
-            self.meter.advance(recipe.size);
-            self.meter.count_file(&recipe.path, forecast.of(&recipe)?, recipe.layers().count());
+        let dry_run = DryRun::new(self.combine.method, layout);
+        self.for_each_file(|plan, _| {
+            self.meter.advance(plan.size);
+            self.meter.count_file(&plan.path, dry_run.bytes_of(&plan)?, plan.layers().count());
             Ok(())
         })?;
-        Ok(self.meter.close(&self.chain.papers))
+        Ok(self.meter.close(&self.chain.metadata))
     }
 
     fn write(&self, layout: &Layout, destinations: &mut Destinations) -> Result<CombineReport> {
@@ -132,27 +136,27 @@ impl<'a> Run<'a> {
         let (copier, skip_check) = (copier_for(method), self.combine.skip_check);
         let assembler =
             Assembler { method, skip_check, copier, layout, destinations, meter, cancel };
-        self.for_each_file(|recipe, buffer| {
-            self.check_pages(&recipe, buffer)?;
-            let (path, sources) = (recipe.path.clone(), recipe.layers().count());
-            let (bytes, sum) = assembler.assemble(recipe, listing.algorithm_for(&path), buffer)?;
+        self.for_each_file(|plan, buffer| {
+            self.check_pages(&plan, buffer)?;
+            let (path, sources) = (plan.path.clone(), plan.layers().count());
+            let (bytes, sum) = assembler.assemble(plan, listing.algorithm_for(&path), buffer)?;
             listing.add(&path, bytes.total(), &sum);
             meter.count_file(&path, bytes, sources);
             Ok(())
         })?;
         let source = chain.newest().manifest.as_ref();
-        listing.complete(&chain.papers, source, layout.modes, destinations)?;
-        Ok(meter.close(&chain.papers))
+        listing.complete(&chain.metadata, source, layout.modes, destinations)?;
+        Ok(meter.close(&chain.metadata))
     }
 
     pub fn for_each_file(
         &self,
-        work: impl Fn(Recipe, &mut [u8]) -> Result<()> + Sync,
+        work: impl Fn(FilePlan, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let cancel = self.combine.context.cancel_token();
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
         parallel::run(self.threads(), cancel, self.tree.jobs(), new_buffer, |buffer, stored| {
-            work(Recipe::new(&self.chain, stored, cancel)?, buffer)
+            work(FilePlan::new(&self.chain, stored, cancel)?, buffer)
         })
     }
 

@@ -6,19 +6,20 @@ use pgbase_core::{CancelToken, Context, Result, names};
 use pgbase_format::{BackupLabel, ControlFile, Lsn};
 
 use super::CombineError;
-use super::chain::Files;
+use super::chain::ChainBackup;
 
 /// The label and the control file of one backup.
-pub(super) struct Papers {
+pub(super) struct Metadata {
     pub label: BackupLabel,
     pub control: ControlFile,
     pub control_bytes: Vec<u8>,
 }
 
-impl Papers {
+impl Metadata {
     /// Those of one plain backup.
-    pub fn read(backup: &Files, cancel: &CancelToken) -> Result<Self> {
-        Ok(Dossier(vec![Known::read(backup, cancel)?]).papers(std::slice::from_ref(backup), 0)?)
+    pub fn read(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
+        Ok(ChainMetadata(vec![PartialMetadata::read(backup, cancel)?])
+            .metadata(std::slice::from_ref(backup), 0)?)
     }
 
     /// What a full backup has in their place, which is written from memory, where it was checked.
@@ -31,32 +32,32 @@ impl Papers {
 }
 
 #[derive(Default)]
-struct Known {
+struct PartialMetadata {
     label: Option<BackupLabel>,
     control: Option<ControlFile>,
     control_bytes: Vec<u8>,
 }
 
-/// What is known so far of each backup's papers. Those of an archive become known as it is read.
-pub(super) struct Dossier(Vec<Known>);
+/// What is known so far of each backup's metadata. That of an archive becomes known as it is read.
+pub(super) struct ChainMetadata(Vec<PartialMetadata>);
 
-impl Dossier {
-    /// The papers' names, and the most bytes that each may have.
-    pub const PAPERS: [(&str, usize); 2] =
+impl ChainMetadata {
+    /// The two files' names, and the most bytes that each may have.
+    pub const FILES: [(&str, usize); 2] =
         [(names::LABEL, BackupLabel::MAX_SIZE), (names::CONTROL_FILE, ControlFile::SIZE)];
 
-    /// Reads the papers of the plain backups, and checks all that they and the manifests tell.
-    pub fn open(backups: &[Files], cancel: &CancelToken) -> Result<Self> {
-        let known = backups.iter().map(|backup| Known::read(backup, cancel));
-        let dossier = Self(known.collect::<Result<_>>()?);
-        dossier.check(backups)?;
-        dossier.check_ancestry(backups).map(|()| dossier)
+    /// Reads the metadata of the plain backups, and checks all that they and the manifests tell.
+    pub fn open(backups: &[ChainBackup], cancel: &CancelToken) -> Result<Self> {
+        let known = backups.iter().map(|backup| PartialMetadata::read(backup, cancel));
+        let chain_metadata = Self(known.collect::<Result<_>>()?);
+        chain_metadata.check(backups)?;
+        chain_metadata.check_ancestry(backups).map(|()| chain_metadata)
     }
 
-    /// Takes one of the [`PAPERS`](Self::PAPERS) of the backup at `index`, and checks again.
+    /// Takes one of the [`FILES`](Self::FILES) of the backup at `index`, and checks again.
     pub fn add(
         &mut self,
-        backups: &[Files],
+        backups: &[ChainBackup],
         index: usize,
         name: &str,
         bytes: Vec<u8>,
@@ -67,28 +68,32 @@ impl Dossier {
     }
 
     /// Does nothing until every label is known.
-    fn check_ancestry(&self, backups: &[Files]) -> Result<()> {
+    fn check_ancestry(&self, backups: &[ChainBackup]) -> Result<()> {
         let labels: Option<Vec<_>> = self.0.iter().map(|known| known.label.as_ref()).collect();
         labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels))
     }
 
-    /// The papers of the backup at `index`, which has been read.
-    pub fn papers(&self, backups: &[Files], index: usize) -> Result<Papers, CombineError> {
+    /// The metadata of the backup at `index`, which has been read.
+    pub fn metadata(
+        &self,
+        backups: &[ChainBackup],
+        index: usize,
+    ) -> Result<Metadata, CombineError> {
         let lacks = |name| CombineError::NotABackup { backup: backups[index].root.clone(), name };
-        let Known { label, control, control_bytes } = &self.0[index];
-        Ok(Papers {
+        let PartialMetadata { label, control, control_bytes } = &self.0[index];
+        Ok(Metadata {
             label: label.clone().ok_or_else(|| lacks(names::LABEL))?,
             control: control.clone().ok_or_else(|| lacks(names::CONTROL_FILE))?,
             control_bytes: control_bytes.clone(),
         })
     }
 
-    /// Once all have been read, warns of what is odd, and gives the newest backup's papers.
-    pub fn close(&self, backups: &[Files], context: &Context) -> Result<Papers> {
+    /// Once all have been read, warns of what is odd, and gives the newest backup's metadata.
+    pub fn close(&self, backups: &[ChainBackup], context: &Context) -> Result<Metadata> {
         let last = backups.len() - 1;
-        let papers = self.papers(backups, last)?;
-        let page_checksums = papers.control.checksum_version();
-        let differs = |known: &Known| {
+        let metadata = self.metadata(backups, last)?;
+        let page_checksums = metadata.control.checksum_version();
+        let differs = |known: &PartialMetadata| {
             known.control.as_ref().is_some_and(|it| it.checksum_version() != page_checksums)
         };
         if let Some(index) = self.0.iter().rposition(differs).filter(|_| page_checksums != 0) {
@@ -98,13 +103,13 @@ impl Dossier {
                 backups[last].root, backups[index].root,
             ));
         }
-        for Files { root, .. } in backups[..last].iter().filter(|it| it.manifest.is_none()) {
+        for ChainBackup { root, .. } in backups[..last].iter().filter(|it| it.manifest.is_none()) {
             context.warn(format_args!("{root:?} has no manifest, so damage in it goes unnoticed"));
         }
-        Ok(papers)
+        Ok(metadata)
     }
 
-    fn check(&self, backups: &[Files]) -> Result<()> {
+    fn check(&self, backups: &[ChainBackup]) -> Result<()> {
         for (known, backups) in self.0.windows(2).zip(backups.windows(2)) {
             let (earlier, later) = ((&backups[0], &known[0]), (&backups[1], &known[1]));
             check_same_cluster(earlier, later)?;
@@ -118,16 +123,16 @@ impl Dossier {
     }
 }
 
-impl Known {
-    fn read(backup: &Files, cancel: &CancelToken) -> Result<Self> {
+impl PartialMetadata {
+    fn read(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
         let mut known = Self::default();
-        for (name, limit) in Dossier::PAPERS.into_iter().filter(|_| backup.is_plain) {
+        for (name, limit) in ChainMetadata::FILES.into_iter().filter(|_| backup.is_plain) {
             known.learn(backup, name, backup.read(name, limit, cancel)?)?;
         }
         Ok(known)
     }
 
-    fn learn(&mut self, backup: &Files, name: &str, bytes: Vec<u8>) -> Result<()> {
+    fn learn(&mut self, backup: &ChainBackup, name: &str, bytes: Vec<u8>) -> Result<()> {
         let invalid = |cause| CombineError::invalid(backup.root.join(name), cause);
         if name == names::LABEL {
             self.label = Some(BackupLabel::parse(&bytes).map_err(invalid)?);
@@ -139,7 +144,7 @@ impl Known {
     }
 
     /// Checksums would show this too, but a manifest need not have them.
-    fn check_manifest_is_own(&self, backup: &Files) -> Result<(), CombineError> {
+    fn check_manifest_is_own(&self, backup: &ChainBackup) -> Result<(), CombineError> {
         let Some(manifest) = &backup.manifest else { return Ok(()) };
         // A version 1 manifest has no identifier, and some start their WAL before the backup.
         let Some(identifier) = manifest.system_identifier() else { return Ok(()) };
@@ -155,7 +160,7 @@ impl Known {
     }
 
     /// The timeline and place where the backup starts, by its label or else by its manifest.
-    fn start(&self, backup: &Files) -> Option<(u32, Lsn)> {
+    fn start(&self, backup: &ChainBackup) -> Option<(u32, Lsn)> {
         if let Some(label) = &self.label {
             return Some((label.start_timeline(), label.start_lsn()));
         }
@@ -164,7 +169,7 @@ impl Known {
         Some((first.timeline, first.start))
     }
 
-    fn identity(&self, backup: &Files) -> [(&'static str, Option<u64>); 5] {
+    fn identity(&self, backup: &ChainBackup) -> [(&'static str, Option<u64>); 5] {
         let control = self.control.as_ref();
         let listed = || backup.manifest.as_ref()?.system_identifier();
         [
@@ -177,7 +182,7 @@ impl Known {
     }
 }
 
-type Side<'a> = (&'a Files, &'a Known);
+type Side<'a> = (&'a ChainBackup, &'a PartialMetadata);
 
 fn check_same_cluster((first, known): Side<'_>, (second, next): Side<'_>) -> Result<()> {
     for ((what, one), (_, other)) in known.identity(first).into_iter().zip(next.identity(second)) {

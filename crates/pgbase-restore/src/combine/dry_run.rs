@@ -12,38 +12,38 @@ use pgbase_core::{Error, Result};
 
 use super::CopyMethod;
 use super::assemble::{is_linkable, transfer_failed};
+use super::file_plan::{FilePlan, Layer};
 use super::input::Input;
 use super::layout::Layout;
-use super::recipe::{Layer, Recipe};
 use super::report::CombinedBytes;
 
-pub(super) struct Forecast<'a> {
+pub(super) struct DryRun<'a> {
     method: CopyMethod,
     layout: &'a Layout,
     /// By an input's device and a destination.
     tried: Mutex<HashMap<(u64, PathBuf), Support>>,
 }
 
-impl<'a> Forecast<'a> {
+impl<'a> DryRun<'a> {
     pub fn new(method: CopyMethod, layout: &'a Layout) -> Self {
         Self { method, layout, tried: Mutex::default() }
     }
 
     /// Fails, as the real run would, if a forced method does not work.
-    pub fn of(&self, recipe: &Recipe) -> Result<CombinedBytes> {
-        let linked = self.method == CopyMethod::HardLink && is_linkable(recipe);
+    pub fn bytes_of(&self, plan: &FilePlan) -> Result<CombinedBytes> {
+        let linked = self.method == CopyMethod::HardLink && is_linkable(plan);
         let (method, action, forced) = match self.method {
-            _ if !recipe.mended.is_empty() => {
-                return Ok(CombinedBytes::with_cloned(recipe.size, 0));
+            _ if !plan.mended.is_empty() => {
+                return Ok(CombinedBytes::with_cloned(plan.size, 0));
             }
-            CopyMethod::ReadWrite => return Ok(CombinedBytes::with_cloned(recipe.size, 0)),
+            CopyMethod::ReadWrite => return Ok(CombinedBytes::with_cloned(plan.size, 0)),
             CopyMethod::CopyFileRange => (Method::CopyFileRange, "copy", true),
             CopyMethod::HardLink if linked => (Method::HardLink, "link", true),
             other => (Method::Clone, "clone", other == CopyMethod::Clone),
         };
         let mut cloned = 0;
-        for layer in recipe.layers().filter(|layer| !layer.runs.is_empty()) {
-            let (destination, _) = self.layout.locate(as_path(&recipe.path));
+        for layer in plan.layers().filter(|layer| !layer.runs.is_empty()) {
+            let (destination, _) = self.layout.locate(as_path(&plan.path));
             let support = self.support(&layer.input, destination.into())?;
             if let Some(reason) = support.reason(method).filter(|_| forced) {
                 let cause = io::Error::new(io::ErrorKind::Unsupported, reason);
@@ -57,8 +57,8 @@ impl<'a> Forecast<'a> {
             }
         }
         Ok(match linked {
-            true => CombinedBytes { linked: recipe.size, ..CombinedBytes::default() },
-            false => CombinedBytes::with_cloned(recipe.size, cloned),
+            true => CombinedBytes { linked: plan.size, ..CombinedBytes::default() },
+            false => CombinedBytes::with_cloned(plan.size, cloned),
         })
     }
 

@@ -5,12 +5,12 @@ use pgbase_format::BackupLabel;
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use crate::combine::CombineError;
-use crate::combine::chain::Files;
-use crate::combine::input::Summer;
+use crate::combine::chain::ChainBackup;
+use crate::combine::input::Checksummer;
 use crate::index::ManifestIndex;
 
 /// `labels` are those of all `backups`, which follow one another.
-pub(super) fn check(backups: &[Files], labels: &[&BackupLabel]) -> Result<()> {
+pub(super) fn check(backups: &[ChainBackup], labels: &[&BackupLabel]) -> Result<()> {
     for (index, pair) in backups.windows(2).enumerate() {
         let (Some(parent), Some(child)) = (&pair[0].manifest, &pair[1].manifest) else { continue };
         let (earlier, later) = (pair[0].root.clone(), pair[1].root.clone());
@@ -44,9 +44,9 @@ fn origin(old_label: ListedFile<'_>, labels: &[&BackupLabel]) -> Result<Restored
     let on_timeline = labels.iter().rev().filter(|label| Some(label.start_timeline()) == timeline);
     for (steps_back, label) in on_timeline.enumerate() {
         let text = label.without_incremental();
-        let mut summer = Summer::new(old_label.checksum().algorithm());
-        summer.update(&text);
-        if old_label.size() == text.len() as u64 && old_label.checksum() == summer.finish()? {
+        let mut checksummer = Checksummer::new(old_label.checksum().algorithm());
+        checksummer.update(&text);
+        if old_label.size() == text.len() as u64 && old_label.checksum() == checksummer.finish()? {
             return Ok(match steps_back {
                 0 => RestoredFrom::Parent,
                 _ => RestoredFrom::ThisTimeline,

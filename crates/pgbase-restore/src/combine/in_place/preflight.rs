@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use pgbase_core::support::resolve;
 use pgbase_core::{Result, names};
 
-use super::site::Site;
-use crate::combine::chain::{Files, is_exempt, newest};
+use super::directory::BackupDirectory;
+use crate::combine::chain::{ChainBackup, is_exempt, newest};
 use crate::combine::layout::check_outside;
 use crate::combine::tree::{exists, is_scratch, is_tablespace_link};
 use crate::combine::{Combine, CombineError};
@@ -29,7 +29,7 @@ pub(super) fn check_no_server_ran(root: &Path) -> Result<()> {
 }
 
 /// Only what the full backup's manifest lists is ours to replace or remove.
-pub(super) fn check_no_strays(site: &Site, full: &Files) -> Result<()> {
+pub(super) fn check_no_strays(target: &BackupDirectory, full: &ChainBackup) -> Result<()> {
     let is_known = |path: &Path| {
         let bytes = path.as_os_str().as_bytes();
         full.has(bytes)
@@ -42,12 +42,12 @@ pub(super) fn check_no_strays(site: &Site, full: &Files) -> Result<()> {
     let mut pending = vec![PathBuf::new()];
     while let Some(directory) = pending.pop() {
         for (path, kind) in
-            site.entries(&directory, |path, kind| !(kind.is_file() && is_known(path)))?
+            target.entries(&directory, |path, kind| !(kind.is_file() && is_known(path)))?
         {
             if kind.is_dir() || (kind.is_symlink() && is_tablespace_link(&path)) {
                 pending.push(path);
             } else if !is_known(&path) {
-                return Err(CombineError::Stray { path: site.root.join(path) }.into());
+                return Err(CombineError::Stray { path: target.root.join(path) }.into());
             }
         }
     }
@@ -55,15 +55,19 @@ pub(super) fn check_no_strays(site: &Site, full: &Files) -> Result<()> {
 }
 
 /// Makes sure that no incremental backup is changed with the full one.
-pub(super) fn check_separate(site: &Site, backups: &[Files]) -> Result<()> {
+pub(super) fn check_separate(target: &BackupDirectory, backups: &[ChainBackup]) -> Result<()> {
     let (full, incrementals) = backups.split_at(1);
-    check_outside(site.links()?.iter().chain([&site.root]), incrementals)?;
+    check_outside(target.links()?.iter().chain([&target.root]), incrementals)?;
     check_outside(incrementals.iter().map(|backup| &backup.root), full)
 }
 
 /// The full backup's `pg_wal` is about to be emptied, so the WAL that the result needs cannot be there.
-pub(super) fn check_wal_survives(site: &Site, combine: &Combine, backups: &[Files]) -> Result<()> {
-    let (root, own) = (resolve(&site.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
+pub(super) fn check_wal_survives(
+    target: &BackupDirectory,
+    combine: &Combine,
+    backups: &[ChainBackup],
+) -> Result<()> {
+    let (root, own) = (resolve(&target.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
     for directory in combine.wal_directory.iter().chain([&own]) {
         // The WAL check reports a directory that cannot be read.
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();

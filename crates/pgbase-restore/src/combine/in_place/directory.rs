@@ -15,7 +15,7 @@ use crate::combine::tree::{SCRATCH, Tree, exists, is_tablespace_link};
 use crate::combine::{Combine, CombineError};
 
 /// The full backup, which no other in-place combine can have while this lives.
-pub(super) struct Site {
+pub(super) struct BackupDirectory {
     pub root: PathBuf,
     /// What is created gets the modes of what is there, and the owner if we may give it.
     modes: Modes,
@@ -33,14 +33,14 @@ impl Drop for Lock {
     }
 }
 
-impl Site {
+impl BackupDirectory {
     pub fn lock(root: &Path, sync: Option<SyncMethod>) -> Result<Self> {
         let metadata = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
         let modes = Modes::of_backup(root)?;
         let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
-        let mut site = Self { root: root.into(), modes, owner, sync, locks: Vec::new() };
-        site.lock_another(root)?;
-        Ok(site)
+        let mut target = Self { root: root.into(), modes, owner, sync, locks: Vec::new() };
+        target.lock_another(root)?;
+        Ok(target)
     }
 
     pub fn lock_another(&mut self, path: &Path) -> Result<()> {
