@@ -92,6 +92,11 @@ impl Member {
         Self { mtime, ..self }
     }
 
+    /// Sets the modification time to the present, for a member that is made up on the way.
+    pub fn with_current_mtime(self) -> Self {
+        self.with_mtime(std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64))
+    }
+
     /// The path within the archive, with `/` between components and none at the end.
     pub fn path(&self) -> &[u8] {
         &self.path

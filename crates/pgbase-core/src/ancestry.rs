@@ -11,7 +11,7 @@ use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, RelationFile, WalRange};
 
 use crate::names;
-use crate::support::as_path;
+use crate::names::as_path;
 
 /// The backup that an incremental one builds on, as its manifest describes it.
 #[derive(Debug)]

@@ -1,9 +1,10 @@
 //! What an operation shares with its parts: cancellation, and a way to tell the user things.
 
 use std::fmt;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 
-use astreamer::CancelToken;
+use astreamer::{CancelToken, Result};
 
 use crate::Event;
 
@@ -40,7 +41,6 @@ impl Context {
     }
 
     /// Gives `event` to the observer.
-    #[doc(hidden)]
     pub fn emit(&self, event: Event<'_>) {
         if let Some(observer) = &self.observer {
             observer(event);
@@ -53,9 +53,23 @@ impl Context {
     }
 
     /// Gives the observer a [notice](Event::Notice).
-    #[doc(hidden)]
     pub fn notice(&self, message: &str) {
         self.emit(Event::Notice { message });
+    }
+
+    /// Ends an operation whose `outcome` came from [`catch_unwind`](std::panic::catch_unwind). After
+    /// an error or a panic, `abort` runs before that goes on. If `abort` fails too, that is a warning.
+    pub fn abort_on_failure<T>(
+        &self,
+        outcome: std::thread::Result<Result<T>>,
+        abort: impl FnOnce() -> Result<()>,
+    ) -> Result<T> {
+        if !matches!(outcome, Ok(Ok(_)))
+            && let Err(error) = abort()
+        {
+            self.warn(format_args!("the clean-up is incomplete: {error}"));
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 

@@ -69,7 +69,6 @@ pub struct Progress {
 
 impl Progress {
     /// Describes a state of progress. An estimate that was passed is raised to `bytes`.
-    #[doc(hidden)]
     pub fn new(bytes: u64, estimated_bytes: Option<u64>, files: u64) -> Self {
         Self { bytes, estimated_bytes: estimated_bytes.map(|total| total.max(bytes)), files }
     }

@@ -3,40 +3,38 @@
 
 mod ancestry;
 mod archive;
+pub mod checksum;
 mod cipher;
 mod context;
-#[doc(hidden)]
-pub mod digest;
-#[doc(hidden)]
-pub mod disk;
+mod disk;
 mod driver;
 mod error;
 mod event;
 mod info;
 pub mod names;
 pub mod needed;
+mod progress;
 mod report;
 mod source;
 mod stage;
 mod store;
-#[doc(hidden)]
-pub mod support;
 mod target;
 mod task;
+pub mod workers;
 
 pub use ancestry::{Divergence, Lineage, ParentBackup, RestoredFrom};
 pub use archive::{Archive, Tablespace};
 pub use astreamer::{CancelToken, Error, Result};
 pub use cipher::Cipher;
 pub use context::Context;
-#[doc(inline)]
-pub use disk::{DiskOptions, Extract};
+pub use disk::{DiskOptions, Extract, StagedDirectory, resolve_path};
 pub use driver::{Backup, Intake, StageContext};
 #[doc(hidden)]
 pub use driver::{ClonedFile, StageFactory};
 pub use error::{CheckError, StageError, TargetError};
 pub use event::{Event, Phase, Progress};
 pub use info::{BackupEnd, BackupInfo, WalDelivery};
+pub use progress::ProgressMeter;
 pub use report::{BackupReport, Checked, Receipt};
 pub use source::{ManifestOptions, SideEffect, Source, SourceRequest};
 pub use stage::{Exclusion, StandbyConfig, Upstream};
@@ -46,3 +44,8 @@ pub use target::{
     Target,
 };
 pub use task::Task;
+
+/// Locks a mutex even after a panic, which ends the run in any case.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,5 +1,7 @@
 //! The names that PostgreSQL gives to the special files of a backup, and those that are URLs.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// The manifest, at the top of a backup.
@@ -30,17 +32,19 @@ pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 pub const WAL_DIRECTORY: &str = "pg_wal";
 /// The file that marks a directory as being written, or as left by a run that was killed. A
 /// number follows if the source has a file of this name.
-#[doc(hidden)]
 pub const UNFINISHED_MARKER: &str = "pgbase_unfinished";
 
+/// A member's or a manifest's path, for system calls and messages.
+pub fn as_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(path))
+}
+
 /// What follows `directory/` in `path`, if `path` lies below `directory`.
-#[doc(hidden)]
 pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {
     path.strip_prefix(directory.as_bytes())?.strip_prefix(b"/")
 }
 
 /// The name that a file has until its backup is committed.
-#[doc(hidden)]
 pub fn unfinished(name: &str) -> String {
     format!("{name}.partial")
 }

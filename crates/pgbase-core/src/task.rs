@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 
-use crate::support::lock;
+use crate::lock;
 
 use astreamer::{CancelToken, Error, Result};
 

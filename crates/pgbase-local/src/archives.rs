@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 
 use astreamer::{MemberSink, Offload, send_bytes};
-use pgbase_core::support::lock;
 use pgbase_core::{Archive, Intake, Result};
 
 use crate::listing::Listing;
+use crate::lock;
 
 pub(crate) struct OpenArchive<'a> {
     intake: &'a Intake<'a>,

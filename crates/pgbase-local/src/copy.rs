@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Once;
 
 use astreamer::{Member, MemberSink, RateLimit};
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{ClonedFile, Context, Error, Result};
 use pgbase_format::{ControlFile, IncrementalHeader, Lsn, RelationFile};
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Error, Result, names};
 use pgbase_format::{ClusterState, ControlFile, Lsn, TimelineHistory};
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use astreamer::Member;
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{Archive, Context, Error, Result, Tablespace, names, needed};
 use pgbase_format::{Fork, RelationFile};
 

@@ -3,8 +3,7 @@
 use std::ops::RangeInclusive;
 
 use pgbase_client::{Checkpoint, DEFAULT_LABEL, WalMethod, check_label};
-use pgbase_core::support::parallel;
-use pgbase_core::{Result, SourceRequest};
+use pgbase_core::{Result, SourceRequest, workers};
 
 use crate::LocalError;
 
@@ -46,7 +45,7 @@ impl Options {
             Some(jobs) => jobs,
             // Clones are never in the page cache, so their jobs wait for the disk more than they compute.
             None if self.clone_files => MOST_DEFAULT_JOBS,
-            None => parallel::default_jobs().get().min(MOST_DEFAULT_JOBS),
+            None => workers::default_jobs().get().min(MOST_DEFAULT_JOBS),
         }
     }
 
@@ -54,7 +53,7 @@ impl Options {
         check_label(&self.label)?;
         let refusals = [
             (self.max_bytes_per_second == Some(0), "the transfer rate cannot be zero"),
-            (self.jobs() > parallel::MAX_THREADS, "there can be at most 256 jobs"),
+            (self.jobs() > workers::MAX_THREADS, "there can be at most 256 jobs"),
             (!READ_SIZES.contains(&self.read_size), "a read must be from 8 KiB to 16 MiB"),
             (
                 self.clone_files && !request.can_clone(),

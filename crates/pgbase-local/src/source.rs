@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use astreamer::RateLimit;
 use pgbase_client::{BackupWal, Checkpoint, Config, PriorManifest, WalMethod};
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{
     Archive, BackupEnd, BackupFormat, BackupInfo, Context, Intake, Result, Source, SourceRequest,
 };

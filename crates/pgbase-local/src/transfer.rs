@@ -8,17 +8,18 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use astreamer::{Member, send_bytes};
-use pgbase_core::support::{lock, now, parallel};
-use pgbase_core::{BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, WalDelivery, names};
+use pgbase_core::{
+    BackupEnd, BackupFormat, BackupInfo, Error, Intake, Result, WalDelivery, names, workers,
+};
 use pgbase_format::{Lsn, WalRange};
 
-use crate::LocalError;
 use crate::archives::OpenArchive;
 use crate::copy::Copier;
 use crate::data_dir::{Control, DataDir};
 use crate::incremental::Increment;
 use crate::listing::{self, Listing, described};
 use crate::server::Server;
+use crate::{LocalError, lock};
 
 pub(crate) struct Transfer<'a> {
     pub data_dir: &'a DataDir,
@@ -102,7 +103,7 @@ impl<'a> Transfer<'a> {
         let small = files.filter(|(file, _)| file.size >> 20 == 0);
         let queue = Mutex::new(large.into_iter().chain(small));
         let next = || lock(&queue).next();
-        parallel::on_threads(self.jobs, self.intake.context().cancel_token(), || {
+        workers::on_threads(self.jobs, self.intake.context().cancel_token(), || {
             self.copier.with_reader(|reader| {
                 while let Some((file, archive)) = next() {
                     self.copier.send(reader, archive, &file.path)?;
@@ -113,7 +114,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn check_clones(&self, end: Lsn) -> Result<()> {
-        parallel::on_threads(self.jobs, self.intake.context().cancel_token(), || {
+        workers::on_threads(self.jobs, self.intake.context().cancel_token(), || {
             self.copier.with_reader(|reader| {
                 while let Some(clone) = self.intake.next_clone()? {
                     self.copier.check_clone(reader, clone, end)?;
@@ -136,7 +137,7 @@ impl<'a> Transfer<'a> {
     fn new_member(&self, member: Member, control: &Control) -> Member {
         member
             .with_owner(control.status.uid().into(), control.status.gid().into())
-            .with_mtime(now())
+            .with_current_mtime()
     }
 
     fn add_file(

@@ -4,10 +4,10 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use pgbase_core::support::lock;
-
 use bytes::Bytes;
 use object_store::PutPayload;
+
+use crate::lock;
 
 const BLOCK: usize = 1 << 20;
 

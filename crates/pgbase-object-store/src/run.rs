@@ -4,14 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use pgbase_core::support::lock;
 use pgbase_core::{CancelToken, Error, Result};
 
 use crate::client::Client;
 use crate::parts::Parts;
 use crate::runtime::GRACE;
 use crate::upload::{Pending, Slots, Upload};
-use crate::{BucketError, claim};
+use crate::{BucketError, claim, lock};
 
 /// A clean-up cannot be cancelled, so it has less patience, and a deadline.
 const ABORT_PATIENCE: Duration = Duration::from_secs(10);

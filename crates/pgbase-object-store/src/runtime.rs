@@ -4,14 +4,13 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use pgbase_core::support::lock;
 use pgbase_core::{CancelToken, Error, Result};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
 use crate::buffer::Pool;
-use crate::download;
+use crate::{download, lock};
 
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 

@@ -6,15 +6,14 @@ use std::sync::{Arc, Mutex};
 use astreamer::{ByteSink, Flush};
 use object_store::MultipartId;
 use object_store::multipart::PartId;
-use pgbase_core::support::lock;
 use pgbase_core::{Error, Result};
 use tokio::sync::Semaphore;
 
-use crate::BucketError;
 use crate::buffer::Buffer;
 use crate::client::Client;
 use crate::parts::Parts;
 use crate::runtime::Job;
+use crate::{BucketError, lock};
 
 /// Limits the parts that all objects of a run have in flight. It is fair, so WAL gets its turn.
 #[derive(Clone)]

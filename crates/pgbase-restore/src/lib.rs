@@ -15,3 +15,8 @@ pub use index::ManifestError;
 pub use pgbase_core::BackupFormat;
 pub use stored::StoredBackup;
 pub use verify::{Problem, Verify, VerifyError, VerifyReport};
+
+/// Locks a mutex even after a panic, which ends the run in any case.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -2,8 +2,9 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use pgbase_core::support::lock;
 use pgbase_core::{CancelToken, Result};
+
+use crate::lock;
 
 /// When [`Config::password_prompt`](super::Config::password_prompt) asks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

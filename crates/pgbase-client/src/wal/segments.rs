@@ -1,7 +1,6 @@
 //! Cuts a stream of WAL into the members of a backup's WAL archive.
 
 use astreamer::{Member, MemberSink};
-use pgbase_core::support::now;
 use pgbase_core::{BackupInfo, Result};
 use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 
@@ -101,6 +100,6 @@ impl Segments {
     }
 
     fn begin(&mut self, name: &str, size: u64) -> Result<()> {
-        self.sink.begin(&Member::file(name, size).with_mode(self.mode).with_mtime(now()))
+        self.sink.begin(&Member::file(name, size).with_mode(self.mode).with_current_mtime())
     }
 }

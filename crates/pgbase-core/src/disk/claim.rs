@@ -11,8 +11,7 @@ use std::sync::Mutex;
 use astreamer::{Error, Result};
 
 use super::marker::{FoundMarker, Marker};
-use crate::support::lock;
-use crate::{TargetError, names};
+use crate::{TargetError, lock, names};
 
 #[derive(Debug)]
 pub(super) struct Claim {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use astreamer::{Error, Result};
 
-use crate::support::as_path;
+use crate::names::as_path;
 use crate::{TargetError, names};
 
 const READ_LIMIT: u64 = 1 << 20;

@@ -2,11 +2,11 @@
 
 mod claim;
 mod control;
-mod destinations;
 mod extract;
 mod marker;
 mod occupant;
 mod places;
+mod staged;
 
 use std::path::{Component, Path, PathBuf};
 
@@ -14,11 +14,9 @@ use astreamer::{CancelToken, Error, Result, SyncMethod};
 use dio_writer::{Engine, Ring};
 
 pub(crate) use control::HeldControlFile;
-pub use destinations::Destinations;
 pub use extract::Extract;
-pub use places::check_destinations;
+pub use staged::StagedDirectory;
 
-use crate::support::resolve;
 use crate::{Receipt, names};
 
 /// More than an ordinary cluster has, so that its backup syncs nothing but its own files.
@@ -126,11 +124,25 @@ fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(absolute.components().collect())
 }
 
+/// Where `path` is, or would be once it was created, with links followed. Two such paths can be
+/// compared to tell whether an output would lie in an input.
+pub fn resolve_path(path: &Path) -> Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    for component in absolute(path)?.components() {
+        match component {
+            Component::ParentDir => _ = resolved.pop(),
+            component => resolved.push(component),
+        }
+        resolved = resolved.canonicalize().unwrap_or(resolved);
+    }
+    Ok(resolved)
+}
+
 /// The absolute path under which a destination is created. It has no `..`, since a directory that
 /// is only passed through would be created too.
 fn direct(path: &Path) -> Result<PathBuf> {
     if path.components().any(|component| component == Component::ParentDir) {
-        resolve(path)
+        resolve_path(path)
     } else {
         absolute(path)
     }

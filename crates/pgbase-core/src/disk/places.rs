@@ -8,15 +8,7 @@ use astreamer::Result;
 
 use super::absolute;
 use super::occupant::Occupant;
-use crate::support::resolve;
-use crate::{TargetError, names};
-
-/// Refuses what [`Destinations`](super::Destinations) would refuse for where `paths` lie, and
-/// creates nothing: a URL, a path in or around another, and a path inside a backup.
-pub fn check_destinations<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<()> {
-    let mut places = Places::default();
-    paths.into_iter().try_for_each(|path| places.admit(path.as_ref()))
-}
+use crate::{TargetError, names, resolve_path};
 
 /// One of the ways to know a directory again.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -52,7 +44,7 @@ impl Places {
     /// Fails unless `path` can be one more destination. What it holds itself is not looked at.
     pub fn check(&mut self, path: &Path) -> Result<()> {
         refuse_url(path)?;
-        let resolved = resolve(path)?;
+        let resolved = resolve_path(path)?;
         for identity in identities(&resolved) {
             if self.destinations.contains_key(&identity) {
                 return Err(TargetError::SharedDestination { path: path.into() }.into());
@@ -80,7 +72,7 @@ impl Places {
 
     /// Adds `path` without a check.
     pub fn add(&mut self, path: &Path) -> Result<()> {
-        let resolved = resolve(path)?;
+        let resolved = resolve_path(path)?;
         self.destinations.extend(identities(&resolved).map(|identity| (identity, path.into())));
         let above = resolved.ancestors().skip(1).flat_map(identities);
         self.ancestors.extend(above.map(|identity| (identity, path.into())));
@@ -99,7 +91,7 @@ pub(super) fn refuse_url(path: &Path) -> Result<(), TargetError> {
 /// takes in all that is behind its links.
 pub(super) fn directories_above(path: &Path) -> Result<Vec<PathBuf>> {
     let mut directories: Vec<PathBuf> =
-        resolve(path)?.ancestors().skip(1).map(PathBuf::from).collect();
+        resolve_path(path)?.ancestors().skip(1).map(PathBuf::from).collect();
     for step in absolute(path)?.ancestors() {
         // What a `..` leads out of is not on the way.
         let (Some(parent), Some(Component::Normal(_))) =
@@ -108,7 +100,7 @@ pub(super) fn directories_above(path: &Path) -> Result<Vec<PathBuf>> {
             break;
         };
         if step.is_symlink() {
-            directories.extend(resolve(parent)?.ancestors().map(PathBuf::from));
+            directories.extend(resolve_path(parent)?.ancestors().map(PathBuf::from));
         }
     }
     Ok(directories)

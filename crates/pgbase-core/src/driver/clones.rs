@@ -9,8 +9,7 @@ use astreamer::{CancelToken, Hasher, Member, MemberSink, Result, read_range};
 use pgbase_format::manifest::Checksum;
 
 use super::ledger::Ledger;
-use crate::support::lock;
-use crate::{Archive, CheckError, Target, digest};
+use crate::{Archive, CheckError, Target, checksum, lock};
 
 /// All that a manifest needs of a member, in half the memory.
 struct Pending {
@@ -49,7 +48,8 @@ impl Clones {
         let member = Member::file(path, size).with_mtime(mtime);
         let file = target.read_back(archive, member.as_path())?;
         let ledger = self.ledger.as_deref();
-        let algorithm = ledger.and_then(|ledger| digest::algorithm_for(lock(ledger).algorithm()));
+        let algorithm =
+            ledger.and_then(|ledger| checksum::digest_algorithm(lock(ledger).algorithm()));
         let (file, hasher) = (Arc::new(file), algorithm.map(Hasher::new));
         Ok(Some(ClonedFile { ledger, archive, member, file, hasher, seen: 0 }))
     }
@@ -114,7 +114,7 @@ impl ClonedFile<'_> {
         let checksum = match self.hasher {
             None => Checksum::NONE,
             Some(hasher) if self.seen == self.member.size() => {
-                digest::to_checksum(&hasher.finish())?
+                checksum::from_digest(&hasher.finish())?
             }
             Some(_) => {
                 let (path, expected) = (self.member.as_path().into(), self.member.size());

@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Result, Tee};
 
-use crate::support::lock;
-use crate::{Archive, StageError, names};
+use crate::{Archive, StageError, lock, names};
 
 const NEEDED: [&str; 3] = [names::LABEL, names::CONTROL_FILE, names::VERSION_FILE];
 

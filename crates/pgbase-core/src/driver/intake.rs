@@ -15,10 +15,9 @@ use super::tracked::{ArchiveState, ArchiveStates, Tracked};
 use super::wal::WalAudit;
 use super::{Settings, StageContext, guard};
 use crate::stage::{Excluder, Inherited};
-use crate::support::lock;
 use crate::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event,
-    ParentBackup, SideEffect, Target, WalDelivery, names,
+    ParentBackup, SideEffect, Target, WalDelivery, lock, names,
 };
 
 /// What the checks before commit covered.

@@ -13,8 +13,7 @@ use pgbase_format::WalSegmentSize;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::wal::segment_in;
-use crate::support::lock;
-use crate::{Archive, CheckError, digest, names};
+use crate::{Archive, CheckError, checksum, lock, names};
 
 pub(crate) struct Ledger {
     algorithm: ChecksumAlgorithm,
@@ -127,7 +126,7 @@ impl Recorder {
         archive: Archive,
         segment_size: WalSegmentSize,
     ) -> Self {
-        let algorithm = digest::algorithm_for(lock(ledger).algorithm);
+        let algorithm = checksum::digest_algorithm(lock(ledger).algorithm);
         let (ledger, prefix) = (Arc::clone(ledger), archive.path_prefix());
         Self { ledger, archive, prefix, segment_size, algorithm, file: None, hasher: None }
     }
@@ -161,7 +160,7 @@ impl MemberSink for Recorder {
     fn end(&mut self) -> Result<()> {
         if let Some(member) = self.file.take() {
             let checksum = match self.hasher.take() {
-                Some(hasher) => digest::to_checksum(&hasher.finish())?,
+                Some(hasher) => checksum::from_digest(&hasher.finish())?,
                 None => Checksum::NONE,
             };
             lock(&self.ledger).add(&self.prefix, &member, &checksum)?;

@@ -11,8 +11,7 @@ use super::Settings;
 use super::clones::Clones;
 use super::ledger::{Ledger, Recorder};
 use super::spool::{self, Spool, SpoolWriter};
-use crate::support::lock;
-use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, names};
+use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
 
 type SharedLedger = Arc<Mutex<Ledger>>;
 

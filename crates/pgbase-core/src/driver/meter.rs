@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Result};
 
-use crate::support::{Ticker, lock};
-use crate::{Archive, Context, Event, Progress};
+use crate::{Archive, Context, ProgressMeter, lock};
 
 /// A chain adds to the shared counts once it has this much, so that chains rarely meet at the lock.
 const BATCH_BYTES: u64 = 256 << 10;
@@ -22,26 +21,14 @@ pub(super) struct Totals {
 
 pub(super) struct Meter {
     context: Context,
-    estimate: Option<u64>,
-    state: Mutex<State>,
-}
-
-struct State {
-    counted: Totals,
-    source_bytes: u64,
-    ticker: Ticker,
-}
-
-impl State {
-    fn totals(&self) -> Totals {
-        Totals { bytes: self.counted.bytes.max(self.source_bytes), ..self.counted }
-    }
+    progress: ProgressMeter,
+    counted: Mutex<Totals>,
 }
 
 impl Meter {
     pub fn new(context: Context, estimate: Option<u64>) -> Arc<Self> {
-        let state = State { counted: Totals::default(), source_bytes: 0, ticker: Ticker::start() };
-        Arc::new(Self { context, estimate, state: Mutex::new(state) })
+        let progress = ProgressMeter::new(&context, estimate);
+        Arc::new(Self { context, progress, counted: Mutex::default() })
     }
 
     pub fn watch(
@@ -53,27 +40,12 @@ impl Meter {
     }
 
     pub fn source_reports(&self, bytes: u64) {
-        self.update(|state| state.source_bytes = bytes);
+        self.progress.raise_to(bytes);
     }
 
     /// Reports the final figures, which replace the estimate.
     pub fn close(&self) -> Totals {
-        let totals = lock(&self.state).totals();
-        self.report(totals, self.estimate.map(|_| totals.bytes));
-        totals
-    }
-
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = lock(&self.state);
-        change(&mut state);
-        if state.ticker.tick() {
-            self.report(state.totals(), self.estimate);
-        }
-    }
-
-    fn report(&self, totals: Totals, estimate: Option<u64>) {
-        let progress = Progress::new(totals.bytes, estimate, totals.files.unwrap_or(0));
-        self.context.emit(Event::Progress(progress));
+        Totals { bytes: self.progress.finish().bytes(), ..*lock(&self.counted) }
     }
 }
 
@@ -94,14 +66,13 @@ impl Counter {
 
     fn publish(&mut self) -> Result<()> {
         let (bytes, files) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.files));
-        self.meter.update(|State { counted, .. }| {
-            if self.archive == Archive::Wal {
-                counted.wal_bytes = counted.wal_bytes.saturating_add(bytes);
-            } else {
-                counted.bytes = counted.bytes.saturating_add(bytes);
-                *counted.files.get_or_insert(0) += files;
-            }
-        });
+        if self.archive == Archive::Wal {
+            let mut counted = lock(&self.meter.counted);
+            counted.wal_bytes = counted.wal_bytes.saturating_add(bytes);
+        } else {
+            *lock(&self.meter.counted).files.get_or_insert(0) += files;
+            self.meter.progress.add(bytes, files);
+        }
         self.meter.context.cancel_token().check()
     }
 }

@@ -26,7 +26,6 @@ pub use intake::Intake;
 pub(crate) use stage::SharedStage;
 pub use stage::{StageContext, StageFactory};
 
-use crate::support::conclude;
 use crate::{
     Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
     SourceRequest, StandbyConfig, Target, Task,
@@ -163,7 +162,7 @@ impl Backup {
     pub fn run(self) -> Result<BackupReport> {
         let Self { source, mut target, mut settings } = self;
         let outcome = catch_unwind(AssertUnwindSafe(|| drive(source, &mut *target, &mut settings)));
-        conclude(outcome, &settings.context, || target.abort())
+        settings.context.abort_on_failure(outcome, || target.abort())
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use astreamer::Result;
 
-use crate::TargetError;
-use crate::support::resolve;
+use crate::{TargetError, resolve_path};
 
 /// Fails if one of `destinations`, which need not exist, is one of `sources` or lies below it.
 pub(super) fn refuse(destinations: &[PathBuf], sources: &[PathBuf]) -> Result<()> {
@@ -15,7 +14,7 @@ pub(super) fn refuse(destinations: &[PathBuf], sources: &[PathBuf]) -> Result<()
     for source in sources {
         let Some(wanted) = identity(source) else { continue };
         for path in destinations {
-            if resolve(path)?.ancestors().any(|above| identity(above) == Some(wanted)) {
+            if resolve_path(path)?.ancestors().any(|above| identity(above) == Some(wanted)) {
                 let (path, inside) = (path.clone(), source.clone());
                 return Err(TargetError::InsideSource { path, inside }.into());
             }

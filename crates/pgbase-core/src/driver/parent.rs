@@ -8,8 +8,7 @@ use astreamer::{Hasher, Member, MemberKind, MemberSink, Result, Tee, read_range}
 use pgbase_format::manifest::{Checksum, ListedFile};
 use pgbase_format::{BackupLabel, RelationFile};
 
-use crate::support::lock;
-use crate::{Archive, CheckError, Lineage, ParentBackup, RestoredFrom, digest, names};
+use crate::{Archive, CheckError, Lineage, ParentBackup, RestoredFrom, checksum, lock, names};
 
 #[derive(Clone)]
 pub(super) struct ParentAudit {
@@ -74,10 +73,10 @@ impl ParentAudit {
 
 /// The checksum of `bytes` under the algorithm that `listed` has.
 fn checksum_like(listed: Option<ListedFile<'_>>, bytes: &[u8]) -> Result<Checksum> {
-    let algorithm = listed.and_then(|file| digest::algorithm_for(file.checksum().algorithm()));
+    let algorithm = listed.and_then(|file| checksum::digest_algorithm(file.checksum().algorithm()));
     let Some(mut hasher) = algorithm.map(Hasher::new) else { return Ok(Checksum::NONE) };
     hasher.update(bytes);
-    digest::to_checksum(&hasher.finish())
+    checksum::from_digest(&hasher.finish())
 }
 
 struct Watcher {

@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex};
 use astreamer::{Error, Filter, Member, MemberKind, MemberSink, Result, send_bytes};
 use pgbase_format::tablespace_map;
 
-use crate::support::lock;
-use crate::{Archive, BackupInfo, CheckError, Tablespace, names};
+use crate::{Archive, BackupInfo, CheckError, Tablespace, lock, names};
 
 /// The tablespaces whose archives were opened and have had no member yet.
 #[derive(Default)]

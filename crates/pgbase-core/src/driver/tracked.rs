@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{ByteSink, Flush, Member, MemberSink, Result};
 
-use crate::support::lock;
-use crate::{Archive, CheckError};
+use crate::{Archive, CheckError, lock};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ArchiveState {

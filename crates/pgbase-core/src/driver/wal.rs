@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use astreamer::{Member, MemberKind, MemberSink, Result, Tee, read_range};
 use pgbase_format::{WalCheck, WalRange, WalSegment, WalSegmentSize};
 
-use crate::support::lock;
-use crate::{Archive, BackupInfo, CheckError, WalDelivery, names};
+use crate::{Archive, BackupInfo, CheckError, WalDelivery, lock, names};
 
 /// The WAL segment that `member` of `archive` holds, if it holds one.
 pub(super) fn segment_in(

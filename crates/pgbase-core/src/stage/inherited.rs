@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Result, Tee, read_range};
 
-use crate::names;
-use crate::support::{as_path, lock};
+use crate::names::as_path;
+use crate::{lock, names};
 
 pub(super) const SLOT: &str = "primary_slot_name";
 const MAIN_FILE: &str = "postgresql.conf";

@@ -7,7 +7,6 @@ use std::ops::Range;
 use astreamer::{Error, Member, MemberKind, MemberSink, Result, read_range, send_bytes};
 
 use super::inherited::{Inherited, SLOT};
-use crate::support::now;
 use crate::{BackupInfo, StageError, names};
 
 /// The file is held in memory, since what is added to it depends on the files that follow.
@@ -147,7 +146,7 @@ struct Configurer {
 
 impl Configurer {
     fn new_file(&self, name: &str) -> Member {
-        let member = Member::file(name, 0).with_mode(self.file_mode).with_mtime(now());
+        let member = Member::file(name, 0).with_mode(self.file_mode).with_current_mtime();
         match &self.first {
             Some(it) => {
                 member.with_owner(it.uid(), it.gid()).with_owner_names(it.user(), it.group())

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use astreamer::{ByteSink, CancelToken, Error, Result};
 
 use super::{NewObject, Store};
-use crate::disk::Destinations;
+use crate::disk::StagedDirectory;
 use crate::{BackupInfo, Context, DiskOptions, Receipt, TargetError};
 
 /// Keeps objects as the files of one directory, which must be absent or empty to be written to.
@@ -19,7 +19,7 @@ pub struct DirectoryStore {
     path: PathBuf,
     options: DiskOptions,
     file_mode: u32,
-    destinations: Option<Destinations>,
+    destinations: Option<StagedDirectory>,
 }
 
 impl DirectoryStore {
@@ -38,7 +38,7 @@ impl DirectoryStore {
         Self { options, ..self }
     }
 
-    fn destinations(&self) -> Result<&Destinations, TargetError> {
+    fn destinations(&self) -> Result<&StagedDirectory, TargetError> {
         self.destinations.as_ref().ok_or(TargetError::NotBegun)
     }
 }
@@ -56,7 +56,7 @@ impl Store for DirectoryStore {
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
-        self.destinations = Some(Destinations::claim(&self.path, &self.options, context)?);
+        self.destinations = Some(StagedDirectory::claim(&self.path, &self.options, context)?);
         Ok(())
     }
 
@@ -78,7 +78,7 @@ impl Store for DirectoryStore {
     }
 
     fn abort(&mut self) -> Result<()> {
-        self.destinations.take().map_or(Ok(()), Destinations::abort)
+        self.destinations.take().map_or(Ok(()), StagedDirectory::abort)
     }
 
     fn directories(&self) -> Vec<PathBuf> {

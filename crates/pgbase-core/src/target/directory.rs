@@ -11,7 +11,7 @@ use fileclone::{Copier, Method};
 
 use super::unpack::{BaseRouter, Route, owning};
 use super::{BackupFormat, TablespaceMapping, Target};
-use crate::disk::{Destinations, check_destinations};
+use crate::disk::StagedDirectory;
 use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
 
 /// Unpacks a backup into a directory, and each tablespace into its own. All must be absent or empty,
@@ -28,7 +28,7 @@ pub struct DirectoryTarget {
     mappings: Vec<TablespaceMapping>,
     wal_directory: Option<PathBuf>,
     context: Context,
-    destinations: Option<Arc<Destinations>>,
+    destinations: Option<Arc<StagedDirectory>>,
     tablespaces: BTreeMap<u32, PathBuf>,
     announced: Vec<Tablespace>,
     file_mode: u32,
@@ -70,12 +70,12 @@ impl DirectoryTarget {
         Self { wal_directory: Some(path.into()), ..self }
     }
 
-    fn destinations(&self) -> Result<&Arc<Destinations>, TargetError> {
+    fn destinations(&self) -> Result<&Arc<StagedDirectory>, TargetError> {
         self.destinations.as_ref().ok_or(TargetError::NotBegun)
     }
 
     /// Only while no sink is open, since sinks share the destinations.
-    fn destinations_mut(&mut self) -> Result<&mut Destinations, TargetError> {
+    fn destinations_mut(&mut self) -> Result<&mut StagedDirectory, TargetError> {
         self.destinations.as_mut().and_then(Arc::get_mut).ok_or(TargetError::NotBegun)
     }
 
@@ -153,13 +153,13 @@ impl Target for DirectoryTarget {
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.context = context.clone();
         let fixed = || [self.path.as_path()].into_iter().chain(self.wal_directory.as_deref());
-        check_destinations(fixed())?;
+        StagedDirectory::check_paths(fixed())?;
         // Not against one another yet, since a mapping may turn out to be unused.
         for mapping in &self.mappings {
-            check_destinations(fixed().chain([mapping.new_location()]))?;
+            StagedDirectory::check_paths(fixed().chain([mapping.new_location()]))?;
         }
         self.destinations =
-            Some(Arc::new(Destinations::claim(&self.path, &self.options, context)?));
+            Some(Arc::new(StagedDirectory::claim(&self.path, &self.options, context)?));
         if let Some(path) = self.wal_directory.clone() {
             self.wal_directory = Some(self.destinations_mut()?.claim_another(&path)?);
         }

@@ -16,8 +16,7 @@ use astreamer::{
 use super::output::Output;
 use super::{BackupFormat, Target};
 use crate::disk::HeldControlFile;
-use crate::support::{lock, now};
-use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, names};
+use crate::{Archive, BackupInfo, Cipher, Context, Receipt, TargetError, WalDelivery, lock, names};
 
 /// Writes the data directory, its WAL and its manifest as one tar archive. Promises no durability,
 /// and refuses a cluster with tablespaces.
@@ -164,7 +163,7 @@ impl Target for StreamTarget {
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
         let mut appender = self.appender(Archive::Base)?;
         appender.begin(
-            &Member::file(names::MANIFEST, size).with_mode(self.file_mode).with_mtime(now()),
+            &Member::file(names::MANIFEST, size).with_mode(self.file_mode).with_current_mtime(),
         )?;
         Ok(Box::new(MemberContents(appender)))
     }

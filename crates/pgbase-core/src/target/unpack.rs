@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use astreamer::{Error, Extractor, Filter, Member, MemberKind, MemberSink, Result, read_range};
 
-use crate::disk::{Destinations, HeldControlFile};
+use crate::disk::{HeldControlFile, StagedDirectory};
 use crate::{Archive, Context, Tablespace, names};
 
 /// Makes `extractor` note what it creates in `directory`, for the clean-up.
 pub(super) fn owning(
-    destinations: Arc<Destinations>,
+    destinations: Arc<StagedDirectory>,
     directory: PathBuf,
     extractor: Extractor,
 ) -> Filter {
@@ -35,7 +35,7 @@ pub(super) enum Route {
 /// Sorts the members of the base archive: WAL goes to its own directory, the control file last
 /// to a temporary name, and the source's tablespace links nowhere, since the target made its own.
 pub(super) struct BaseRouter {
-    pub destinations: Arc<Destinations>,
+    pub destinations: Arc<StagedDirectory>,
     pub data: Filter,
     pub wal: Filter,
     pub route: Route,

@@ -5,9 +5,8 @@ use std::io;
 use std::path::Path;
 
 use fileclone::{Copier, Method};
-use pgbase_core::disk::Destinations;
-use pgbase_core::support::as_path;
-use pgbase_core::{CancelToken, Error, Result};
+use pgbase_core::names::as_path;
+use pgbase_core::{CancelToken, Error, Result, StagedDirectory};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use rustix::fs::{AtFlags, CWD, linkat};
 
@@ -36,7 +35,7 @@ pub(super) struct Assembler<'a> {
     pub skip_check: bool,
     pub copier: Copier,
     pub layout: &'a Layout,
-    pub destinations: &'a Destinations,
+    pub destinations: &'a StagedDirectory,
     pub meter: &'a Meter,
     pub cancel: &'a CancelToken,
 }

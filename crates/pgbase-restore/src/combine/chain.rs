@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Context, Result, names};
 use pgbase_format::manifest::ListedFile;
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use fileclone::{Method, Support};
-use pgbase_core::support::{as_path, lock, resolve};
-use pgbase_core::{Error, Result};
+use pgbase_core::names::as_path;
+use pgbase_core::{Error, Result, resolve_path};
 
 use super::CopyMethod;
 use super::assemble::{is_linkable, transfer_failed};
@@ -16,6 +16,7 @@ use super::file_plan::{FilePlan, Layer};
 use super::input::Input;
 use super::layout::Layout;
 use super::report::CombinedBytes;
+use crate::lock;
 
 pub(super) struct DryRun<'a> {
     method: CopyMethod,
@@ -67,7 +68,7 @@ impl<'a> DryRun<'a> {
         match lock(&self.tried).entry((input.device, destination)) {
             Entry::Occupied(known) => Ok(known.get().clone()),
             Entry::Vacant(unknown) => {
-                let real = resolve(&unknown.key().1)?;
+                let real = resolve_path(&unknown.key().1)?;
                 let directory = real.ancestors().find(|path| path.is_dir()).unwrap_or(&real);
                 let support =
                     fileclone::probe_file(&input.path, directory).map_err(Error::other)?;

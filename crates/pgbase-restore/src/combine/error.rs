@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{Divergence, Error};
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{Lsn, WalRange};

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use astreamer::{Hasher, ReadBuffer};
-use pgbase_core::{CancelToken, Error, Result, digest};
+use pgbase_core::{CancelToken, Error, Result, checksum};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
 
 use super::CombineError;
@@ -20,7 +20,7 @@ pub(super) struct Checksummer(Option<Hasher>);
 
 impl Checksummer {
     pub fn new(algorithm: ChecksumAlgorithm) -> Self {
-        Self(digest::algorithm_for(algorithm).map(Hasher::new))
+        Self(checksum::digest_algorithm(algorithm).map(Hasher::new))
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
@@ -30,7 +30,7 @@ impl Checksummer {
     }
 
     pub fn finish(self) -> Result<Checksum> {
-        self.0.map_or(Ok(Checksum::NONE), |hasher| digest::to_checksum(&hasher.finish()))
+        self.0.map_or(Ok(Checksum::NONE), |hasher| checksum::from_digest(&hasher.finish()))
     }
 
     /// Compares the checksum with what a manifest says of the file at `path`.

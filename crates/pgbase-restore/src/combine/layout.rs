@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use pgbase_core::disk::{Destinations, check_destinations};
-use pgbase_core::support::resolve;
-use pgbase_core::{Context, DiskOptions, Error, Result, TablespaceMapping, TargetError, names};
+use pgbase_core::{
+    Context, DiskOptions, Error, Result, StagedDirectory, TablespaceMapping, TargetError, names,
+    resolve_path,
+};
 
 use super::CombineError;
 use super::chain::{ChainBackup, newest};
@@ -81,14 +82,14 @@ impl Layout {
     }
 
     /// Claims the root.
-    pub fn claim(&mut self, disk: &DiskOptions, context: &Context) -> Result<Destinations> {
-        let destinations = Destinations::claim(&self.root, disk, context)?;
+    pub fn claim(&mut self, disk: &DiskOptions, context: &Context) -> Result<StagedDirectory> {
+        let destinations = StagedDirectory::claim(&self.root, disk, context)?;
         self.root = destinations.root().into();
         Ok(destinations)
     }
 
     /// Notes that `path` of the output is about to be created, so that a clean-up removes it.
-    pub fn own(&self, path: &Path, destinations: &Destinations) {
+    pub fn own(&self, path: &Path, destinations: &StagedDirectory) {
         let (destination, rest) = self.locate(path);
         if rest.parent() == Some(Path::new("")) {
             destinations.own(destination, rest);
@@ -100,7 +101,7 @@ impl Layout {
         &self,
         path: &Path,
         modes: Modes,
-        destinations: &mut Destinations,
+        destinations: &mut StagedDirectory,
     ) -> Result<()> {
         self.own(path, destinations);
         let absolute = self.root.join(path);
@@ -175,7 +176,7 @@ pub(super) fn check_apart<'a>(
     backups: &[ChainBackup],
 ) -> Result<()> {
     check_outside(outputs.clone(), backups)?;
-    check_destinations(outputs)
+    StagedDirectory::check_paths(outputs)
 }
 
 /// Fails if one of `outputs` lies in one of `backups`.
@@ -191,7 +192,7 @@ pub(super) fn check_outside<'a>(
         inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
     }
     for output in outputs {
-        let real = resolve(output)?;
+        let real = resolve_path(output)?;
         if let Some((_, input)) = inputs.iter().find(|(input, _)| real.starts_with(input)) {
             let (output, input) = (output.clone(), input.clone());
             return Err(CombineError::OutputInsideInput { output, input }.into());

@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::sync::Mutex;
 
 use astreamer::{OpenWriter, SinkWriter};
-use pgbase_core::disk::Destinations;
-use pgbase_core::support::{lock, now};
-use pgbase_core::{Error, ManifestOptions, Result, names};
+use pgbase_core::{Error, ManifestOptions, Result, StagedDirectory, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
 
 use super::chain::is_wal;
@@ -14,6 +12,7 @@ use super::input::Checksummer;
 use super::layout::Modes;
 use super::metadata::Metadata;
 use crate::index::ManifestIndex;
+use crate::lock;
 
 /// What the output's manifest will list.
 pub(super) struct Listing {
@@ -39,7 +38,8 @@ impl Listing {
 
     pub fn add(&self, path: &[u8], size: u64, checksum: &Checksum) {
         if self.algorithm.is_some() && !is_wal(path) {
-            lock(&self.files).push(path, size, now(), checksum);
+            let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
+            lock(&self.files).push(path, size, now, checksum);
         }
     }
 
@@ -71,7 +71,7 @@ impl Listing {
         metadata: &Metadata,
         source: Option<&ManifestIndex>,
         modes: Modes,
-        destinations: &Destinations,
+        destinations: &StagedDirectory,
     ) -> Result<()> {
         for (name, contents) in metadata.files() {
             let size = Some(contents.len() as u64);

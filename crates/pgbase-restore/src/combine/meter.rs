@@ -2,48 +2,38 @@
 
 use std::sync::{Arc, Mutex};
 
-use pgbase_core::support::{Ticker, as_path, lock};
-use pgbase_core::{Context, Event, Progress, Receipt};
+use pgbase_core::names::as_path;
+use pgbase_core::{ProgressMeter, Receipt};
 
 use super::metadata::Metadata;
 use super::{Combine, CombineReport, CombinedBytes, CombinedFile, OnFile};
+use crate::lock;
 
 pub(super) struct Meter {
-    context: Context,
     on_file: Option<Arc<OnFile>>,
-    estimate: u64,
-    state: Mutex<State>,
-}
-
-struct State {
-    report: CombineReport,
     /// Includes the files under way.
-    done: u64,
-    ticker: Ticker,
+    progress: ProgressMeter,
+    report: Mutex<CombineReport>,
 }
 
 impl Meter {
     pub fn new(combine: &Combine, estimate: u64) -> Self {
         let (bytes, receipt) = (CombinedBytes::default(), Receipt::not_durable());
-        let report = CombineReport { bytes, files: 0, receipt };
-        let state = Mutex::new(State { report, done: 0, ticker: Ticker::start() });
-        Self { context: combine.context.clone(), on_file: combine.on_file.clone(), estimate, state }
+        let report = Mutex::new(CombineReport { bytes, files: 0, receipt });
+        let progress = ProgressMeter::new(&combine.context, Some(estimate));
+        Self { on_file: combine.on_file.clone(), progress, report }
     }
 
     pub fn advance(&self, bytes: u64) {
-        let mut state = lock(&self.state);
-        state.done += bytes;
-        if state.ticker.tick() {
-            let progress = Progress::new(state.done, Some(self.estimate), state.report.files);
-            self.context.emit(Event::Progress(progress));
-        }
+        self.progress.add(bytes, 0);
     }
 
     pub fn count_file(&self, path: &[u8], bytes: CombinedBytes, sources: usize) {
         if let Some(on_file) = &self.on_file {
             on_file(CombinedFile { path: as_path(path), bytes, sources });
         }
-        let report = &mut lock(&self.state).report;
+        self.progress.add(0, 1);
+        let mut report = lock(&self.report);
         report.files += 1;
         report.bytes.cloned += bytes.cloned;
         report.bytes.linked += bytes.linked;
@@ -65,9 +55,9 @@ impl Meter {
 
     /// Reports the figures as they stand.
     pub fn report(&self) -> CombineReport {
-        let report = lock(&self.state).report.clone();
-        let total = report.bytes.total();
-        self.context.emit(Event::Progress(Progress::new(total, Some(total), report.files)));
+        let report = lock(&self.report).clone();
+        self.progress.raise_to(report.bytes.total());
+        self.progress.finish();
         report
     }
 }

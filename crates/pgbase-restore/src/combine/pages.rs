@@ -1,6 +1,6 @@
 //! What can still be checked of files for which no manifest has a checksum.
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{Context, Result};
 use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{Fork, Page, RelationFile};

@@ -4,9 +4,7 @@ use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use astreamer::ReadBuffer;
-use pgbase_core::disk::Destinations;
-use pgbase_core::support::{self, parallel};
-use pgbase_core::{Context, Event, Phase, Result};
+use pgbase_core::{Context, Event, Phase, Result, StagedDirectory, workers};
 use rustix::process::{Resource, getrlimit};
 
 use super::assemble::{Assembler, BUFFER_SIZE, copier_for};
@@ -25,7 +23,7 @@ use super::{Combine, CombineError, pages, stream};
 const LEAST_DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 pub(super) fn default_jobs() -> NonZeroUsize {
-    parallel::default_jobs().max(LEAST_DEFAULT_JOBS)
+    workers::default_jobs().max(LEAST_DEFAULT_JOBS)
 }
 
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
@@ -66,7 +64,7 @@ pub(super) fn check_manifest_is_possible(combine: &Combine, backups: &[ChainBack
 /// Commits the destinations if they were filled, and removes them after an error or a panic.
 pub(super) fn conclude(
     filled: std::thread::Result<Result<CombineReport>>,
-    mut destinations: Destinations,
+    mut destinations: StagedDirectory,
     context: &Context,
 ) -> Result<CombineReport> {
     let outcome = filled.and_then(|report| {
@@ -77,7 +75,7 @@ pub(super) fn conclude(
             Ok(report)
         }))
     });
-    support::conclude(outcome, context, || destinations.abort())
+    context.abort_on_failure(outcome, || destinations.abort())
 }
 
 /// A combine of plain backups, which makes one file at a time from all its versions.
@@ -121,7 +119,7 @@ impl<'a> PlainCombine<'a> {
         Ok(self.meter.close(&self.chain.metadata))
     }
 
-    fn write(&self, layout: &Layout, destinations: &mut Destinations) -> Result<CombineReport> {
+    fn write(&self, layout: &Layout, destinations: &mut StagedDirectory) -> Result<CombineReport> {
         let Self { combine: Combine { context, method, manifest, .. }, chain, tree, meter } = self;
         destinations.set_cluster_mode(layout.modes.directory())?;
         for directory in &tree.directories {
@@ -155,7 +153,7 @@ impl<'a> PlainCombine<'a> {
     ) -> Result<()> {
         let cancel = self.combine.context.cancel_token();
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
-        parallel::run(self.threads(), cancel, self.tree.jobs(), new_buffer, |buffer, stored| {
+        workers::for_each(self.threads(), cancel, self.tree.jobs(), new_buffer, |buffer, stored| {
             work(FilePlan::new(&self.chain, stored, cancel)?, buffer)
         })
     }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};

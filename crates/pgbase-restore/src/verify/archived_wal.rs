@@ -8,7 +8,6 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, read_range};
-use pgbase_core::support::lock;
 use pgbase_core::{Archive, Error, Result, names};
 use pgbase_format::WalSegment;
 
@@ -16,7 +15,7 @@ use super::audit::Audit;
 use super::contents::Buffer;
 use super::wal::{Need, Replay, WalOrigin, is_segment_name};
 use super::{Problem, outage};
-use crate::StoredBackup;
+use crate::{StoredBackup, lock};
 
 /// The name of `member` inside `pg_wal`, if it looks like a segment.
 pub(super) fn name_in(archive: Archive, member: &Member) -> Option<&[u8]> {

@@ -5,8 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{ByteSink, TarParser};
-use pgbase_core::support::{lock, parallel};
-use pgbase_core::{Archive, Error, Result, names};
+use pgbase_core::{Archive, Error, Result, names, workers};
 
 use super::archived_wal::Passing;
 use super::audit::Audit;
@@ -14,8 +13,8 @@ use super::contents::{Buffer, Piece, Reader, pieces};
 use super::members::{Inspector, Wish, Wishes};
 use super::wal::{self, WalDirectory};
 use super::{Problem, WalPlace, outage};
-use crate::StoredBackup;
 use crate::stored::open_regular;
+use crate::{StoredBackup, lock};
 
 const TAR_BLOCK: u64 = 512;
 static FILLER: [u8; 256 << 10] = [0; 256 << 10];
@@ -107,7 +106,7 @@ impl<'a> Run<'a> {
         let scans = scans.into_iter().flat_map(|(object, path)| self.scan(object, path.into()));
         let (threads, cancel) = (audit.settings.jobs, audit.cancel_token());
         let jobs = streams.into_iter().chain(scans);
-        parallel::run(threads, cancel, jobs, Reader::new, |reader, job| match job? {
+        workers::for_each(threads, cancel, jobs, Reader::new, |reader, job| match job? {
             Job::Piece(piece) => reader.check(audit, piece),
             Job::Stream(object) => {
                 let outcome = self.backup.stream(&object.1, self.inspector(object, None), cancel);

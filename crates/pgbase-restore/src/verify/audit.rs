@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 
 use astreamer::DigestAlgorithm;
-use pgbase_core::support::{Ticker, as_path, lock};
-use pgbase_core::{CancelToken, Error, Event, Progress, Result, digest, names};
+use pgbase_core::names::as_path;
+use pgbase_core::{CancelToken, Error, ProgressMeter, Result, checksum, names};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::{Problem, Settings, VerifyError, VerifyReport, WalPlace};
-use crate::BackupFormat;
 use crate::index::ManifestIndex;
+use crate::{BackupFormat, lock};
 
 pub(super) struct Audit {
     pub manifest: ManifestIndex,
@@ -21,12 +21,9 @@ pub(super) struct Audit {
     accounted_for: Vec<AtomicBool>,
     control_file: OnceLock<ControlFile>,
     findings: Mutex<Findings>,
-    files: AtomicU64,
     listed_bytes: AtomicU64,
     checksummed_files: AtomicU64,
-    bytes: AtomicU64,
-    total_bytes: u64,
-    ticker: Mutex<Ticker>,
+    progress: ProgressMeter,
 }
 
 #[derive(Default)]
@@ -39,20 +36,18 @@ impl Audit {
     pub fn new(manifest: ManifestIndex, settings: Settings) -> Self {
         let mut audit = Self {
             accounted_for: manifest.files().iter().map(|_| AtomicBool::new(false)).collect(),
+            progress: ProgressMeter::new(&settings.context, None),
             manifest,
             settings,
             control_file: OnceLock::new(),
             findings: Mutex::default(),
-            files: AtomicU64::new(0),
             listed_bytes: AtomicU64::new(0),
             checksummed_files: AtomicU64::new(0),
-            bytes: AtomicU64::new(0),
-            total_bytes: 0,
-            ticker: Mutex::new(Ticker::start()),
         };
-        audit.total_bytes = (audit.manifest.files().iter())
+        let total_bytes = (audit.manifest.files().iter())
             .filter(|file| !audit.ignores(file.path()) && audit.algorithm_for(*file).is_some())
-            .fold(0, |total, file| total.saturating_add(file.size()));
+            .fold(0_u64, |total, file| total.saturating_add(file.size()));
+        audit.progress = ProgressMeter::new(&audit.settings.context, Some(total_bytes));
         audit
     }
 
@@ -95,7 +90,7 @@ impl Audit {
                 Problem::Duplicate { path: as_path(path).into() }
             }
             Some(file) => {
-                self.files.fetch_add(1, Relaxed);
+                self.progress.add(0, 1);
                 self.listed_bytes.fetch_add(file.size(), Relaxed);
                 return Ok(Some(file));
             }
@@ -135,7 +130,7 @@ impl Audit {
 
     /// How to check the file's contents, or `None` if they are not to be read.
     pub fn algorithm_for(&self, file: ListedFile<'_>) -> Option<DigestAlgorithm> {
-        digest::algorithm_for(file.checksum().algorithm()).filter(|_| self.settings.checksums)
+        checksum::digest_algorithm(file.checksum().algorithm()).filter(|_| self.settings.checksums)
     }
 
     pub fn check_checksum(&self, file: ListedFile<'_>, actual: Checksum) -> Result<()> {
@@ -168,18 +163,7 @@ impl Audit {
 
     /// Counts bytes that went into a checksum.
     pub fn advance(&self, bytes: usize) {
-        self.bytes.fetch_add(bytes as u64, Relaxed);
-        if let Ok(mut ticker) = self.ticker.try_lock()
-            && ticker.tick()
-        {
-            self.show_progress(self.total_bytes);
-        }
-    }
-
-    fn show_progress(&self, total: u64) {
-        let progress =
-            Progress::new(self.bytes.load(Relaxed), Some(total), self.files.load(Relaxed));
-        self.settings.context.emit(Event::Progress(progress));
+        self.progress.add(bytes as u64, 0);
     }
 
     pub fn report_missing(&self) -> Result<()> {
@@ -195,7 +179,7 @@ impl Audit {
     pub fn conclude(&self, outcome: Result<()>, format: BackupFormat) -> Result<VerifyReport> {
         let Findings { mut problems, count } = std::mem::take(&mut *lock(&self.findings));
         match outcome {
-            Ok(()) => self.show_progress(self.bytes.load(Relaxed)),
+            Ok(()) => _ = self.progress.finish(),
             Err(Error::Cancelled) if self.settings.stop_at_first_problem && count > 0 => {}
             Err(error) => return Err(error),
         }
@@ -205,10 +189,10 @@ impl Audit {
         }
         Ok(VerifyReport {
             format,
-            files: self.files.load(Relaxed),
+            files: self.progress.progress().files(),
             bytes: self.listed_bytes.load(Relaxed),
             checksummed_files: self.checksummed_files.load(Relaxed),
-            checksummed_bytes: self.bytes.load(Relaxed),
+            checksummed_bytes: self.progress.progress().bytes(),
             wal_checked: self.settings.wal != WalPlace::Unchecked
                 && !self.manifest.wal_ranges().is_empty(),
         })

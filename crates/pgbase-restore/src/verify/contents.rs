@@ -9,12 +9,13 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{DigestAlgorithm, Hasher, ReadBuffer};
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
-use pgbase_core::support::{as_path, lock};
-use pgbase_core::{CancelToken, Error, Result, digest};
+use pgbase_core::names::as_path;
+use pgbase_core::{CancelToken, Error, Result, checksum};
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::audit::Audit;
 use super::{Problem, outage};
+use crate::lock;
 use crate::stored::open_regular;
 
 /// Small enough that the checksum finds the bytes in the second-level cache.
@@ -153,6 +154,6 @@ impl Reader {
             audit.advance(bytes.len());
             Ok(())
         })?;
-        digest::to_checksum(&hasher.finish())
+        checksum::from_digest(&hasher.finish())
     }
 }

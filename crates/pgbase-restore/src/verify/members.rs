@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Hasher, Member, MemberKind, MemberSink, read_range};
-use pgbase_core::support::{as_path, lock};
-use pgbase_core::{Archive, Result, digest, names};
+use pgbase_core::names::as_path;
+use pgbase_core::{Archive, Result, checksum, names};
 use pgbase_format::ControlFile;
 
 use super::Problem;
 use super::archived_wal::{self, Passing};
 use super::audit::Audit;
+use crate::lock;
 
 /// What an [`Inspector`] wants done with the contents of the member that has just begun.
 #[derive(Clone, Copy)]
@@ -134,7 +135,7 @@ impl MemberSink for Inspector {
             self.audit.check_control_file(&start)?;
         }
         let Some((position, hasher)) = self.hashing.take() else { return Ok(()) };
-        let checksum = digest::to_checksum(&hasher.finish())?;
+        let checksum = checksum::from_digest(&hasher.finish())?;
         self.audit.check_checksum(self.audit.listed(position), checksum)
     }
 

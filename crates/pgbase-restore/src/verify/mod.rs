@@ -18,8 +18,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use pgbase_core::support::parallel;
-use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names};
+use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names, workers};
 
 use audit::Audit;
 pub use problem::Problem;
@@ -90,7 +89,7 @@ impl Verify {
             wal: WalPlace::InBackup,
             checksums: true,
             stop_at_first_problem: false,
-            jobs: parallel::default_jobs(),
+            jobs: workers::default_jobs(),
         };
         Self { backup: backup.into(), manifest: None, skip_wal: false, settings }
     }

@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use pgbase_core::support::{as_path, parallel};
-use pgbase_core::{Error, Result, names};
+use pgbase_core::names::as_path;
+use pgbase_core::{Error, Result, names, workers};
 use pgbase_format::ControlFile;
 use pgbase_format::manifest::ListedFile;
 use rustix::io::Errno;
@@ -38,15 +38,19 @@ pub(super) fn check(audit: &Audit, root: &Path) -> Result<()> {
         WalPlace::Unchecked => None,
     };
     let jobs = wal.map(|directory| Ok(Job::Wal(directory))).into_iter().chain(walk);
-    parallel::run(audit.settings.jobs, audit.cancel_token(), jobs, Reader::new, |reader, job| {
-        match job? {
+    workers::for_each(
+        audit.settings.jobs,
+        audit.cancel_token(),
+        jobs,
+        Reader::new,
+        |reader, job| match job? {
             Job::Wal(directory) => wal::audit_directory(audit, directory),
             Job::File(listed) => measure(audit, root, listed)?.map_or(Ok(()), |path| {
                 pieces(audit, listed, path, 0).try_for_each(|piece| reader.check(audit, piece))
             }),
             Job::Piece(piece) => reader.check(audit, piece),
-        }
-    })
+        },
+    )
 }
 
 fn check_control_file(audit: &Audit, root: &Path) -> Result<()> {

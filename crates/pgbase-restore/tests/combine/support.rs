@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::Hasher;
-use pgbase_core::{DiskOptions, Error, Event, digest};
+use pgbase_core::{DiskOptions, Error, Event, checksum};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
 use pgbase_format::{IncrementalHeader, Lsn, WalRange};
 use pgbase_restore::{Combine, CombineError, CopyMethod};
@@ -173,10 +173,10 @@ pub fn sample() -> Vec<Draft> {
 }
 
 pub fn sum(algorithm: ChecksumAlgorithm, bytes: &[u8]) -> Checksum {
-    let Some(algorithm) = digest::algorithm_for(algorithm) else { return Checksum::NONE };
+    let Some(algorithm) = checksum::digest_algorithm(algorithm) else { return Checksum::NONE };
     let mut hasher = Hasher::new(algorithm);
     hasher.update(bytes);
-    digest::to_checksum(&hasher.finish()).unwrap()
+    checksum::from_digest(&hasher.finish()).unwrap()
 }
 
 /// All files below `root`, through links.

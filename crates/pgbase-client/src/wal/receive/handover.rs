@@ -3,9 +3,9 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use pgbase_core::support::lock;
 use pgbase_core::{Error, Result};
 
+use crate::lock;
 use crate::wal::follow::{Item, Position};
 
 /// The storing thread works on one queue while another fills, so twice this much may be held.

@@ -13,8 +13,8 @@ use super::links::Link;
 use super::manifest::{Manifest, is_standby_file};
 use super::wal::Segments;
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::support::{as_path, lock};
-use crate::{Archive, CheckError, names};
+use crate::names::as_path;
+use crate::{Archive, CheckError, lock, names};
 
 /// A started server writes this file, and no backup has it.
 const SERVER_OPTIONS: &str = "postmaster.opts";

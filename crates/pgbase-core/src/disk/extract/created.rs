@@ -9,10 +9,9 @@ use std::sync::Mutex;
 
 use astreamer::{CancelToken, Error, Result, SyncMethod};
 
-use crate::Context;
 use crate::disk::claim::remove_entry;
 use crate::disk::temporary_name;
-use crate::support::lock;
+use crate::{Context, lock};
 
 pub(super) struct Created {
     root: PathBuf,

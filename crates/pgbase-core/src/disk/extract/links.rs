@@ -11,8 +11,8 @@ use pgbase_format::tablespace_map;
 
 use crate::disk::occupant::Occupant;
 use crate::disk::places::Places;
-use crate::support::{as_path, resolve};
-use crate::{Context, TablespaceMapping, TargetError, names};
+use crate::names::as_path;
+use crate::{Context, TablespaceMapping, TargetError, names, resolve_path};
 
 /// A link of the output that leads out of it.
 pub(super) struct Link {
@@ -67,7 +67,7 @@ impl Links {
         }
         let target = as_path(member.link_target());
         let location = self.locate(path, target)?;
-        if target.is_relative() && location.starts_with(resolve(&self.root)?) {
+        if target.is_relative() && location.starts_with(resolve_path(&self.root)?) {
             return Ok(false);
         }
         self.add(path, &location).map(|()| true)
@@ -87,7 +87,7 @@ impl Links {
         if target.is_absolute() {
             return Ok(target.into());
         }
-        resolve(&self.root.join(path).with_file_name(target))
+        resolve_path(&self.root.join(path).with_file_name(target))
     }
 
     fn add(&mut self, path: &Path, old: &Path) -> Result<()> {
@@ -104,8 +104,8 @@ impl Links {
         self.places.admit(location)?;
         let link = Link { location: location.into(), occupied_by: first_entry(location)? };
         // An idle source's tablespace, or another copy's, could pass for what the manifest lists.
-        let resolved = resolve(location)?;
-        if resolved == resolve(old)? || Occupant::of(&resolved).is_some() {
+        let resolved = resolve_path(location)?;
+        if resolved == resolve_path(old)? || Occupant::of(&resolved).is_some() {
             link.require_empty()?;
         }
         self.links.insert(path.into(), link);

@@ -7,13 +7,12 @@ use astreamer::Result;
 
 use crate::disk::occupant::Occupant;
 use crate::disk::places::{directories_above, refuse_url};
-use crate::names;
-use crate::support::resolve;
+use crate::{names, resolve_path};
 
 /// Fails if `directory` belongs to a backup that the archive would spoil.
 pub(super) fn refuse_backups_around(directory: &Path) -> Result<()> {
     refuse_url(directory)?;
-    let resolved = resolve(directory)?;
+    let resolved = resolve_path(directory)?;
     for above in [resolved.clone()].into_iter().chain(directories_above(directory)?) {
         match Occupant::of(&above) {
             Some(Occupant::Plain(backup)) if awaits_archive(&backup, &resolved) => {}
@@ -26,7 +25,7 @@ pub(super) fn refuse_backups_around(directory: &Path) -> Result<()> {
 
 /// Whether the plain `backup` may be a tar backup that is being unpacked, with more to come at `resolved`.
 fn awaits_archive(backup: &Path, resolved: &Path) -> bool {
-    let leads_there = |path: PathBuf| resolve(&path).is_ok_and(|it| it == resolved);
+    let leads_there = |path: PathBuf| resolve_path(&path).is_ok_and(|it| it == resolved);
     let tablespaces = backup.join(names::TABLESPACE_DIRECTORY);
     let mut links = fs::read_dir(&tablespaces).into_iter().flatten().flatten();
     let is_tablespace =

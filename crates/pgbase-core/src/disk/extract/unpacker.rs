@@ -18,8 +18,7 @@ use super::links::{Link, Links};
 use super::manifest::Manifest;
 use crate::disk::HeldControlFile;
 use crate::driver::spool::{self, Spool, SpoolWriter};
-use crate::support::{lock, now};
-use crate::{Context, names};
+use crate::{Context, lock, names};
 
 const MAP_LIMIT: u64 = 16 << 20;
 
@@ -136,7 +135,7 @@ impl Unpacker {
             created.note(path);
             let target = link.location.as_os_str().as_encoded_bytes();
             let member = Member::symlink(path.as_os_str().as_encoded_bytes(), target);
-            send_bytes(&mut extractor, &member.with_mtime(now()), &[])?;
+            send_bytes(&mut extractor, &member.with_current_mtime(), &[])?;
         }
 
         let mut store = |member: &Member, spool: &Spool| {

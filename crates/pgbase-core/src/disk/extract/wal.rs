@@ -8,7 +8,7 @@ use astreamer::{CancelToken, Error, Member, Result, read_range};
 use pgbase_format::manifest::Summary;
 use pgbase_format::{WalCheck, WalSegment, WalSegmentSize};
 
-use crate::support::as_path;
+use crate::names::as_path;
 use crate::{Archive, CheckError, names};
 
 const NAME_LENGTH: usize = 24;

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Result, names};
 use pgbase_format::manifest::ChecksumAlgorithm;
 use pgbase_format::{DerivedCrc, Lsn};

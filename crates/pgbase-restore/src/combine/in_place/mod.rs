@@ -12,8 +12,7 @@ mod tablespaces;
 
 use std::fs;
 
-use pgbase_core::support::parallel;
-use pgbase_core::{Event, Phase, Receipt, Result, names};
+use pgbase_core::{Event, Phase, Receipt, Result, names, workers};
 
 use self::directory::BackupDirectory;
 #[cfg(any(fuzzing, clippy))]
@@ -152,7 +151,7 @@ fn confirm(
             (combine.context.cancel_token(), combine.jobs.unwrap_or_else(default_jobs));
         let files = full.manifest.iter().flat_map(|manifest| manifest.files().iter());
         let paths = files.map(|file| file.path()).filter(|path| !is_exempt(path));
-        parallel::run(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
+        workers::for_each(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
         let metadata = Metadata::read(full, cancel)?;
         let tree = Tree::scan(std::slice::from_ref(full), &metadata, &combine.context)?;
         NeededWal { combine, newest: full, metadata: &metadata }.check(tree.wal(full))?;

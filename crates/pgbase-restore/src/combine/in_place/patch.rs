@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use astreamer::{OpenWriter, StdWriter};
 use fileclone::Copier;
-use pgbase_core::support::as_path;
+use pgbase_core::names::as_path;
 use pgbase_core::{Error, Result};
 
 use super::directory::BackupDirectory;

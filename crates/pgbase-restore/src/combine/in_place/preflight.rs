@@ -4,8 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::support::resolve;
-use pgbase_core::{Result, names};
+use pgbase_core::{Result, names, resolve_path};
 
 use super::directory::BackupDirectory;
 use crate::combine::chain::{ChainBackup, is_exempt, newest};
@@ -67,13 +66,14 @@ pub(super) fn check_wal_survives(
     combine: &Combine,
     backups: &[ChainBackup],
 ) -> Result<()> {
-    let (root, own) = (resolve(&target.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
+    let (root, own) =
+        (resolve_path(&target.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
     for directory in combine.wal_directory.iter().chain([&own]) {
         // The WAL check reports a directory that cannot be read.
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
         for path in links.map(|link| link.path()).chain([directory.clone()]) {
-            if resolve(&path)?.starts_with(&root) {
+            if resolve_path(&path)?.starts_with(&root) {
                 let problem = "it lies in the backup that is to be changed, where it would be lost";
                 return Err(CombineError::invalid(path, problem));
             }

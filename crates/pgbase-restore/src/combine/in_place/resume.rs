@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use pgbase_core::support::{as_path, lock};
+use pgbase_core::names::as_path;
 use pgbase_core::{Error, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
 
@@ -17,6 +17,7 @@ use crate::combine::file_plan::FilePlan;
 use crate::combine::input::{Checksummer, pieces};
 use crate::combine::plain::PlainCombine;
 use crate::index::ManifestIndex;
+use crate::lock;
 
 /// Writes nothing. Says whether it changed the manifest in `journal`, as it does where that has
 /// the checksum of a visibility map that is yet to be mended.

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use astreamer::{OpenWriter, StdWriter};
 use fileclone::Copier;
-use pgbase_core::support::resolve;
-use pgbase_core::{CancelToken, Error, Result, TablespaceMapping};
+use pgbase_core::{CancelToken, Error, Result, TablespaceMapping, resolve_path};
 
 use super::directory::BackupDirectory;
 use super::preflight;
@@ -36,9 +35,9 @@ pub(super) fn naming<'a>(
     link: &Path,
     mappings: &'a [TablespaceMapping],
 ) -> Result<Option<&'a TablespaceMapping>> {
-    let real = resolve(link)?;
+    let real = resolve_path(link)?;
     for mapping in mappings {
-        if resolve(mapping.new_location())? == real {
+        if resolve_path(mapping.new_location())? == real {
             return Ok(Some(mapping));
         }
     }
@@ -58,7 +57,7 @@ pub(super) fn place(target: &BackupDirectory, run: &PlainCombine<'_>) -> Result<
             let target =
                 fs::read_link(&link).map_err(|it| Error::file("read the link", &link, it))?;
             let in_newest = run.tree.tablespaces.iter().find(|space| space.link == relative);
-            let location = resolve(&link)?;
+            let location = resolve_path(&link)?;
             let names = [&target, &location].into_iter().chain(in_newest.map(|it| &it.location));
             let mapping = names.rev().find_map(|old| mappings.iter().find(|it| it.matches(old)));
             let mapping = mapping.ok_or(CombineError::OutsideTablespace { link, location })?;

@@ -7,8 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, Offload, read_range};
-use pgbase_core::support::{as_path, lock, parallel};
-use pgbase_core::{Archive, CancelToken, Error, Result, names};
+use pgbase_core::names::as_path;
+use pgbase_core::{Archive, CancelToken, Error, Result, names, workers};
 use pgbase_format::tablespace_map;
 
 use super::Restore;
@@ -20,6 +20,7 @@ use crate::combine::metadata::ChainMetadata;
 use crate::combine::tree::{
     MAX_TABLESPACE_MAP, Tablespace, admit, check_complete, is_not_copied, is_tablespace_link,
 };
+use crate::lock;
 
 /// Each takes two cores, and whatever memory its codec and its store need.
 const DEFAULT_ARCHIVES: NonZeroUsize = NonZeroUsize::new(2).unwrap();
@@ -106,7 +107,7 @@ impl Archives {
             };
             backup.stored.stream(name, sink, cancel).map_err(|error| name_archive(error, shown))
         };
-        parallel::run(threads, cancel, objects, || (), read)
+        workers::for_each(threads, cancel, objects, || (), read)
     }
 }
 

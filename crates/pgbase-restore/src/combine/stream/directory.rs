@@ -1,8 +1,7 @@
 //! Applies a plain backup that stands in a chain with tar backups.
 
 use astreamer::ReadBuffer;
-use pgbase_core::Result;
-use pgbase_core::support::{lock, parallel};
+use pgbase_core::{Result, workers};
 use pgbase_format::manifest::{Checksum, FileList};
 
 use super::Restore;
@@ -10,6 +9,7 @@ use super::version::Version;
 use crate::combine::assemble::BUFFER_SIZE;
 use crate::combine::input::pieces;
 use crate::combine::tree::{Tree, incremental_name};
+use crate::lock;
 
 pub(super) fn apply_newest(restore: &Restore, tree: &Tree) -> Result<()> {
     let Restore { output, combine, backups, .. } = restore;
@@ -39,7 +39,7 @@ fn apply<'a>(
     files: impl Iterator<Item = &'a [u8]> + Send,
 ) -> Result<()> {
     let (cancel, new_buffer) = (restore.cancel_token(), || ReadBuffer::new(BUFFER_SIZE));
-    parallel::run(restore.jobs(), cancel, files, new_buffer, |buffer, stored| {
+    workers::for_each(restore.jobs(), cancel, files, new_buffer, |buffer, stored| {
         let input = restore.backups[index].open(stored, cancel)?;
         let shown = input.path.clone();
         let mut version = Version::begin(restore, index, stored, input.size, input.mode, shown)?;

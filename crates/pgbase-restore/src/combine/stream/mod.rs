@@ -19,7 +19,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pgbase_core::support::lock;
 use pgbase_core::{CancelToken, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
@@ -38,6 +37,7 @@ use super::report::{CombineReport, CombinedBytes};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::wal::{self, NeededWal, OwnWal};
 use super::{Combine, CombineError, CopyMethod, pages};
+use crate::lock;
 
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use dio_writer::{Ring, Writer};
-use pgbase_core::disk::Destinations;
-use pgbase_core::support::{as_path, lock};
-use pgbase_core::{CancelToken, Error, Result, names};
+use pgbase_core::names::as_path;
+use pgbase_core::{CancelToken, Error, Result, StagedDirectory, names};
 
 use super::scatter::Scatter;
 use crate::combine::chain::ChainBackup;
@@ -18,6 +17,7 @@ use crate::combine::listing::Listing;
 use crate::combine::metadata::Metadata;
 use crate::combine::tree::{Tablespace, exists};
 use crate::combine::{Combine, CombineError, skeleton};
+use crate::lock;
 
 pub(super) struct Output {
     /// The root, and what writes below it.
@@ -27,7 +27,7 @@ pub(super) struct Output {
 
 struct State {
     layout: Layout,
-    destinations: Option<Destinations>,
+    destinations: Option<StagedDirectory>,
     /// With the tablespaces' links.
     directories: HashSet<PathBuf>,
 }
@@ -179,7 +179,7 @@ impl Output {
         listing.complete(metadata, newest.manifest.as_ref(), state.layout.modes, destinations)
     }
 
-    pub fn take_destinations(&self) -> Option<Destinations> {
+    pub fn take_destinations(&self) -> Option<StagedDirectory> {
         lock(&self.state).destinations.take()
     }
 }

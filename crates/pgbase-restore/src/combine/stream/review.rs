@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use astreamer::ReadBuffer;
-use pgbase_core::support::{as_path, lock, parallel};
-use pgbase_core::{CancelToken, Result};
+use pgbase_core::names::as_path;
+use pgbase_core::{CancelToken, Result, workers};
 use pgbase_format::manifest::{Checksum, FileList};
 use pgbase_format::{Fork, RelationFile};
 
@@ -18,6 +18,7 @@ use crate::combine::input::{Checksummer, Input};
 use crate::combine::metadata::Metadata;
 use crate::combine::tree::{exists, incremental_name};
 use crate::combine::{pages, visibility};
+use crate::lock;
 
 static UNCHANGED: Origins = Origins::UNCHANGED;
 
@@ -84,7 +85,7 @@ impl Review {
     fn check_pages(&self, restore: &Restore, root: &Path, metadata: &Metadata) -> Result<()> {
         let (paths, cancel) = (lock(&self.unvouched), restore.cancel_token());
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
-        parallel::run(restore.jobs(), cancel, paths.iter(), new_buffer, |buffer, path| {
+        workers::for_each(restore.jobs(), cancel, paths.iter(), new_buffer, |buffer, path| {
             pages::check(path, &Written::open(root, path, &UNCHANGED, cancel)?, metadata, buffer)
         })
     }
@@ -111,14 +112,14 @@ impl Review {
             Ok(())
         };
         let maps = all.iter().filter(|(path, _)| visibility::is_map(path));
-        parallel::run(restore.jobs(), cancel, maps, || (), mend)?;
+        workers::for_each(restore.jobs(), cancel, maps, || (), mend)?;
         restore.output.drain()
     }
 
     fn take_checksums(&self, restore: &Restore, root: &Path) -> Result<()> {
         let (files, cancel) = (&*lock(&self.unsummed), restore.cancel_token());
         let new_buffer = || ReadBuffer::new(BUFFER_SIZE);
-        parallel::run(restore.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
+        workers::for_each(restore.jobs(), cancel, files.iter(), new_buffer, |buffer, file| {
             let mut checksummer = Checksummer::new(restore.listing.algorithm_for(file.path()));
             let mut input = Input::open(root.join(as_path(file.path())), None, cancel)?;
             input.scan(0..file.size(), buffer, |_, bytes| checksummer.update(bytes))?;

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use dio_writer::Writer;
 use pgbase_core::Result;
-use pgbase_core::support::lock;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use pgbase_format::{DerivedCrc, IncrementalHeader};
 
@@ -15,6 +14,7 @@ use crate::combine::geometry::Geometry;
 use crate::combine::input::Checksummer;
 use crate::combine::plan::{BlockRun, Planner};
 use crate::combine::tree::whole_name;
+use crate::lock;
 
 /// The most space that is reserved on the word of a header that nothing has vouched for yet.
 const USUAL_SEGMENT: u64 = 1 << 30;

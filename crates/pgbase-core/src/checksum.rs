@@ -1,4 +1,4 @@
-//! Between the digests that stages take and the checksums that manifests hold.
+//! Converts between the digests that stages take and the checksums that manifests hold.
 
 use astreamer::{Digest, DigestAlgorithm, Error, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
@@ -12,12 +12,12 @@ const PAIRS: [(ChecksumAlgorithm, DigestAlgorithm); 5] = [
 ];
 
 /// The digest that gives a manifest's `algorithm`, or `None` if it asks for no checksum.
-pub fn algorithm_for(algorithm: ChecksumAlgorithm) -> Option<DigestAlgorithm> {
+pub fn digest_algorithm(algorithm: ChecksumAlgorithm) -> Option<DigestAlgorithm> {
     PAIRS.iter().find(|pair| pair.0 == algorithm).map(|pair| pair.1)
 }
 
 /// `digest` as a manifest holds it. Fails for an algorithm that manifests do not have.
-pub fn to_checksum(digest: &Digest) -> Result<Checksum> {
+pub fn from_digest(digest: &Digest) -> Result<Checksum> {
     if let Some(crc) = digest.crc32c() {
         return Ok(Checksum::from_crc32c(crc));
     }

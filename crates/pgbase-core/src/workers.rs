@@ -1,12 +1,13 @@
-//! Runs jobs on several threads.
+//! The worker pool: runs jobs on several threads, and stops them all when one fails.
+//!
+//! The threads are scoped, so jobs may borrow, and none outlives the call.
 
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use super::lock;
-use crate::{CancelToken, Error, Result};
+use crate::{CancelToken, Error, Result, lock};
 
 /// Beyond this, threads only cost memory and descriptors.
 pub const MAX_THREADS: usize = 256;
@@ -20,7 +21,7 @@ pub fn default_jobs() -> NonZeroUsize {
 /// Gives each of `jobs`, in order, to `work` on one of up to `threads` threads, of which the
 /// caller's is one. `jobs` is advanced under a lock. Each thread has a state from `new_state`.
 /// It ends as [`on_threads`] does.
-pub fn run<J, S>(
+pub fn for_each<J, S>(
     threads: NonZeroUsize,
     cancel: &CancelToken,
     jobs: impl Iterator<Item = J> + Send,
@@ -106,7 +107,7 @@ mod tests {
             all_started.wait();
             if job == 1 { fail() } else { cancel.sleep(Duration::from_secs(600)) }
         };
-        run(THREE, &cancel, 0..100, || (), work)
+        for_each(THREE, &cancel, 0..100, || (), work)
     }
 
     #[test]
@@ -116,7 +117,7 @@ mod tests {
             sum.fetch_add(job, Ordering::Relaxed);
             Ok(())
         };
-        run(THREE, &CancelToken::new(), 1..=1000, || (), add).unwrap();
+        for_each(THREE, &CancelToken::new(), 1..=1000, || (), add).unwrap();
         assert_eq!(sum.into_inner(), 500_500);
     }
 

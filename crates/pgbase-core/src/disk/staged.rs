@@ -12,15 +12,14 @@ use dio_writer::Ring;
 use super::claim::Claim;
 use super::places::Places;
 use super::{DiskOptions, direct, temporary_name};
-use crate::support::lock;
-use crate::{Context, Receipt};
+use crate::{Context, Receipt, lock};
 
 /// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
 ///
 /// Each must be absent or empty, must lie neither in another nor in a backup, and is locked against
 /// other runs. All methods block.
 #[derive(Debug)]
-pub struct Destinations {
+pub struct StagedDirectory {
     options: DiskOptions,
     context: Context,
     ring: Ring,
@@ -37,7 +36,7 @@ struct Withheld {
     temporary: String,
 }
 
-impl Destinations {
+impl StagedDirectory {
     /// Reserves `root`, creating it and its parents if need be.
     ///
     /// Fails with a [`TargetError`](crate::TargetError) if it is not empty or lies in a backup, and
@@ -53,6 +52,13 @@ impl Destinations {
             places,
             withheld: Mutex::default(),
         })
+    }
+
+    /// Refuses what [`claim`](Self::claim) would refuse for where `paths` lie, and creates nothing:
+    /// a URL, a path in or around another, and a path inside a backup.
+    pub fn check_paths<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<()> {
+        let mut places = Places::default();
+        paths.into_iter().try_for_each(|path| places.admit(path.as_ref()))
     }
 
     /// Reserves one more directory in the same way, and returns its absolute path.
