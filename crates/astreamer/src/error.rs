@@ -3,12 +3,12 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::hide_secrets;
+use crate::{ErrorKind, hide_secrets};
 
 /// The result of every call on a sink.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a chain failed. The message includes the cause.
+/// Why a chain failed. The message includes the cause, and [`Error::kind`] says what to do about it.
 ///
 /// There is no `From<io::Error>`, so that every message says what was tried: use [`Error::file`]
 /// or [`Error::io`].
@@ -121,6 +121,15 @@ pub enum Error {
     /// As [`Other`](Self::Other), from a stage that got its input and found it cut or altered.
     #[error(transparent)]
     Damaged(Box<dyn std::error::Error + Send + Sync>),
+    /// An error from another crate that states its kind. See [`Error::new`].
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Classified {
+        /// What [`Error::kind`] returns.
+        kind: ErrorKind,
+        /// What [`Error::downcast_ref`] returns.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// An error of a stage from another crate. See [`Error::downcast_ref`].
     #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
@@ -149,7 +158,15 @@ fn quoted(path: &Option<PathBuf>) -> String {
 }
 
 impl Error {
-    /// Wraps a stage's own error, or a message.
+    /// Wraps an error of your own, or a message, and gives it a kind.
+    pub fn new(
+        kind: ErrorKind,
+        error: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        Self::Classified { kind, cause: error.into() }
+    }
+
+    /// Wraps an error of your own, or a message. Its kind is [`ErrorKind::of`] that error.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())
     }
@@ -176,21 +193,50 @@ impl Error {
         Self::ShortSource { end, expected }
     }
 
-    /// Whether the cause is a [`CancelToken`](crate::CancelToken), also behind an `io::Error`.
-    pub fn is_cancelled(&self) -> bool {
-        matches!(self, Self::Cancelled) || self.downcast_ref().is_some_and(Self::is_cancelled)
+    /// What a caller can do about the error.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Classified { kind, .. } => *kind,
+            Self::Io { cause, .. } => ErrorKind::of(cause),
+            Self::Other(cause) => ErrorKind::of(&**cause),
+            Self::Cancelled => ErrorKind::Cancelled,
+            Self::CodecNotBuilt(_) | Self::UnsupportedMember { .. } => ErrorKind::Unsupported,
+            Self::ShortSource { .. }
+            | Self::CorruptStream { .. }
+            | Self::TruncatedStream(_)
+            | Self::InvalidTar { .. }
+            | Self::TruncatedTar { .. }
+            | Self::UnsafePath { .. }
+            | Self::WrongSize { .. }
+            | Self::Damaged(_) => ErrorKind::Corrupt,
+            Self::InvalidCompression(_)
+            | Self::CollectLimit(_)
+            | Self::Aborted
+            | Self::ReaderGone
+            | Self::AlreadyFailed
+            | Self::OutOfOrder(_) => ErrorKind::Other,
+        }
     }
 
-    /// Gets back the error that a stage gave to [`Error::other`], or put inside an `io::Error`.
+    /// Whether the kind is [`ErrorKind::Cancelled`].
+    pub fn is_cancelled(&self) -> bool {
+        self.kind() == ErrorKind::Cancelled
+    }
+
+    /// Gets back the error that was given to [`Error::new`] or [`Error::other`], or put inside an
+    /// `io::Error`, however often it was wrapped in these since.
     pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
-        match self {
-            Self::Other(error) | Self::Damaged(error) => error.downcast_ref(),
-            Self::Io { cause, .. } => {
-                let inner = cause.get_ref()?;
-                inner.downcast_ref().or_else(|| inner.downcast_ref::<Self>()?.downcast_ref())
-            }
-            _ => None,
+        let mut cause: &(dyn std::error::Error + 'static) = match self {
+            Self::Classified { cause, .. } | Self::Other(cause) | Self::Damaged(cause) => &**cause,
+            Self::Io { cause, .. } => cause.get_ref()?,
+            _ => return None,
+        };
+        while !cause.is::<T>()
+            && let Some(wrapper) = cause.downcast_ref::<io::Error>()
+        {
+            cause = wrapper.get_ref()?;
         }
+        cause.downcast_ref().or_else(|| cause.downcast_ref::<Self>()?.downcast_ref())
     }
 }
 
@@ -200,10 +246,16 @@ impl From<Error> for io::Error {
         let kind = match &error {
             // `Interrupted` would invite a retry, and a chain that has failed takes no more calls.
             Error::Io { cause, .. } if cause.kind() != io::ErrorKind::Interrupted => cause.kind(),
-            Error::CorruptStream { .. } | Error::Damaged(_) => io::ErrorKind::InvalidData,
             Error::TruncatedStream(_) | Error::ShortSource { .. } => io::ErrorKind::UnexpectedEof,
             Error::ReaderGone => io::ErrorKind::BrokenPipe,
-            _ => io::ErrorKind::Other,
+            error => match error.kind() {
+                ErrorKind::NotFound => io::ErrorKind::NotFound,
+                ErrorKind::AlreadyExists => io::ErrorKind::AlreadyExists,
+                ErrorKind::Denied => io::ErrorKind::PermissionDenied,
+                ErrorKind::Corrupt => io::ErrorKind::InvalidData,
+                ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+                _ => io::ErrorKind::Other,
+            },
         };
         Self::new(kind, error)
     }
