@@ -61,6 +61,10 @@ fn a_source_with_our_temporary_names_is_backed_up_and_restored() {
         succeeds(pgbase("verify next"));
         succeeds(pgbase("combine -N full next -o out"));
         judge(&scratch.join("out"));
+        if flags == "-Fp" {
+            succeeds(pgbase("combine -N --in-place full next"));
+            assert_has_the_leftovers_alone(&scratch.join("full"));
+        }
 
         // Nobody is told to remove a finished backup.
         let mut again = backup(cluster.port(), "-D full");

@@ -109,7 +109,8 @@ fn every_command_keeps_within(allowed: u32) -> Option<Site> {
     let mapping = site.mapping(space, "local_space");
     site.backup(&format!("{local} -D new/local --waldir {} {mapping}", wal.display()));
     site.backup("-Ft -D new/tar");
-    site.run("extract -N new/tar/base.tar -C newer/extracted");
+    let mapping = site.mapping(space, "newer/space");
+    site.run(&format!("extract -N new/tar/base.tar -C newer/extracted {mapping}"));
 
     secrets.extend(site.add_secrets(2));
     site.cluster.sql("INSERT INTO t1 VALUES (0)");

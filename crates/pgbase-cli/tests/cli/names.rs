@@ -138,11 +138,18 @@ fn files_tablespaces_and_labels_survive_every_command() {
             pgbase("verify").arg(site.path(&tar)).succeeds();
             site.assert_combine(&[&tar], &site.tablespace, &restored);
             let archive = site.path(&tar).join("base.tar");
-            pgbase("extract -N").arg(archive).arg("-C").arg(site.path(&unpacked)).succeeds();
+            let mut extract = pgbase("extract -N");
+            extract.arg(mapping(&site.tablespace, &site.space(&unpacked)));
+            extract.arg(archive).arg("-C").arg(site.path(&unpacked)).succeeds();
             assert_eq!(fs::read(site.path(&unpacked).join(&site.files[1])).unwrap(), b"first");
         }
-        let map = |name| fs::read(site.path(name).join("tablespace_map")).unwrap();
-        assert_eq!(map("unpacked--source-dir"), map("unpacked"));
+        let map = |name| {
+            let archive = File::open(site.path(name).join("base.tar")).unwrap();
+            let mut tar = Command::new("tar");
+            tar.args(["-xOf", "-", "tablespace_map"]).stdin(archive).output().unwrap().stdout
+        };
+        assert!(!map("tar").is_empty());
+        assert_eq!(map("tar--source-dir"), map("tar"));
 
         let usual = site.scratch.join("usual");
         fs::rename(site.path("restored--source-dir"), &usual).unwrap();
