@@ -146,10 +146,6 @@ impl TargetError {
     pub fn not_empty(path: PathBuf, entry: OsString) -> Self {
         Self::NotEmpty { path, entry }
     }
-
-    pub fn shared_destination(path: PathBuf) -> Self {
-        Self::SharedDestination { path }
-    }
 }
 
 /// A backup cannot be changed as asked. Get it with [`Error::downcast_ref`].
