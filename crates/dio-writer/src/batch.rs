@@ -16,12 +16,12 @@ const FILES_PER_SYNC: usize = 4096;
 ///
 /// It is older than every write that it covers: `syncfs` reports the failures since its descriptor
 /// was opened, also those that another process has been told of.
-pub(crate) struct Witness {
+pub(crate) struct SyncHandle {
     file: File,
     name: PathBuf,
 }
 
-impl Witness {
+impl SyncHandle {
     pub fn sync(&self) -> Result<()> {
         sys::sync_file_system(&self.file)
             .map_err(|cause| Error::file(Action::SyncFileSystem, &self.name, cause))
@@ -32,24 +32,25 @@ impl Witness {
 pub(crate) struct Admission {
     /// How many more are to be finished one by one.
     singles_left: u64,
-    witness: Weak<Witness>,
+    sync_handle: Weak<SyncHandle>,
 }
 
 impl Admission {
     pub fn after(singles: u64) -> Self {
-        Self { singles_left: singles, witness: Weak::new() }
+        Self { singles_left: singles, sync_handle: Weak::new() }
     }
 
-    /// The witness for `file`, which is about to be written, if it joins a batch.
-    pub fn admit(&mut self, file: &File, name: &Path) -> Option<Arc<Witness>> {
+    /// The sync handle for `file`, which is about to be written, if it joins a batch.
+    pub fn admit(&mut self, file: &File, name: &Path) -> Option<Arc<SyncHandle>> {
         if self.singles_left > 0 {
             self.singles_left -= 1;
             return None;
         }
-        self.witness.upgrade().or_else(|| {
-            let witness = Arc::new(Witness { file: file.try_clone().ok()?, name: name.into() });
-            self.witness = Arc::downgrade(&witness);
-            Some(witness)
+        self.sync_handle.upgrade().or_else(|| {
+            let sync_handle =
+                Arc::new(SyncHandle { file: file.try_clone().ok()?, name: name.into() });
+            self.sync_handle = Arc::downgrade(&sync_handle);
+            Some(sync_handle)
         })
     }
 }
@@ -57,23 +58,23 @@ impl Admission {
 /// The closed files that wait for a sync, and the syncs under way.
 #[derive(Default)]
 pub(crate) struct Batches {
-    waiting: Vec<Arc<Witness>>,
+    waiting: Vec<Arc<SyncHandle>>,
     files: usize,
     syncing: usize,
 }
 
 impl Batches {
     /// Notes a closed file, and gives the syncs that are now due.
-    pub fn add(&mut self, witness: Arc<Witness>) -> Vec<Arc<Witness>> {
-        if !self.waiting.iter().any(|known| Arc::ptr_eq(known, &witness)) {
-            self.waiting.push(witness);
+    pub fn add(&mut self, sync_handle: Arc<SyncHandle>) -> Vec<Arc<SyncHandle>> {
+        if !self.waiting.iter().any(|known| Arc::ptr_eq(known, &sync_handle)) {
+            self.waiting.push(sync_handle);
         }
         self.files += 1;
         if self.files >= FILES_PER_SYNC && self.syncing == 0 { self.take() } else { Vec::new() }
     }
 
     /// Gives the syncs that cover every file so far. Each must be answered with `synced`.
-    pub fn take(&mut self) -> Vec<Arc<Witness>> {
+    pub fn take(&mut self) -> Vec<Arc<SyncHandle>> {
         self.files = 0;
         self.syncing += self.waiting.len();
         std::mem::take(&mut self.waiting)

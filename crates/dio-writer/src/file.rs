@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use rustix::io::Errno;
 use rustix::process::Resource;
 
-use crate::batch::Witness;
+use crate::batch::SyncHandle;
 use crate::error::Action;
 use crate::scheduler::{Progress, Scheduler};
 use crate::volume::Volume;
@@ -54,7 +54,7 @@ pub(crate) struct OpenFile {
     layout: Mutex<Layout>,
     behind: Mutex<WriteBehind>,
     /// Set while the file is to be synced with its file system, and not alone.
-    batch: Mutex<Option<Arc<Witness>>>,
+    batch: Mutex<Option<Arc<SyncHandle>>>,
     /// The start of the file, which its next step writes.
     held: Mutex<Vec<u8>>,
     /// Discarded or failed, so that what is still queued is skipped.
@@ -115,12 +115,12 @@ impl OpenFile {
     }
 
     pub fn join_batch(&self) {
-        let witness =
+        let sync_handle =
             self.with(Action::Prepare, |file| Ok(self.volume.batch_for(file, &self.name)));
-        *lock(&self.batch) = witness.ok().flatten();
+        *lock(&self.batch) = sync_handle.ok().flatten();
     }
 
-    pub fn leave_batch(&self) -> Option<Arc<Witness>> {
+    pub fn leave_batch(&self) -> Option<Arc<SyncHandle>> {
         lock(&self.batch).take()
     }
 

@@ -176,7 +176,7 @@ mod tests {
             let builder = if forced { builder.engine(Engine::Threads) } else { builder };
             let ring = Ring::start(builder).unwrap();
             let file = std::fs::File::create(&path).unwrap();
-            let suited = sys::survey(&file).against_direct.is_none();
+            let suited = sys::probe(&file).against_direct.is_none();
             if !suited {
                 return pgbase_testkit::skip("the build directory has no direct I/O");
             }

@@ -7,7 +7,6 @@ compile_error!("dio-writer needs a Unix system");
 mod async_write;
 mod batch;
 mod builder;
-mod crew;
 mod engine;
 mod error;
 mod file;
@@ -18,6 +17,7 @@ mod ring;
 mod scheduler;
 #[allow(unsafe_code)]
 mod sys;
+mod thread_pool;
 mod volume;
 mod wait;
 mod writer;

@@ -28,9 +28,9 @@ pub struct PositionalWriter {
 }
 
 /// Returns a buffer to the ring if the caller's code fails or panics.
-struct Loan<'a>(&'a Scheduler, Option<Buffer>);
+struct BufferGuard<'a>(&'a Scheduler, Option<Buffer>);
 
-impl Drop for Loan<'_> {
+impl Drop for BufferGuard<'_> {
     fn drop(&mut self) {
         if let Some(buffer) = self.1.take() {
             self.0.release(buffer);
@@ -72,15 +72,15 @@ impl PositionalWriter {
         let end = end.ok_or_else(|| self.file.error(Action::Write, unfit("offset too large")))?;
         let block = sys::block_size() as u64;
         while offset < end {
-            let mut loan = Loan(scheduler, None);
-            let buffer = loan.1.insert(scheduler.buffer(&self.file)?);
+            let mut guard = BufferGuard(scheduler, None);
+            let buffer = guard.1.insert(scheduler.buffer(&self.file)?);
             // Ending a piece on a boundary aligns the rest of a long write.
             let len = (end - offset).min(buffer.len() as u64 - offset % block);
             read(&mut buffer[..len as usize], offset)?;
 
             let aligned = offset.is_multiple_of(block) && len.is_multiple_of(block);
             let direct = aligned && self.large && self.file.volume.is_direct();
-            if let Some(buffer) = loan.1.take() {
+            if let Some(buffer) = guard.1.take() {
                 let (file, len) = (Arc::clone(&self.file), len as usize);
                 let job = Job { file, buffer, len, offset, direct, reserve: false };
                 scheduler.submit_in_order(job)?;

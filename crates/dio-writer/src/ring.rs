@@ -105,7 +105,7 @@ impl Ring {
         let (file, length) = self.adopt(file, name.into(), Reserve::Never)?;
         let size = size.unwrap_or(0).max(length);
         let large = size >= SMALL_FILE;
-        // What others wrote before the batch's witness was opened needs a sync of its own.
+        // What others wrote before the batch's sync handle was opened needs a sync of its own.
         if !large && length == 0 {
             file.join_batch();
         }

@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use rustix::process::Resource;
 
-use crate::batch::{Batches, Witness};
-use crate::crew::Crew;
+use crate::batch::{Batches, SyncHandle};
 use crate::error::Action;
 use crate::file::{OpenFile, Step};
 use crate::job::Job;
 use crate::pool::Pool;
 use crate::sys::{self, Buffer, Uring};
+use crate::thread_pool::ThreadPool;
 use crate::wait::{Guard, Watched};
 use crate::{Builder, Engine, Error, Result, lock};
 
@@ -26,7 +26,7 @@ const BUFFERED_LANES: usize = 8;
 /// Syncs that wait at the same time share a journal commit and a cache flush.
 const FINISHING_THREADS: usize = 16;
 const MAX_CLOSING: u64 = 128;
-const HELD_NAP: Duration = Duration::from_millis(1);
+const HELD_IDLE_SLEEP: Duration = Duration::from_millis(1);
 /// Beyond this, callers write their own files, so that many of them do not wait for one thread.
 const MAX_HELD_BACKLOG: usize = 96;
 const CANCEL_INTERVAL: Duration = Duration::from_millis(20);
@@ -40,16 +40,16 @@ pub(crate) struct Scheduler {
     cancelled: AtomicBool,
     max_closing: usize,
     uring: io::Result<Uring>,
-    direct: Arc<Crew<Job>>,
+    direct: Arc<ThreadPool<Job>>,
     /// One thread each. Buffered writes to a file take its lock, so a file keeps to one lane.
-    buffered: [Arc<Crew<Job>>; BUFFERED_LANES],
+    buffered: [Arc<ThreadPool<Job>>; BUFFERED_LANES],
     files_opened: AtomicUsize,
     /// Runs ahead of `finishing`, so that one journal commit covers every small file queued there.
-    write_back: Arc<Crew<(Arc<OpenFile>, Step)>>,
-    finishing: Arc<Crew<(Arc<OpenFile>, Step)>>,
+    write_back: Arc<ThreadPool<(Arc<OpenFile>, Step)>>,
+    finishing: Arc<ThreadPool<(Arc<OpenFile>, Step)>>,
     /// Writes and closes the smallest files of a batch, while the caller creates the next ones.
-    held: Arc<Crew<(Arc<OpenFile>, Step)>>,
-    batch_sync: Arc<Crew<(Arc<Self>, Arc<Witness>)>>,
+    held: Arc<ThreadPool<(Arc<OpenFile>, Step)>>,
+    batch_sync: Arc<ThreadPool<(Arc<Self>, Arc<SyncHandle>)>>,
 }
 
 pub(crate) struct State {
@@ -102,17 +102,17 @@ impl Scheduler {
             cancelled: AtomicBool::new(false),
             max_closing: (sys::limit(Resource::Nofile) / 4).clamp(1, MAX_CLOSING) as usize,
             uring,
-            direct: Crew::new("dio-direct", DIRECT_THREADS, Job::run),
-            buffered: std::array::from_fn(|_| Crew::new("dio-buffered", 1, Job::run)),
+            direct: ThreadPool::new("dio-direct", DIRECT_THREADS, Job::run),
+            buffered: std::array::from_fn(|_| ThreadPool::new("dio-buffered", 1, Job::run)),
             files_opened: AtomicUsize::new(0),
-            write_back: Crew::new("dio-write-back", 1, |(file, step)| {
+            write_back: ThreadPool::new("dio-write-back", 1, |(file, step)| {
                 file.start_write_back();
                 file.scheduler.finishing.push((Arc::clone(&file), step));
             }),
-            finishing: Crew::new("dio-finish", FINISHING_THREADS, take_step),
-            held: Crew::with_nap("dio-held", 1, Some(HELD_NAP), take_step),
-            batch_sync: Crew::new("dio-batch-sync", 1, |(scheduler, witness)| {
-                scheduler.sync_batch(witness);
+            finishing: ThreadPool::new("dio-finish", FINISHING_THREADS, take_step),
+            held: ThreadPool::with_idle_sleep("dio-held", 1, Some(HELD_IDLE_SLEEP), take_step),
+            batch_sync: ThreadPool::new("dio-batch-sync", 1, |(scheduler, sync_handle)| {
+                scheduler.sync_batch(sync_handle);
             }),
         })
     }
@@ -281,23 +281,24 @@ impl Scheduler {
         let batch = if closed { file.leave_batch() } else { None };
         let batch = batch.filter(|_| self.settings.sync_on_close);
         let mut state = self.state.lock();
-        let due = batch.map(|witness| state.value.batches.add(witness)).unwrap_or_default();
+        let due = batch.map(|sync_handle| state.value.batches.add(sync_handle)).unwrap_or_default();
         state.value.closing -= usize::from(closed);
         lock(&file.progress).stepping = false;
         self.advance(state, file, true);
         file.scheduler.start_syncs(due);
     }
 
-    fn start_syncs(self: &Arc<Self>, due: Vec<Arc<Witness>>) {
-        due.into_iter().for_each(|witness| self.batch_sync.push((Arc::clone(self), witness)));
+    fn start_syncs(self: &Arc<Self>, due: Vec<Arc<SyncHandle>>) {
+        due.into_iter()
+            .for_each(|sync_handle| self.batch_sync.push((Arc::clone(self), sync_handle)));
     }
 
-    fn sync_batch(&self, witness: Arc<Witness>) {
+    fn sync_batch(&self, sync_handle: Arc<SyncHandle>) {
         // A failed ring is never synced again, since the kernel would then report success.
-        if let Err(error) = self.check().and_then(|()| witness.sync()) {
+        if let Err(error) = self.check().and_then(|()| sync_handle.sync()) {
             self.fail(error);
         }
-        drop(witness);
+        drop(sync_handle);
         let mut state = self.state.lock();
         state.value.batches.synced();
         self.state.notify(state);

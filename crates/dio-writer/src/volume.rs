@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::batch::{Admission, Witness};
+use crate::batch::{Admission, SyncHandle};
 use crate::builder::Forced;
 use crate::error::Action;
 use crate::{Builder, Engine, EngineChoice, Error, Result, lock, sys};
@@ -29,7 +29,7 @@ impl Volume {
         settings: &Builder,
         no_uring: Option<&io::Error>,
     ) -> Result<Self> {
-        let (forced, survey) = (settings.forced, sys::survey(file));
+        let (forced, capabilities) = (settings.forced, sys::probe(file));
         let batch_after = settings.batch_after.filter(|_| sys::can_sync_file_system(file));
         let try_direct = || sys::set_direct(file, true).and_then(|()| sys::set_direct(file, false));
         let (engine, reason) = if let Some(Forced { engine, by }) = forced {
@@ -37,7 +37,7 @@ impl Volume {
                 try_direct().map_err(|cause| Error::file(Action::Direct, path, cause))?;
             }
             (engine, format!("forced by {by}"))
-        } else if let Some(reason) = survey.against_direct {
+        } else if let Some(reason) = capabilities.against_direct {
             (Engine::Buffered, reason.to_owned())
         } else if let Err(error) = try_direct() {
             (Engine::Buffered, format!("O_DIRECT was refused: {error}"))
@@ -48,7 +48,7 @@ impl Volume {
         };
         Ok(Self {
             device,
-            preallocate: survey.preallocate || engine != Engine::Buffered,
+            preallocate: capabilities.preallocate || engine != Engine::Buffered,
             forced: forced.is_some(),
             first_choice: EngineChoice { engine, reason, path: path.to_owned() },
             fallback: OnceLock::new(),
@@ -56,8 +56,8 @@ impl Volume {
         })
     }
 
-    /// For a small file that is about to be written: its batch's witness, if it joins one.
-    pub fn batch_for(&self, file: &File, name: &Path) -> Option<Arc<Witness>> {
+    /// Returns the sync handle of the batch that a small file joins, if any. Call it before writing.
+    pub fn batch_for(&self, file: &File, name: &Path) -> Option<Arc<SyncHandle>> {
         lock(self.batching.as_ref()?).admit(file, name)
     }
 

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use rustix::fs::{self, Advice, AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::retry_on_intr;
 
-use super::{Survey, block_size};
+use super::{Capabilities, block_size};
 
 // From statfs(2).
 const BTRFS: u32 = 0x9123_683e;
@@ -22,10 +22,10 @@ const SMB2: u32 = 0xfe53_4d42;
 const TMPFS: u32 = 0x0102_1994;
 const XFS: u32 = 0x5846_5342;
 
-pub(crate) fn survey(file: &File) -> Survey {
+pub(crate) fn probe(file: &File) -> Capabilities {
     match fs::fstatfs(file).ok().and_then(|stats| unsuited(stats.f_type as u32)) {
-        Some(reason) => Survey { against_direct: Some(reason), preallocate: false },
-        None => Survey { against_direct: alignment_problem(file), preallocate: true },
+        Some(reason) => Capabilities { against_direct: Some(reason), preallocate: false },
+        None => Capabilities { against_direct: alignment_problem(file), preallocate: true },
     }
 }
 

@@ -25,8 +25,8 @@ pub(crate) use portable::*;
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 pub(crate) use {linux::*, uring::Uring};
 
-/// What a file system is good for.
-pub(crate) struct Survey {
+/// What a file system supports.
+pub(crate) struct Capabilities {
     /// Why direct I/O is not the default here, if it is not.
     pub against_direct: Option<&'static str>,
     pub preallocate: bool,

@@ -7,15 +7,15 @@ use std::ops::Range;
 use rustix::fs::OFlags;
 pub(crate) use rustix::param::page_size;
 
-use super::Survey;
+use super::Capabilities;
 use crate::job::Job;
 
 fn linux_only() -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, "it needs Linux")
 }
 
-pub(crate) fn survey(_: &File) -> Survey {
-    Survey { against_direct: Some("direct I/O needs Linux"), preallocate: false }
+pub(crate) fn probe(_: &File) -> Capabilities {
+    Capabilities { against_direct: Some("direct I/O needs Linux"), preallocate: false }
 }
 
 pub(crate) fn set_direct(_: &File, direct: bool) -> io::Result<()> {

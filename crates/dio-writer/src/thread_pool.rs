@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use crate::lock;
 
-pub(crate) struct Crew<T> {
+pub(crate) struct ThreadPool<T> {
     name: &'static str,
     max_threads: usize,
     work: fn(T),
-    nap: Option<Duration>,
+    idle_sleep: Option<Duration>,
     queue: Mutex<Queue<T>>,
     arrived: Condvar,
 }
@@ -24,17 +24,17 @@ struct Queue<T> {
     stopping: bool,
 }
 
-impl<T: Send + 'static> Crew<T> {
+impl<T: Send + 'static> ThreadPool<T> {
     pub fn new(name: &'static str, max_threads: usize, work: fn(T)) -> Arc<Self> {
-        Self::with_nap(name, max_threads, None, work)
+        Self::with_idle_sleep(name, max_threads, None, work)
     }
 
-    /// A thread that runs out of tasks first sleeps for `nap`, and nothing wakes it meanwhile. That
-    /// suits tasks that cost little more than a wake-up does.
-    pub fn with_nap(
+    /// A thread that runs out of tasks first sleeps for `idle_sleep`, and nothing wakes it
+    /// meanwhile. That suits tasks that cost little more than a wake-up does.
+    pub fn with_idle_sleep(
         name: &'static str,
         max_threads: usize,
-        nap: Option<Duration>,
+        idle_sleep: Option<Duration>,
         work: fn(T),
     ) -> Arc<Self> {
         let queue = Queue { tasks: VecDeque::new(), threads: Vec::new(), idle: 0, stopping: false };
@@ -42,7 +42,7 @@ impl<T: Send + 'static> Crew<T> {
             name,
             max_threads,
             work,
-            nap,
+            idle_sleep,
             queue: queue.into(),
             arrived: Condvar::new(),
         })
@@ -52,7 +52,7 @@ impl<T: Send + 'static> Crew<T> {
         self.add(task, VecDeque::push_back);
     }
 
-    /// For a task that a caller is waiting for.
+    /// Puts `task` first, because a caller is waiting for it.
     pub fn push_urgent(self: &Arc<Self>, task: T) {
         self.add(task, VecDeque::push_front);
     }
@@ -64,8 +64,8 @@ impl<T: Send + 'static> Crew<T> {
     fn add(self: &Arc<Self>, task: T, insert: fn(&mut VecDeque<T>, T)) {
         let mut queue = lock(&self.queue);
         if queue.tasks.len() >= queue.idle && queue.threads.len() < self.max_threads {
-            let crew = Arc::clone(self);
-            match thread::Builder::new().name(self.name.into()).spawn(move || crew.serve()) {
+            let pool = Arc::clone(self);
+            match thread::Builder::new().name(self.name.into()).spawn(move || pool.serve()) {
                 Ok(thread) => queue.threads.push(thread),
                 // Out of threads: slow is better than lost.
                 Err(_) if queue.threads.is_empty() => {
@@ -85,18 +85,18 @@ impl<T: Send + 'static> Crew<T> {
 
     fn serve(&self) {
         let mut queue = lock(&self.queue);
-        let mut nap = None;
+        let mut idle_sleep = None;
         loop {
             if let Some(task) = queue.tasks.pop_front() {
                 drop(queue);
                 (self.work)(task);
-                nap = self.nap;
+                idle_sleep = self.idle_sleep;
                 queue = lock(&self.queue);
             } else if queue.stopping {
                 return;
-            } else if let Some(nap) = nap.take() {
+            } else if let Some(idle_sleep) = idle_sleep.take() {
                 drop(queue);
-                thread::sleep(nap);
+                thread::sleep(idle_sleep);
                 queue = lock(&self.queue);
             } else {
                 queue.idle += 1;
