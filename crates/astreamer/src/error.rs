@@ -188,7 +188,7 @@ impl Error {
         Self::Io { action, path: Some(path.into()), cause: cause.into() }
     }
 
-    #[doc(hidden)]
+    /// A file ended at byte `end`, though it was to be read up to `expected`.
     pub fn short_source(end: u64, expected: u64) -> Self {
         Self::ShortSource { end, expected }
     }

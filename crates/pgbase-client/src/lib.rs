@@ -5,7 +5,6 @@ mod config;
 mod connection;
 mod error;
 #[cfg(any(fuzzing, clippy))]
-#[doc(hidden)]
 pub mod fuzzing;
 mod replication;
 mod summaries;
@@ -14,14 +13,11 @@ mod tls;
 mod wal;
 
 pub use backup::{Checkpoint, PriorManifest, ServerSource, ServerTarget, WalMethod};
-#[doc(hidden)]
 pub use backup::{DEFAULT_LABEL, check_label};
 pub use config::{Config, Endpoint, PromptWhen};
 pub use connection::ConnectorStream;
-#[doc(hidden)]
 pub use connection::{Connection, Mode, Row};
 pub use error::{ClientError, ServerError};
-#[doc(hidden)]
 pub use wal::BackupWal;
 pub use wal::{
     BackupSlot, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalStreaming,

@@ -141,8 +141,8 @@ pub enum TargetError {
     NotBegun,
 }
 
-#[doc(hidden)]
 impl TargetError {
+    /// Refuses the destination `path` because it holds `entry`.
     pub fn not_empty(path: PathBuf, entry: OsString) -> Self {
         Self::NotEmpty { path, entry }
     }

@@ -135,14 +135,12 @@ impl BackupInfo {
     ///
     /// [`Intake::more_members`]: crate::Intake::more_members
     /// [`Intake::next_clone`]: crate::Intake::next_clone
-    #[doc(hidden)]
     pub fn with_clones(self, clones: bool) -> Self {
         Self { clones, ..self }
     }
 
     /// Adds a stage of the source's own. It runs ahead of the user's, on files that the source's
     /// manifest still describes. It travels here so that a source that wraps another cannot lose it.
-    #[doc(hidden)]
     pub fn with_stage(self, stage: Option<Box<StageFactory>>) -> Self {
         Self { stage: stage.map(|stage| SharedStage(stage.into())), ..self }
     }
@@ -253,7 +251,6 @@ impl BackupInfo {
     }
 
     /// Whether files come to be cloned.
-    #[doc(hidden)]
     pub fn clones(&self) -> bool {
         self.clones
     }

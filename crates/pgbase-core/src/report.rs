@@ -27,7 +27,6 @@ impl Receipt {
     }
 
     /// Records how files were written.
-    #[doc(hidden)]
     pub fn with_engines(self, engines: Vec<EngineChoice>) -> Self {
         Self { engines, ..self }
     }
@@ -117,7 +116,8 @@ impl BackupReport {
         self.wal_bytes
     }
 
-    /// The regular files in the base and tablespace archives, unless these passed by unopened.
+    /// The regular files that were stored, after exclusions and stages. The manifest and streamed
+    /// WAL do not count. `None` if the archives passed by unopened.
     pub fn files(&self) -> Option<u64> {
         self.files
     }

@@ -1,4 +1,4 @@
-//! The seam where backups come from.
+//! Where backups come from.
 
 use std::path::PathBuf;
 
@@ -64,14 +64,12 @@ impl SourceRequest {
     }
 
     /// Whether stages are to see the files. A source that sends them elsewhere should then refuse.
-    #[doc(hidden)]
     pub fn has_stages(&self) -> bool {
         self.has_stages
     }
 
     /// Whether [`BackupInfo::with_clones`] may be used: the target can keep clones, and no stage of
     /// the user's might read a file in place of passing it on.
-    #[doc(hidden)]
     pub fn can_clone(&self) -> bool {
         self.can_clone
     }

@@ -44,7 +44,6 @@ impl Drop for Alive {
 
 impl<T: Send + 'static> Task<T> {
     /// Starts `operation`, which must return soon after `cancel` is set. Does not block.
-    #[doc(hidden)]
     pub fn spawn(
         cancel: CancelToken,
         operation: impl FnOnce() -> Result<T> + Send + 'static,

@@ -38,7 +38,7 @@ pub enum Error {
 }
 
 impl Error {
-    #[doc(hidden)]
+    /// Says that a `what`, such as "backup label", is malformed, and why.
     pub fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { what, reason: reason.into() }
     }

@@ -16,7 +16,6 @@ mod segment;
 pub mod tablespace_map;
 mod wal_check;
 
-#[doc(hidden)]
 pub use changes::{ChangedBlocks, ForkChanges, summaries_covering};
 pub use control::{ClusterState, ControlFile};
 pub use derived_crc::DerivedCrc;
@@ -26,7 +25,6 @@ pub use incremental::IncrementalHeader;
 pub use label::BackupLabel;
 pub use lsn::{Lsn, WalRange};
 pub use page_checksum::Page;
-#[doc(hidden)]
 pub use relation::{Fork, Relation, RelationFile};
 pub use segment::{WalSegment, WalSegmentSize};
 pub use wal_check::{WalCheck, WalFault, WalFaultKind, WalHazard};

@@ -52,7 +52,6 @@ impl<'a> Page<'a> {
 
     /// Whether a backup that starts at `start` may keep it: it is new, or has changed since and will
     /// be restored from WAL, or matches its checksum.
-    #[doc(hidden)]
     pub fn is_sound(self, block: u32, start: Lsn) -> bool {
         self.is_new() || self.lsn() >= start || self.stored_checksum() == self.checksum(block)
     }

@@ -57,7 +57,8 @@ impl Options {
             (!READ_SIZES.contains(&self.read_size), "a read must be from 8 KiB to 16 MiB"),
             (
                 self.clone_files && !request.can_clone(),
-                "files can be cloned only into a plain backup in a directory, and not through stages",
+                "files can be cloned only into a plain backup in a directory, and not through \
+                 stages or a target that does not forward `can_clone`",
             ),
         ];
         refusals.into_iter().find(|it| it.0).map_or(Ok(()), |it| Err(LocalError::refused(it.1)))

@@ -134,7 +134,6 @@ impl Extractor {
     /// member that comes as one range from the start of a file gets all that the file then holds,
     /// cut or padded with zeros to the member's size.
     #[cfg(feature = "fileclone")]
-    #[doc(hidden)]
     pub fn live_sources(mut self) -> Self {
         if let Some(copying) = &mut self.copying {
             copying.live_sources = true;

@@ -46,7 +46,6 @@ impl PriorManifest {
     ///
     /// Fails with a [`ClientError`] if the manifest is damaged or of another cluster than
     /// `system_identifier`, or if the server behind `connection` makes no WAL summaries.
-    #[doc(hidden)]
     pub fn read(self, connection: &mut Connection, system_identifier: u64) -> Result<ParentBackup> {
         let (manifest, name) = self.open(connection)?;
         let unusable = |cause: &dyn fmt::Display| {

@@ -58,7 +58,6 @@ impl Default for WalMethod {
 impl WalMethod {
     /// Holds the WAL of the server that `peer` reached, and says how it will come and how a standby
     /// follows it. Call this before the checkpoint, so that at no moment can its WAL be recycled.
-    #[doc(hidden)]
     pub fn reserve(
         &self,
         peer: &Connection,

@@ -90,7 +90,6 @@ impl DiskOptions {
     }
 
     /// How the output is made durable, if it is.
-    #[doc(hidden)]
     pub fn synced_by(&self) -> Option<SyncMethod> {
         (!self.skip_sync).then_some(self.sync_method)
     }

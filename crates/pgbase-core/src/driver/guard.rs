@@ -22,8 +22,8 @@ pub(super) fn around(
     let passed_on = Arc::default();
     let watch = |side, chain| -> Box<dyn MemberSink> {
         let passed_on = Arc::clone(&passed_on);
-        let witness = Witness { side, archive, needed, seen: Vec::new(), passed_on };
-        Box::new(Tee::new(chain, Box::new(witness)))
+        let watcher = NeededFileWatcher { side, archive, needed, seen: Vec::new(), passed_on };
+        Box::new(Tee::new(chain, Box::new(watcher)))
     };
     Ok(watch(Side::Ahead, stages(watch(Side::Behind, next))?))
 }
@@ -33,8 +33,8 @@ enum Side {
     Behind,
 }
 
-/// Stands on one side of the stages, and is finished after what follows it.
-struct Witness {
+/// Notes the needed files that pass on one side of the stages. It is finished after what follows it.
+struct NeededFileWatcher {
     side: Side,
     archive: Archive,
     needed: &'static [&'static str],
@@ -43,7 +43,7 @@ struct Witness {
     passed_on: Arc<Mutex<Option<Vec<&'static str>>>>,
 }
 
-impl MemberSink for Witness {
+impl MemberSink for NeededFileWatcher {
     fn begin(&mut self, member: &Member) -> Result<()> {
         let name = self.needed.iter().find(|name| member.path() == name.as_bytes());
         let is_news = |name: &&&str| member.kind() == MemberKind::File && !self.seen.contains(name);

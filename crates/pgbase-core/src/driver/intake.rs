@@ -16,7 +16,7 @@ use super::wal::WalAudit;
 use super::{Settings, StageContext, guard};
 use crate::stage::{Excluder, Inherited};
 use crate::{
-    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Event,
+    Archive, BackupEnd, BackupFormat, BackupInfo, CheckError, Checked, Context, Error, Event,
     ParentBackup, SideEffect, Target, WalDelivery, lock, names,
 };
 
@@ -114,7 +114,12 @@ impl<'a> Intake<'a> {
     /// The sink is for regular files below directories that the first sink was given, apart from the
     /// control file and the files at the top of the data directory. Finish it before the first.
     pub fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
-        let Some(last) = self.target.more_members(archive)? else { return Ok(None) };
+        let Some(last) = self.target.more_members(archive)? else {
+            if self.info.clones() {
+                return Err(Error::other("the target cannot clone without `more_members`"));
+            }
+            return Ok(None);
+        };
         match lock(&self.archives).get_mut(&archive) {
             Some(ArchiveState::Open(others)) => *others += 1,
             _ => return Err(CheckError::UnexpectedArchive(archive).into()),
@@ -125,7 +130,6 @@ impl<'a> Intake<'a> {
     /// Opens a [clone](BackupInfo::with_clones) whose sink is finished, the largest first, so that the
     /// source can read it on threads of its own and check it in the same pass. `None` when none is
     /// left. The driver reads those that the source leaves.
-    #[doc(hidden)]
     pub fn next_clone(&self) -> Result<Option<ClonedFile<'_>>> {
         self.manifest.clones.as_ref().map_or(Ok(None), |clones| clones.next(self.target))
     }
@@ -154,7 +158,6 @@ impl<'a> Intake<'a> {
     /// Says that `archive` went elsewhere, as it does when a server writes its own backup.
     ///
     /// Fails unless the target keeps nothing, so that no target commits part of a backup.
-    #[doc(hidden)]
     pub fn sent_elsewhere(&self, archive: Archive) -> Result<()> {
         if self.target.keeps_data() {
             return Err(CheckError::UnfinishedArchive(archive).into());
@@ -191,6 +194,7 @@ impl<'a> Intake<'a> {
         first_sink: bool,
         last: Box<dyn MemberSink>,
     ) -> Result<Box<dyn MemberSink>> {
+        let last = self.meter.count_stored(archive, last);
         let mut chain = match self.manifest.clones.as_ref().filter(|_| !first_sink) {
             Some(clones) => clones.defer(
                 archive,
@@ -237,7 +241,7 @@ impl<'a> Intake<'a> {
             chain = self.empty_tablespaces.watch(archive, chain);
         }
         chain = self.manifest.record_received(archive, chain);
-        Ok(self.meter.watch(archive, chain))
+        Ok(self.meter.count_received(archive, chain))
     }
 
     /// Makes sure that the source finished every archive.

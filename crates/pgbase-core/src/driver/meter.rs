@@ -2,17 +2,18 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use astreamer::{Member, MemberKind, MemberSink, Result};
+use astreamer::{Filter, Member, MemberKind, MemberSink, Result};
 
-use crate::{Archive, Context, ProgressMeter, lock};
+use crate::{Archive, Context, ProgressMeter};
 
-/// A chain adds to the shared counts once it has this much, so that chains rarely meet at the lock.
+/// A chain adds to the shared counts once it has this much, so that chains rarely contend for them.
 const BATCH_BYTES: u64 = 256 << 10;
 const TAR_BLOCK: u64 = 512;
 
-#[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
     pub bytes: u64,
     pub wal_bytes: u64,
@@ -22,21 +23,38 @@ pub(super) struct Totals {
 pub(super) struct Meter {
     context: Context,
     progress: ProgressMeter,
-    counted: Mutex<Totals>,
+    wal_bytes: AtomicU64,
+    /// Unset while no archive but the WAL's has been opened.
+    stored_files: OnceLock<Arc<AtomicU64>>,
 }
 
 impl Meter {
     pub fn new(context: Context, estimate: Option<u64>) -> Arc<Self> {
         let progress = ProgressMeter::new(&context, estimate);
-        Arc::new(Self { context, progress, counted: Mutex::default() })
+        let (wal_bytes, stored_files) = Default::default();
+        Arc::new(Self { context, progress, wal_bytes, stored_files })
     }
 
-    pub fn watch(
+    /// Counts what the source sends, which is what its estimate is of.
+    pub fn count_received(
         self: &Arc<Self>,
         archive: Archive,
         next: Box<dyn MemberSink>,
     ) -> Box<dyn MemberSink> {
         Box::new(Counter { meter: Arc::clone(self), archive, bytes: 0, files: 0, next })
+    }
+
+    /// Counts the regular files that reach the target, apart from streamed WAL.
+    pub fn count_stored(&self, archive: Archive, next: Box<dyn MemberSink>) -> Box<dyn MemberSink> {
+        if archive == Archive::Wal {
+            return next;
+        }
+        let files = Arc::clone(self.stored_files.get_or_init(Arc::default));
+        let count = move |member: &Member| {
+            files.fetch_add(u64::from(member.kind() == MemberKind::File), Relaxed);
+            true
+        };
+        Box::new(Filter::new(count, next))
     }
 
     pub fn source_reports(&self, bytes: u64) {
@@ -45,7 +63,11 @@ impl Meter {
 
     /// Reports the final figures, which replace the estimate.
     pub fn close(&self) -> Totals {
-        Totals { bytes: self.progress.finish().bytes(), ..*lock(&self.counted) }
+        Totals {
+            bytes: self.progress.finish().bytes(),
+            wal_bytes: self.wal_bytes.load(Relaxed),
+            files: self.stored_files.get().map(|files| files.load(Relaxed)),
+        }
     }
 }
 
@@ -67,10 +89,8 @@ impl Counter {
     fn publish(&mut self) -> Result<()> {
         let (bytes, files) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.files));
         if self.archive == Archive::Wal {
-            let mut counted = lock(&self.meter.counted);
-            counted.wal_bytes = counted.wal_bytes.saturating_add(bytes);
+            self.meter.wal_bytes.fetch_add(bytes, Relaxed);
         } else {
-            *lock(&self.meter.counted).files.get_or_insert(0) += files;
             self.meter.progress.add(bytes, files);
         }
         self.meter.context.cancel_token().check()

@@ -1,4 +1,4 @@
-//! The seam where backups go.
+//! Where backups go.
 
 mod blackhole;
 mod directory;
@@ -39,7 +39,8 @@ pub enum BackupFormat {
 /// drops all sinks and calls [`abort`](Self::abort). Every method may block.
 ///
 /// A wrapper that does not forward [`tar`](Self::tar) and [`more_members`](Self::more_members) is
-/// correct, but slower.
+/// correct, but slower. To take clones, it forwards `more_members`, [`can_clone`](Self::can_clone)
+/// and [`read_back`](Self::read_back); without them, a backup that asks for clones is refused.
 pub trait Target: Send + Sync {
     /// How the backup is kept.
     fn format(&self) -> BackupFormat;
@@ -54,7 +55,7 @@ pub trait Target: Send + Sync {
     /// Begins `archive` as members.
     ///
     /// Those of [`Archive::Wal`] may come before `pg_wal` has come in the base archive. Paths are
-    /// not vetted, so refuse absolute ones and `..`, or write through an [`Extractor`](astreamer::Extractor).
+    /// not checked, so refuse absolute ones and `..`, or write through an [`Extractor`](astreamer::Extractor).
     fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>>;
 
     /// Gives one more sink for an archive that was begun with [`members`](Self::members), or `None`,
@@ -70,13 +71,14 @@ pub trait Target: Send + Sync {
     /// Whether the target can keep clones. If a backup then [asks for them](BackupInfo::clones), the
     /// sinks from [`more_members`](Self::more_members) clone each file that comes by `data_from`, cut
     /// or padded to its member's size, and [`read_back`](Self::read_back) opens it.
-    #[doc(hidden)]
+    ///
+    /// Checksums are taken from what `read_back` gives, so a wrapper that changes the contents of
+    /// files, or keeps a second copy of them, must leave this at the default of `false`.
     fn can_clone(&self) -> bool {
         false
     }
 
     /// Opens the cloned member `path` of `archive`, once its sink is finished.
-    #[doc(hidden)]
     fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
         let _ = archive;
         Err(Error::file("read back", path, std::io::ErrorKind::Unsupported))
@@ -105,8 +107,8 @@ pub trait Target: Send + Sync {
     /// then stay. Its error only becomes a warning.
     fn abort(&mut self) -> Result<()>;
 
-    /// Whether anything is kept. Only a target that says no can stand in when archives go elsewhere.
-    #[doc(hidden)]
+    /// Whether anything is kept. Only a target that says no can stand in when archives go elsewhere,
+    /// as they do when a server writes its own backup. See [`Intake::sent_elsewhere`](crate::Intake::sent_elsewhere).
     fn keeps_data(&self) -> bool {
         true
     }

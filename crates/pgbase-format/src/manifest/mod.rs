@@ -13,7 +13,6 @@ mod writer;
 use std::fmt;
 
 pub use checksum::{Checksum, ChecksumAlgorithm};
-#[doc(hidden)]
 pub use list::{FileList, ListedFile};
 pub use reader::{Summary, read};
 pub use writer::Writer;

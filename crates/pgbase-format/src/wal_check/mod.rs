@@ -168,7 +168,6 @@ impl WalCheck {
 
     /// For a live stream, in which all must be sound: where the record starts that the bytes so far leave unfinished,
     /// and so unchecked. Fails with the first fault on the timeline that is being fed.
-    #[doc(hidden)]
     pub fn unfinished_record(&self) -> Result<Option<Lsn>, WalFault> {
         self.current.map_or(Ok(None), |index| self.scanners[index].unfinished_record())
     }

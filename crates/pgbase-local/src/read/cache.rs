@@ -20,22 +20,23 @@ enum Policy {
     Keep,
 }
 
-pub(super) struct Guest<'a> {
+/// A file that is being read. The pages that this brings into the page cache are dropped again.
+pub(super) struct CacheNeutralFile<'a> {
     file: &'a File,
     policy: Policy,
 }
 
-impl<'a> Guest<'a> {
+impl<'a> CacheNeutralFile<'a> {
     pub fn new(file: &'a File, status: &Metadata, pattern: Hint) -> Self {
         let policy = match kernel::uncached_ranges(file, status) {
             Some(uncached) => Policy::Restore { uncached, released: 0 },
             None => Policy::Uncached,
         };
-        let guest = Self { file, policy };
-        if !guest.is_all_cached() {
+        let opened = Self { file, policy };
+        if !opened.is_all_cached() {
             kernel::advise(file, 0..0, pattern);
         }
-        guest
+        opened
     }
 
     pub fn is_all_cached(&self) -> bool {
@@ -91,7 +92,7 @@ impl<'a> Guest<'a> {
     }
 }
 
-impl Drop for Guest<'_> {
+impl Drop for CacheNeutralFile<'_> {
     fn drop(&mut self) {
         if let Policy::Restore { released, .. } = self.policy {
             self.advise_uncached(released..u64::MAX, Hint::DontNeed);

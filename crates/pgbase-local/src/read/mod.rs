@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags};
 pub(crate) use pages::PageCheck;
 
 use crate::listing::unless_gone;
-use cache::Guest;
+use cache::CacheNeutralFile;
 use kernel::Hint;
 
 /// How much each job has asked for ahead of what it reads: up to 512 scattered blocks.
@@ -73,11 +73,11 @@ impl Reader {
     ) -> Reading<'a> {
         let is_scattered = runs != std::slice::from_ref(&(0..status.len()));
         let pattern = if is_scattered { Hint::Random } else { Hint::Sequential };
-        let guest = (!runs.is_empty()).then(|| Guest::new(file, status, pattern));
+        let input = (!runs.is_empty()).then(|| CacheNeutralFile::new(file, status, pattern));
         let pieces = Pieces { runs, position: 0, longest: self.buffer.len() as u64 };
-        let prefetches = is_scattered && guest.as_ref().is_some_and(|it| !it.is_all_cached());
+        let prefetches = is_scattered && input.as_ref().is_some_and(|it| !it.is_all_cached());
         let ahead = prefetches.then(|| pieces.clone());
-        Reading { reader: self, guest, name, check, pieces, ahead, in_flight: 0, length: 0 }
+        Reading { reader: self, input, name, check, pieces, ahead, in_flight: 0, length: 0 }
     }
 }
 
@@ -105,7 +105,7 @@ impl Iterator for Pieces<'_> {
 
 pub(crate) struct Reading<'a> {
     reader: &'a mut Reader,
-    guest: Option<Guest<'a>>,
+    input: Option<CacheNeutralFile<'a>>,
     name: &'a Path,
     check: Option<PageCheck<'a>>,
     pieces: Pieces<'a>,
@@ -124,33 +124,33 @@ impl Reading<'_> {
     /// Reads and checks the next piece, or returns false at the end.
     pub fn advance(&mut self) -> Result<bool> {
         self.prefetch();
-        let (Some(piece), Some(guest)) = (self.pieces.next(), &mut self.guest) else {
+        let (Some(piece), Some(input)) = (self.pieces.next(), &mut self.input) else {
             return Ok(false);
         };
         let Reader { buffer, throttle, cancel, left_traces } = &mut *self.reader;
         cancel.check()?;
         self.length = (piece.end - piece.start) as usize;
         let bytes = &mut buffer[..self.length];
-        let read = guest.read(bytes, piece.start);
+        let read = input.read(bytes, piece.start);
         let read = read.map_err(|cause| Error::file("read", self.name, cause))?;
         bytes[read..].fill(0);
         if let Some(check) = &self.check {
             check.run(bytes, piece.start)?;
         }
-        guest.release_before(piece.end);
-        *left_traces |= guest.leaves_traces();
+        input.release_before(piece.end);
+        *left_traces |= input.leaves_traces();
         self.in_flight = self.in_flight.saturating_sub(bytes.len() as u64);
         throttle.as_mut().map_or(Ok(()), |throttle| throttle.write(bytes))?;
         Ok(true)
     }
 
     fn prefetch(&mut self) {
-        let (Some(ahead), Some(guest)) = (&mut self.ahead, &self.guest) else { return };
+        let (Some(ahead), Some(input)) = (&mut self.ahead, &self.input) else { return };
         while self.in_flight < WINDOW
             && let Some(piece) = ahead.next()
         {
             self.in_flight += piece.end - piece.start;
-            guest.prefetch(piece);
+            input.prefetch(piece);
         }
     }
 }
