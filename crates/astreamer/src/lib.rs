@@ -38,7 +38,7 @@ mod throttle;
 mod wait;
 
 pub use adapters::{SinkWriter, WriteSink, pump};
-pub use archive::{TarParser, TarWriter};
+pub use archive::{TarParser, TarReader, TarWriter};
 pub use blackhole::Blackhole;
 pub use byte_counter::ByteCounter;
 pub use cancel::CancelToken;

@@ -51,6 +51,16 @@ impl Archive {
         Some((archive, codec))
     }
 
+    /// The name of the WAL segment at `path` in this archive, if it is named and placed as one.
+    pub fn segment_name(self, path: &[u8]) -> Option<&[u8]> {
+        let name = match self {
+            Self::Base => names::below(names::WAL_DIRECTORY, path)?,
+            Self::Wal => path,
+            Self::Tablespace(_) => return None,
+        };
+        (name.len() == 24 && name.iter().all(u8::is_ascii_hexdigit)).then_some(name)
+    }
+
     /// What to put before a member's path to get its path in the data directory and the manifest.
     pub fn path_prefix(self) -> String {
         match self {

@@ -1,6 +1,6 @@
 //! Converts between the digests that stages take and the checksums that manifests hold.
 
-use astreamer::{Digest, DigestAlgorithm, Error, Result};
+use astreamer::{Digest, DigestAlgorithm, Error, Hasher, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
 const PAIRS: [(ChecksumAlgorithm, DigestAlgorithm); 5] = [
@@ -10,6 +10,37 @@ const PAIRS: [(ChecksumAlgorithm, DigestAlgorithm); 5] = [
     (ChecksumAlgorithm::Sha384, DigestAlgorithm::Sha384),
     (ChecksumAlgorithm::Sha512, DigestAlgorithm::Sha512),
 ];
+
+/// Takes a checksum of the kind that a manifest holds, which may be none.
+#[derive(Debug)]
+pub struct Checksummer(Option<Hasher>);
+
+impl Checksummer {
+    /// One that has seen no bytes.
+    pub fn new(algorithm: ChecksumAlgorithm) -> Self {
+        Self(digest_algorithm(algorithm).map(Hasher::new))
+    }
+
+    /// The checksum of `bytes`.
+    pub fn of(algorithm: ChecksumAlgorithm, bytes: impl AsRef<[u8]>) -> Checksum {
+        let mut checksummer = Self::new(algorithm);
+        checksummer.update(bytes.as_ref());
+        checksummer.finish()
+    }
+
+    /// Takes the next bytes.
+    pub fn update(&mut self, bytes: &[u8]) {
+        if let Some(hasher) = &mut self.0 {
+            hasher.update(bytes);
+        }
+    }
+
+    /// The checksum of all the bytes.
+    pub fn finish(self) -> Checksum {
+        let Some(hasher) = self.0 else { return Checksum::NONE };
+        from_digest(&hasher.finish()).expect("the algorithm is a manifest's")
+    }
+}
 
 /// The digest that gives a manifest's `algorithm`, or `None` if it asks for no checksum.
 pub fn digest_algorithm(algorithm: ChecksumAlgorithm) -> Option<DigestAlgorithm> {

@@ -3,6 +3,7 @@
 
 mod ancestry;
 mod archive;
+pub mod check;
 pub mod checksum;
 mod cipher;
 mod context;

@@ -1,6 +1,6 @@
 use crate::error::quote;
 use crate::native::digits;
-use crate::{Error, Lsn, Result};
+use crate::{Error, Lsn, Result, WalSegment, WalSegmentSize};
 
 const WHAT: &str = "backup label";
 const FROM_LSN: &str = "INCREMENTAL FROM LSN: ";
@@ -11,6 +11,7 @@ const FROM_TIMELINE: &str = "INCREMENTAL FROM TLI: ";
 pub struct BackupLabel {
     text: Vec<u8>,
     start: Lsn,
+    start_file: [u8; 24],
     checkpoint: Lsn,
     timeline: u32,
     incremental_from: Option<(u32, Lsn)>,
@@ -37,13 +38,11 @@ impl BackupLabel {
         let lsn = |value: &[u8]| Lsn::parse(value).ok();
         let number = |value: &[u8]| digits(value, 10).filter(|&timeline| timeline != 0);
 
-        let (start, file_timeline) = required(text, "START WAL LOCATION: ", |value| {
+        let (start, start_file, file_timeline) = required(text, "START WAL LOCATION: ", |value| {
             let (start, rest) = value.split_at(value.iter().position(|&byte| byte == b' ')?);
-            let file = rest
-                .strip_prefix(b" (file ")?
-                .strip_suffix(b")")
-                .filter(|file| file.len() == 24)?;
-            Some((lsn(start)?, digits(&file[..8], 16)?))
+            let file = rest.strip_prefix(b" (file ")?.strip_suffix(b")")?;
+            let file: [u8; 24] = file.try_into().ok()?;
+            Some((lsn(start)?, file, digits(&file[..8], 16)?))
         })?;
         let checkpoint = required(text, "CHECKPOINT LOCATION: ", lsn)?;
         let timeline = required(text, "START TIMELINE: ", number)?;
@@ -64,7 +63,7 @@ impl BackupLabel {
                     ));
                 }
             };
-        Ok(Self { text: text.to_vec(), start, checkpoint, timeline, incremental_from })
+        Ok(Self { text: text.to_vec(), start, start_file, checkpoint, timeline, incremental_from })
     }
 
     /// Where replay starts.
@@ -80,6 +79,24 @@ impl BackupLabel {
     /// The timeline on which the backup started.
     pub fn start_timeline(&self) -> u32 {
         self.timeline
+    }
+
+    /// When the backup started, as the server wrote it in its `log_timezone`: `2026-01-02 03:04:05 CET`.
+    pub fn start_time(&self) -> Option<&str> {
+        // The label's own text, which the user chooses, comes after this line.
+        let mut lines = self.text.split(|&byte| byte == b'\n');
+        str::from_utf8(lines.find_map(|line| line.strip_prefix(b"START TIME: "))?).ok()
+    }
+
+    /// The size of the cluster's WAL segments, if only one size puts the start in the file that the label names.
+    /// That is so unless the file's name ends in eight zeros.
+    pub fn wal_segment_size(&self) -> Option<WalSegmentSize> {
+        let sizes = (20..=30).filter_map(|power| WalSegmentSize::new(1 << power).ok());
+        let mut fitting = sizes.filter(|&size| {
+            WalSegment::parse(&self.start_file, size)
+                == Some(WalSegment::containing(self.timeline, self.start, size))
+        });
+        fitting.next().filter(|_| fitting.next().is_none())
     }
 
     /// Whether the backup was taken from a primary, which PostgreSQL 13 calls a master.

@@ -47,7 +47,7 @@ impl From<ManifestError> for Error {
 
 /// A manifest that matched its checksum, in about 60 bytes a file, ordered by path.
 #[derive(Debug)]
-pub(crate) struct ManifestIndex {
+pub struct ManifestIndex {
     summary: Summary,
     files: FileList,
 }
@@ -64,7 +64,8 @@ impl From<pgbase_format::Error> for Stop {
 }
 
 impl ManifestIndex {
-    /// Reads the manifest that errors will call `name`.
+    /// Reads the manifest that errors will call `name`. Blocks, and fails with a [`ManifestError`]
+    /// if it is damaged.
     pub fn read(reader: impl Read, name: &Path, cancel: &CancelToken) -> Result<Self> {
         let mut files = FileList::new();
         let summary = manifest::read(reader, |entry| {

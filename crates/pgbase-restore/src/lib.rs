@@ -4,6 +4,7 @@
 mod combine;
 mod index;
 mod member_limit;
+mod reader;
 mod stored;
 mod verify;
 
@@ -11,8 +12,9 @@ mod verify;
 #[doc(hidden)]
 pub use combine::fuzzing;
 pub use combine::{Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod};
-pub use index::ManifestError;
+pub use index::{ManifestError, ManifestIndex};
 pub use pgbase_core::BackupFormat;
+pub use reader::BackupReader;
 pub use stored::StoredBackup;
 pub use verify::{Problem, Verify, VerifyError, VerifyReport};
 

@@ -6,14 +6,14 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{MemberSink, TarParser};
+use astreamer::{Codec, MemberSink, TarParser, TarReader};
 use pgbase_core::{
     Archive, BackupFormat, CancelToken, DirectoryStore, Error, Result, Store, names,
 };
 use pgbase_format::BackupLabel;
 
 use crate::index::{ManifestError, ManifestIndex};
-use crate::member_limit;
+use crate::{BackupReader, member_limit};
 
 /// A backup to be read: a plain or tar backup in a directory, or a tar backup in any [`Store`].
 ///
@@ -90,12 +90,24 @@ impl StoredBackup {
         }
     }
 
+    /// Lists the backup and reads its manifest, if it has one. Blocks, and reads nothing else.
+    ///
+    /// Fails with a [`ManifestError`] if the manifest is damaged or the backup is unfinished.
+    pub fn open(&self, cancel: &CancelToken) -> Result<BackupReader> {
+        let format = self.format()?;
+        let manifest = match self.manifest(cancel) {
+            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => None,
+            manifest => Some(manifest?),
+        };
+        BackupReader::new(self, format, manifest, cancel)
+    }
+
     /// Loads the backup's own manifest.
     pub(crate) fn manifest(&self, cancel: &CancelToken) -> Result<ManifestIndex> {
         if self.path().is_some_and(crate::combine::is_under_way) {
             return Err(ManifestError::RollingForward { backup: self.name.clone() }.into());
         }
-        let reader = self.open(names::MANIFEST, cancel).map_err(|error| match &error {
+        let reader = self.open_object(names::MANIFEST, cancel).map_err(|error| match &error {
             Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => {
                 self.unfinished(cancel).map_or(error, Error::from)
             }
@@ -122,10 +134,14 @@ impl StoredBackup {
     fn is_own_manifest(&self, name: &str, cancel: &CancelToken) -> Option<bool> {
         const LABEL_LIMIT: u64 = 64 << 10;
         let mut label = Vec::new();
-        self.open(names::LABEL, cancel).ok()?.take(LABEL_LIMIT).read_to_end(&mut label).ok()?;
+        self.open_object(names::LABEL, cancel)
+            .ok()?
+            .take(LABEL_LIMIT)
+            .read_to_end(&mut label)
+            .ok()?;
         let start = BackupLabel::parse(&label).ok()?.start_lsn();
         let manifest =
-            ManifestIndex::read(self.open(name, cancel).ok()?, &self.name, cancel).ok()?;
+            ManifestIndex::read(self.open_object(name, cancel).ok()?, &self.name, cancel).ok()?;
         Some(manifest.wal_ranges().iter().any(|range| range.start == start))
     }
 
@@ -153,16 +169,34 @@ impl StoredBackup {
         cancel: &CancelToken,
     ) -> Result<()> {
         let parser = Box::new(TarParser::new(member_limit::limited(sink)));
-        let mut chain = match Archive::from_file_name(name) {
-            Some((_, Some(codec))) => astreamer::decompress(codec, parser)?,
-            _ => parser,
+        let mut chain = match codec_of(name) {
+            Some(codec) => astreamer::decompress(codec, parser)?,
+            None => parser,
         };
-        astreamer::pump(self.open(name, cancel)?, &mut *chain, cancel)?;
+        astreamer::pump(self.open_object(name, cancel)?, &mut *chain, cancel)?;
         chain.finish()
     }
 
+    /// The path of the archive called `name`, if it is a local file that holds its members as they are.
+    pub(crate) fn local_archive(&self, name: &str) -> Option<PathBuf> {
+        self.path().filter(|_| codec_of(name).is_none()).map(|directory| directory.join(name))
+    }
+
+    /// Whether the members of the archive called `name` can be skipped without reading them.
+    pub(crate) fn can_seek(&self, name: &str) -> bool {
+        self.local_archive(name).is_some()
+    }
+
+    /// Opens the archive called `name`, to read some of its members.
+    pub(crate) fn tar_reader(&self, name: &str, cancel: &CancelToken) -> Result<TarReader> {
+        match self.local_archive(name) {
+            Some(path) => TarReader::seeking(open_regular(&path)?, cancel),
+            None => TarReader::new(self.open_object(name, cancel)?, codec_of(name), cancel),
+        }
+    }
+
     /// Opens a file at the top of the backup.
-    pub(crate) fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
+    fn open_object(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
         match &self.place {
             Place::Store(store) => store.open(name, cancel),
             Place::Directory(_) => Ok(Box::new(open_regular(&self.name.join(name))?)),
@@ -175,6 +209,10 @@ impl StoredBackup {
             Place::Directory(_) => DirectoryStore::new(&self.name).list(cancel),
         }
     }
+}
+
+fn codec_of(name: &str) -> Option<Codec> {
+    Archive::from_file_name(name)?.1
 }
 
 /// Opens a regular file to read it. Anything else fails, even a named pipe that has no writer.

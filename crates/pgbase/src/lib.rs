@@ -33,13 +33,14 @@ pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
 pub use pgbase_object_store::{BucketError, BucketStore};
 pub use pgbase_restore::{
-    Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod, ManifestError,
-    Problem, StoredBackup, Verify, VerifyError, VerifyReport,
+    BackupReader, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
+    ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError, VerifyReport,
 };
 
 /// The formats that errors mention, and that a source of your own may have to read.
 pub mod format {
     pub use pgbase_format::{
-        BackupLabel, Error, WalFault, WalFaultKind, WalHazard, WalSegment, manifest, tablespace_map,
+        BackupLabel, ControlFile, Error, WalFault, WalFaultKind, WalHazard, WalSegment, manifest,
+        tablespace_map,
     };
 }

@@ -2,12 +2,15 @@
 
 mod decode;
 mod encode;
+mod framing;
 mod number;
 mod parser;
 mod pax;
+mod reader;
 mod writer;
 
 pub use parser::TarParser;
+pub use reader::TarReader;
 pub use writer::TarWriter;
 
 const BLOCK: usize = 512;

@@ -106,7 +106,7 @@ pub fn parse_in_pieces(archive: &[u8], piece: usize) -> Result<Vec<Entry>> {
     result.map(|()| record.entries)
 }
 
-/// Also checks that the result, or the error, is the same byte by byte.
+/// Also checks that the result, or the error, is the same byte by byte, and from a `TarReader`.
 pub fn parse(archive: &[u8]) -> Result<Vec<Entry>> {
     let whole = parse_in_pieces(archive, usize::MAX);
     let split = parse_in_pieces(archive, 1);
@@ -114,7 +114,35 @@ pub fn parse(archive: &[u8]) -> Result<Vec<Entry>> {
         whole.as_ref().map_err(|e| e.to_string()),
         split.as_ref().map_err(|e| e.to_string())
     );
+    let (input, cancel) =
+        (|| std::io::Cursor::new(archive.to_vec()), astreamer::CancelToken::new());
+    for reads_contents in [true, false] {
+        let seeking = astreamer::TarReader::seeking(input(), &cancel);
+        for reader in [seeking, astreamer::TarReader::new(input(), None, &cancel)] {
+            let pulled = pull(reader.unwrap(), reads_contents).map_err(|e| e.to_string());
+            match (&whole, reads_contents) {
+                (Ok(entries), true) => assert_eq!(&pulled.unwrap(), entries),
+                (Ok(entries), false) => assert_eq!(pulled.unwrap().len(), entries.len()),
+                (Err(error), _) => assert_eq!(pulled.unwrap_err(), error.to_string()),
+            }
+        }
+    }
     whole
+}
+
+fn pull(mut reader: astreamer::TarReader, reads_contents: bool) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    while let Some(member) = reader.next_member()? {
+        let mut contents = Vec::new();
+        if reads_contents {
+            reader.read_contents(|bytes| {
+                contents.extend_from_slice(bytes);
+                Ok(())
+            })?;
+        }
+        entries.push((member, contents));
+    }
+    Ok(entries)
 }
 
 pub fn extractor(root: impl AsRef<Path>) -> Extractor {

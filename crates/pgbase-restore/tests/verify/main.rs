@@ -4,5 +4,6 @@ mod api;
 mod archives;
 mod files;
 mod large;
+mod reader;
 mod support;
 mod wal;

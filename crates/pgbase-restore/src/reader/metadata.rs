@@ -1,0 +1,212 @@
+//! What a backup says about itself and its cluster.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use astreamer::{ErrorKind, Member, MemberKind};
+use pgbase_core::checksum::Checksummer;
+use pgbase_core::names::{self, as_path};
+use pgbase_core::{Archive, Error, Result, Tablespace};
+use pgbase_format::manifest::Checksum;
+use pgbase_format::{BackupLabel, ControlFile, WalRange, WalSegmentSize, tablespace_map};
+
+use super::{BackupReader, cached, invalid};
+
+const MAX_VERSION_FILE: usize = 1 << 10;
+const MAX_TABLESPACE_MAP: usize = 16 << 20;
+
+impl BackupReader {
+    /// The label, which says when, where in the WAL and on which timeline the backup starts, and
+    /// which backup an incremental one builds on. A server puts it first in its archive.
+    pub fn label(&self) -> Result<&BackupLabel> {
+        cached(&self.label, || self.parse(names::LABEL, BackupLabel::MAX_SIZE, BackupLabel::parse))
+    }
+
+    /// The control file. A server puts it last, so this takes a pass over an archive that cannot seek.
+    pub fn control_file(&self) -> Result<&ControlFile> {
+        let fetch = || self.parse(names::CONTROL_FILE, ControlFile::SIZE, ControlFile::parse);
+        cached(&self.control_file, fetch)
+    }
+
+    /// Whether it holds only the changes since another backup.
+    pub fn is_incremental(&self) -> Result<bool> {
+        Ok(self.label()?.incremental_from().is_some())
+    }
+
+    /// The WAL that a restore must replay, newest first, so the first range ends where the backup
+    /// does. Only a manifest says, so it is empty without one.
+    pub fn wal_ranges(&self) -> &[WalRange] {
+        self.manifest().map_or(&[], |manifest| manifest.wal_ranges())
+    }
+
+    /// When its label was written, by the manifest: as the server began to send the backup, or as it
+    /// was combined. [`BackupLabel::start_time`] is the time of the cluster's contents.
+    pub fn created(&self) -> Option<SystemTime> {
+        let seconds = self.manifest()?.find(names::LABEL.as_bytes())?.mtime();
+        let seconds = u64::try_from(seconds).ok().filter(|&seconds| seconds != 0)?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+    }
+
+    /// The cluster's identifier: from the manifest since PostgreSQL 17, else from the control file.
+    pub fn system_identifier(&self) -> Result<u64> {
+        match self.manifest().and_then(|manifest| manifest.system_identifier()) {
+            Some(identifier) => Ok(identifier),
+            None => Ok(self.control_file()?.system_identifier()),
+        }
+    }
+
+    /// The server's major version, such as 17.
+    pub fn major_version(&self) -> Result<u32> {
+        // The file can be anywhere in an archive, but it is so short that its checksum gives it away.
+        let listed = self.manifest().and_then(|it| it.find(names::VERSION_FILE.as_bytes()));
+        if let Some(listed) = listed.filter(|it| it.checksum() != Checksum::NONE) {
+            let (expected, algorithm) = (listed.checksum(), listed.checksum().algorithm());
+            let fits = |major: &u32| Checksummer::of(algorithm, format!("{major}\n")) == expected;
+            if let Some(major) = (10..100).find(fits) {
+                return Ok(major);
+            }
+        }
+        self.parse(names::VERSION_FILE, MAX_VERSION_FILE, |text| {
+            let major = str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok());
+            major.ok_or("it does not hold a major version")
+        })
+    }
+
+    /// The size of the cluster's WAL segments. Where the control file would take a pass over an
+    /// archive, the label's first segment or the WAL's own archive says, as a rule.
+    pub fn wal_segment_size(&self) -> Result<WalSegmentSize> {
+        if self.root().is_none() && self.control_file.get().is_none() {
+            if let Some(size) = self.label()?.wal_segment_size() {
+                return Ok(size);
+            }
+            let is_segment = |member: &Member| Archive::Wal.segment_name(member.path()).is_some();
+            if self.archives().contains(&Archive::Wal)
+                && let Some((segment, _)) = self.find_member(Archive::Wal, is_segment)?
+                && let Ok(size) = WalSegmentSize::new(segment.size())
+            {
+                return Ok(size);
+            }
+        }
+        Ok(self.control_file()?.wal_segment_size())
+    }
+
+    /// Whether the cluster's group may read it, by the mode of the directory or the first member.
+    pub fn has_group_access(&self) -> Result<bool> {
+        let mode = match self.root() {
+            Some(root) => root.metadata().map_err(|it| Error::file("inspect", root, it))?.mode(),
+            None => self.find_member(Archive::Base, |_| true)?.map_or(0, |it| it.0.mode()),
+        };
+        // What is open to all was not made by a server, and so shows nothing.
+        Ok(mode & 0o044 == 0o040)
+    }
+
+    /// The tablespaces, by OID. Each one's location is where a plain backup's link leads, or where
+    /// it was on a tar backup's server.
+    pub fn tablespaces(&self) -> Result<Vec<Tablespace>> {
+        let locations = match self.root() {
+            Some(root) => linked_locations(&root.join(names::TABLESPACE_DIRECTORY))?,
+            None => self.archived_locations()?,
+        };
+        let in_place = |oid| Archive::Tablespace(oid).path_prefix().into();
+        let tablespace = |(oid, location): (u32, Option<PathBuf>)| {
+            Tablespace::new(oid, location.unwrap_or_else(|| in_place(oid)))
+        };
+        Ok(locations.into_iter().map(tablespace).collect())
+    }
+
+    fn archived_locations(&self) -> Result<Locations> {
+        let mut locations = Locations::new();
+        for archive in self.archives() {
+            if let Archive::Tablespace(oid) = archive {
+                locations.insert(oid, None);
+            }
+        }
+        let mut linked = self.read_tablespace_map(!locations.is_empty())?;
+        if linked.is_none() && !locations.is_empty() {
+            // An archive without a map has the links themselves.
+            let links = linked.insert(Vec::new());
+            self.find_member(Archive::Base, |member| {
+                let name = names::below(names::TABLESPACE_DIRECTORY, member.path());
+                let oid = name.and_then(|name| str::from_utf8(name).ok()?.parse().ok());
+                if let Some(oid) = oid.filter(|_| member.kind() == MemberKind::Symlink) {
+                    links.push((oid, as_path(member.link_target()).into()));
+                }
+                links.len() == locations.len()
+            })?;
+        }
+        for (oid, location) in linked.into_iter().flatten() {
+            if locations.insert(oid, Some(location)).is_none() {
+                let reason = format!("it has no archive for its tablespace {oid}");
+                return Err(invalid(self.stored.name(), reason));
+            }
+        }
+        Ok(locations)
+    }
+
+    /// The OIDs and locations in the map, or `None` if there is no map.
+    fn read_tablespace_map(&self, has_tablespaces: bool) -> Result<Option<Vec<(u32, PathBuf)>>> {
+        let name = names::TABLESPACE_MAP;
+        let is_expected = match self.manifest() {
+            Some(manifest) => manifest.find(name.as_bytes()).is_some(),
+            None => has_tablespaces,
+        };
+        if !is_expected {
+            return Ok(None);
+        }
+        let text = match self.read_small(name, MAX_TABLESPACE_MAP) {
+            Err(it) if it.kind() == ErrorKind::NotFound && self.manifest().is_none() => {
+                return Ok(None);
+            }
+            text => text?,
+        };
+        // Versions differ only in how they write a backslash, and the version may be costly to learn.
+        let major = if text.contains(&b'\\') { self.major_version()? } else { 14 };
+        let entries = tablespace_map::parse(&text, major)
+            .map_err(|cause| invalid(&self.path_of(name.as_bytes()), cause))?;
+        Ok(Some(entries.iter().map(|it| (it.oid(), as_path(it.path()).into())).collect()))
+    }
+
+    fn read_small(&self, name: &str, limit: usize) -> Result<Vec<u8>> {
+        let mut contents = Vec::new();
+        self.read_checked(name.as_bytes(), limit as u64, |bytes| {
+            contents.extend_from_slice(bytes);
+            Ok(())
+        })?;
+        Ok(contents)
+    }
+
+    fn parse<T, E: std::fmt::Display>(
+        &self,
+        name: &str,
+        limit: usize,
+        parse: impl FnOnce(&[u8]) -> Result<T, E>,
+    ) -> Result<T> {
+        let contents = self.read_small(name, limit)?;
+        parse(&contents).map_err(|cause| invalid(&self.path_of(name.as_bytes()), cause))
+    }
+}
+
+/// The location of each tablespace by its OID, or `None` for one that is inside `pg_tblspc`.
+type Locations = BTreeMap<u32, Option<PathBuf>>;
+
+fn linked_locations(directory: &Path) -> Result<Locations> {
+    let failed = |cause| Error::file("read directory", directory, cause);
+    let mut locations = Locations::new();
+    let entries = match fs::read_dir(directory) {
+        // Some copying tools drop empty directories.
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(locations),
+        entries => entries.map_err(failed)?,
+    };
+    for entry in entries {
+        let entry = entry.map_err(failed)?;
+        if let Some(oid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            let is_link = entry.file_type().map_err(failed)?.is_symlink();
+            let location = is_link.then(|| fs::read_link(entry.path())).transpose();
+            locations.insert(oid, location.map_err(failed)?);
+        }
+    }
+    Ok(locations)
+}
