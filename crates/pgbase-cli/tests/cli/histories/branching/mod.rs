@@ -28,8 +28,8 @@ fn every_backup_is_refused_for_a_cause_or_restores_the_source() {
     let (seeds, tally) = (Mutex::new(History::seeds(0..4)), Tally::default());
     let failed = Mutex::new(Vec::new());
     let next_seed = || seeds.lock().unwrap().next();
-    // A history often waits for a server, so two share each core.
-    let players = 2 * thread::available_parallelism().unwrap().get();
+    // A history often waits for a server, so three share each core.
+    let players = 3 * thread::available_parallelism().unwrap().get();
     thread::scope(|scope| {
         for _ in 0..players {
             scope.spawn(|| {

@@ -122,7 +122,7 @@ impl<'a> Story<'a> {
             steps,
         };
         for (percent, change) in
-            [(55, Change::CreateTablespace), (25, Change::CreateInPlaceTablespace)]
+            [(55, Change::CreateTablespace), (35, Change::CreateInPlaceTablespace)]
         {
             if story.dice.chance(percent) {
                 story.workload.apply(&story.primary.cluster, change);
