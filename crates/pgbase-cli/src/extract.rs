@@ -52,7 +52,9 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     match outcome {
         Ok(_) => Ok(()),
         Err(Error::Cancelled) => Err(Error::Cancelled),
-        Err(error) => Err(Error::other(format!("could not extract {:?}: {error}", args.archive))),
+        Err(error) => {
+            Err(Error::new(error.kind(), format!("could not extract {:?}: {error}", args.archive)))
+        }
     }
 }
 

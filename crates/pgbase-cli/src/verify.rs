@@ -1,12 +1,13 @@
 //! `pgbase verify`.
 
+use std::fmt;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use pgbase::{BackupFormat, CancelToken, Error, Result, StoredBackup, Verify, VerifyError};
 
-use crate::console::{Console, say};
+use crate::console::{Console, json, say};
 use crate::storage;
 use crate::values::Format;
 
@@ -30,8 +31,13 @@ pub struct Args {
     ignore: Vec<PathBuf>,
 
     /// Read with this many threads [default: one for each core, at most 16]
-    #[arg(short, long, value_name = "N")]
+    // The alias is a short form that --json would make ambiguous.
+    #[arg(short, long, alias = "j", value_name = "N")]
     jobs: Option<NonZeroUsize>,
+
+    /// Print progress and the result as JSON, one object to a line
+    #[arg(long)]
+    json: bool,
 
     /// Read the manifest from this file
     #[arg(short, long, value_name = "PATH")]
@@ -61,24 +67,37 @@ pub struct Args {
     storage: storage::ReadArgs,
 }
 
+/// A backup whose problems have each been shown, so that the message only counts them.
+#[derive(Debug)]
+pub struct FailedVerification(pub VerifyError);
+
+impl fmt::Display for FailedVerification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.0.count() == 1 { "" } else { "s" };
+        write!(f, "the backup failed verification, with {} problem{plural}", self.0.count())
+    }
+}
+
+impl std::error::Error for FailedVerification {}
+
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
+    if args.json {
+        json::enable(json::Stream::Stdout);
+    }
     if args.progress && args.quiet {
         return Err(Error::other("cannot specify both -P/--progress and -q/--quiet"));
     }
-    let (quiet, console) = (args.quiet, Console::new(false, args.progress));
+    let (quiet, console) = (args.quiet || args.json, Console::new(false, args.progress));
     let outcome = assemble(args)?
         .cancel_token(cancel)
         .observer(move |event| console.show(event))
         .on_problem(|problem| say(format_args!("error: {problem}")))
         .run();
-    // Each problem has been shown.
-    outcome.map_err(|error| match error.downcast_ref().map(VerifyError::count) {
-        Some(1) => Error::other("the backup failed verification, with 1 problem"),
-        Some(count) => {
-            Error::other(format!("the backup failed verification, with {count} problems"))
-        }
+    let report = outcome.map_err(|error| match error.downcast_ref::<VerifyError>() {
+        Some(failure) => Error::new(error.kind(), FailedVerification(failure.clone())),
         None => error,
     })?;
+    json::verify_report(&report);
     if !quiet {
         // The exit status has the verdict, whether or not anyone reads this.
         let _ = writeln!(std::io::stdout(), "backup successfully verified");

@@ -1,8 +1,8 @@
-//! The client's own errors. They travel inside [`Error::Other`].
+//! The client's own errors.
 
 use std::{fmt, io};
 
-use astreamer::hide_secrets;
+use astreamer::{ErrorKind, hide_secrets};
 use pgbase_core::Error;
 use pgwire_copy::Fields;
 
@@ -81,25 +81,53 @@ impl ClientError {
     }
 
     pub(crate) fn refused(reason: impl fmt::Display) -> Error {
-        Self::Refused(reason.to_string()).into()
+        Self::refused_as(ErrorKind::Other, reason)
     }
 
-    /// Joins the failures of several attempts, leaving out those that say the same.
+    pub(crate) fn refused_as(kind: ErrorKind, reason: impl fmt::Display) -> Error {
+        Error::new(kind, Self::Refused(reason.to_string()))
+    }
+
+    /// Refuses an incremental backup for a reason that does not apply to a full one.
+    pub(crate) fn needs_full_backup(reason: impl fmt::Display) -> Error {
+        Self::refused_as(ErrorKind::NeedsFullBackup, reason)
+    }
+
+    /// Joins the failures of several attempts, leaving out those that say the same. The result has
+    /// the kind of the last.
     pub(crate) fn of_attempts(earlier: Vec<Error>, last: Error) -> Error {
-        let mut distinct = Vec::<Self>::new();
+        let (mut distinct, last_kind) = (Vec::<Self>::new(), last.kind());
         for error in earlier.into_iter().chain([last]) {
-            let Error::Other(error) = error else { return error };
-            let errors = match error.downcast().map(|error| *error) {
+            let Error::Classified { kind, cause, .. } = error else { return error };
+            let errors = match cause.downcast().map(|error| *error) {
                 Ok(Self::Attempts(errors)) => errors,
                 Ok(error) => vec![error],
-                Err(foreign) => return Error::Other(foreign),
+                Err(foreign) => return Error::new(kind, foreign),
             };
             for error in errors {
                 distinct.retain(|known| known.to_string() != error.to_string());
                 distinct.push(error);
             }
         }
-        <[Self; 1]>::try_from(distinct).map_or_else(Self::Attempts, |[only]| only).into()
+        let joined = <[Self; 1]>::try_from(distinct).map_or_else(Self::Attempts, |[only]| only);
+        Error::new(last_kind, joined)
+    }
+
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Connect { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied => {
+                ErrorKind::Denied
+            }
+            Self::Connect { .. } | Self::ConnectionLost { .. } | Self::Unsuitable { .. } => {
+                ErrorKind::Transient
+            }
+            Self::Tls { .. } | Self::PasswordRequired { .. } | Self::Authentication(_) => {
+                ErrorKind::Denied
+            }
+            Self::Attempts(errors) => errors.last().map_or(ErrorKind::Other, Self::kind),
+            Self::Server(error) => error.kind,
+            Self::Config(_) | Self::Protocol(_) | Self::Refused(_) => ErrorKind::Other,
+        }
     }
 
     /// Whether a new connection might succeed where this one failed.
@@ -118,7 +146,7 @@ impl ClientError {
 
 impl From<ClientError> for Error {
     fn from(error: ClientError) -> Self {
-        Self::other(error)
+        Self::new(error.kind(), error)
     }
 }
 
@@ -126,6 +154,29 @@ pub(crate) fn from_wire(error: pgwire_copy::Error) -> Error {
     match error {
         pgwire_copy::Error::Io(_) | pgwire_copy::Error::Eof { .. } => ClientError::lost(error),
         error => ClientError::protocol(error),
+    }
+}
+
+/// The kind of a server's error, from its SQLSTATE and the name of the function that raised it.
+fn server_error_kind(code: &[u8], function: Option<&[u8]>) -> ErrorKind {
+    // The SQLSTATEs of these functions are shared with unrelated errors, and messages are translated.
+    if let Some(b"PrepareForIncrementalBackup" | b"WaitForWalSummarization") = function {
+        return ErrorKind::NeedsFullBackup;
+    }
+    match code {
+        // There is no such database, slot or file.
+        b"3D000" | b"42704" | b"58P01" => ErrorKind::NotFound,
+        b"42710" | b"58P02" => ErrorKind::AlreadyExists,
+        [b'2', b'8', ..] | b"42501" => ErrorKind::Denied,
+        b"XX001" | b"XX002" => ErrorKind::Corrupt,
+        b"0A000" => ErrorKind::Unsupported,
+        // A protocol violation is the one connection error that would happen again.
+        b"08P01" => ErrorKind::Other,
+        // A connection failed, a transaction was rolled back, or an operator intervened.
+        [b'0', b'8', ..] | [b'4', b'0', ..] | [b'5', b'7', ..] => ErrorKind::Transient,
+        // Memory, connections or slots have run out, or another session holds a slot or a lock.
+        b"53200" | b"53300" | b"53400" | b"55006" | b"55P03" => ErrorKind::Transient,
+        _ => ErrorKind::Other,
     }
 }
 
@@ -138,6 +189,7 @@ pub struct ServerError {
     detail: Option<Box<str>>,
     hint: Option<Box<str>>,
     text: Box<str>,
+    kind: ErrorKind,
 }
 
 impl ServerError {
@@ -150,6 +202,7 @@ impl ServerError {
             detail: fields.detail().map(string),
             hint: fields.hint().map(string),
             text: fields.to_string().into(),
+            kind: server_error_kind(fields.code(), fields.get(b'R')),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use astreamer::ErrorKind;
 use pgbase_core::Result;
 use pgbase_format::WalSegmentSize;
 
@@ -18,9 +19,12 @@ impl Connection {
         if SUPPORTED_VERSIONS.contains(&major) {
             return Ok(());
         }
-        Err(ClientError::refused(format_args!(
-            "the server is PostgreSQL {major}; only versions {oldest} to {newest} are supported"
-        )))
+        Err(ClientError::refused_as(
+            ErrorKind::Unsupported,
+            format_args!(
+                "the server is PostgreSQL {major}; only versions {oldest} to {newest} are supported"
+            ),
+        ))
     }
 
     /// Keeps the server from ending a long statement or an idle session, whatever the role's
@@ -36,10 +40,13 @@ impl Connection {
         if self.major_version() >= major {
             return Ok(());
         }
-        Err(ClientError::refused(format_args!(
-            "{feature} needs PostgreSQL {major} or later, but the server is {}; {instead}",
-            self.major_version()
-        )))
+        Err(ClientError::refused_as(
+            ErrorKind::Unsupported,
+            format_args!(
+                "{feature} needs PostgreSQL {major} or later, but the server is {}; {instead}",
+                self.major_version()
+            ),
+        ))
     }
 
     pub(crate) fn system_identifier(&mut self) -> Result<u64> {

@@ -50,7 +50,7 @@ impl Summaries {
         let mut stretches = Vec::new();
         for range in needed.iter().rev() {
             let summaries = summaries_covering(range, &available).map_err(|gap| {
-                ClientError::refused(format_args!(
+                ClientError::needs_full_backup(format_args!(
                     "WAL summaries are missing on timeline {} from {} to {}\nHINT: {ADVICE}",
                     gap.timeline, gap.start, gap.end
                 ))
@@ -68,7 +68,7 @@ impl Summaries {
             if range.timeline != history.timeline() && summary.end >= range.end {
                 changes.doubt_limits();
             }
-            self.changes.merge(changes).map_err(Error::other)?;
+            self.changes.merge(changes).map_err(ClientError::needs_full_backup)?;
         }
         Ok(())
     }
@@ -97,7 +97,7 @@ impl Connection {
         self.query_each(listing, |row| {
             if available.len() == MAX_SUMMARIES {
                 let problem = format_args!("the server has over {MAX_SUMMARIES} WAL summaries");
-                return Err(ClientError::refused(problem));
+                return Err(ClientError::needs_full_backup(problem));
             }
             available.push(WalRange::new(row.get(0)?, row.get(1)?, row.get(2)?));
             Ok(())
@@ -138,7 +138,7 @@ impl Connection {
                 last_progress = (pending, Instant::now());
             }
             if state.bytes(2) != Some(b"on") || last_progress.1.elapsed() > SUMMARIZER_PATIENCE {
-                return Err(ClientError::refused(format_args!(
+                return Err(ClientError::needs_full_backup(format_args!(
                     "the WAL summarizer has stopped at {summarized}, short of the backup's start at \
                      {wanted}; see the server's log"
                 )));
@@ -164,14 +164,14 @@ impl Connection {
                 Some(b"t") => changes.add_limit(relation, fork, row.get(4)?),
                 _ => changes.add_block(relation, fork, row.get(4)?),
             }
-            .map_err(Error::other)
+            .map_err(ClientError::needs_full_backup)
         })?;
         Ok(changes)
     }
 }
 
 fn foreign(parent: WalRange, evidence: impl Display) -> Error {
-    ClientError::refused(format_args!(
+    ClientError::needs_full_backup(format_args!(
         "the prior backup, from {} on timeline {}, is not in this server's history: {evidence}; \
          take a full backup",
         parent.start, parent.timeline
@@ -206,7 +206,7 @@ fn path_from(
     let (prior, first) = (parent.wal_ranges(), parent.first_range());
     if let Some(late) = prior.iter().find(|it| it.timeline == history.timeline() && it.end > start)
     {
-        return Err(ClientError::refused(format_args!(
+        return Err(ClientError::needs_full_backup(format_args!(
             "the prior backup ends at {}, after this one starts at {start}; on a standby, wait for a \
              checkpoint on the primary to be replayed, and try again; on a restored server, take a \
              full backup",

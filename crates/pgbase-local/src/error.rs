@@ -1,7 +1,8 @@
-//! The local source's own errors. They travel inside [`Error::Other`].
+//! The local source's own errors.
 
 use std::path::PathBuf;
 
+use astreamer::ErrorKind;
 use pgbase_core::Error;
 
 /// Why a data directory could not be backed up. Get it with [`Error::downcast_ref`].
@@ -56,6 +57,16 @@ impl LocalError {
 
 impl From<LocalError> for Error {
     fn from(error: LocalError) -> Self {
-        Self::other(error)
+        use LocalError::*;
+        let kind = match &error {
+            UnreachableTablespace { .. } | WalRemoved { .. } => ErrorKind::NotFound,
+            Invalid { cause: pgbase_format::Error::UnsupportedVersion { .. }, .. } => {
+                ErrorKind::Unsupported
+            }
+            PageChecksum { .. } | Invalid { .. } => ErrorKind::Corrupt,
+            Clone { cause, .. } => cause.kind(),
+            WrongDirectory { .. } | LinkLoop { .. } | Refused(_) => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -1,13 +1,15 @@
 //! Events as JSON, one object to a line. Nothing is printed until [`enable`] is called.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::sync::OnceLock;
 
-use pgbase::{BackupReport, Event, Tablespace};
+use pgbase::{BackupFormat, BackupReport, Error, Event, Problem, Tablespace, VerifyReport};
 use serde_json::{Value, json};
 
 use super::gauge::{Reading, above_the_bar};
 use super::{escape, secrets};
+use crate::verify::FailedVerification;
 
 #[derive(PartialEq)]
 pub enum Stream {
@@ -26,7 +28,8 @@ pub(super) fn has_standard_error() -> bool {
     STREAM.get() == Some(&Stream::Stderr)
 }
 
-fn print(object: impl FnOnce() -> Value) {
+/// Prints one object, which has its name under `event`, if JSON is enabled.
+pub fn print(object: impl FnOnce() -> Value) {
     let Some(stream) = STREAM.get() else { return };
     let line = escape::json(&object()) + "\n";
     // A reader that has gone is no reason to fail a backup.
@@ -40,6 +43,26 @@ fn print(object: impl FnOnce() -> Value) {
 
 pub(super) fn message(event: &str, text: &str) {
     print(|| json!({ "event": event, "message": secrets::hide(text) }));
+}
+
+pub(super) fn error(error: &Error, text: &str) {
+    print(|| {
+        let kind = error.kind().to_string();
+        let mut object = json!({ "event": "error", "kind": kind, "message": secrets::hide(text) });
+        if let Some(FailedVerification(failure)) = error.downcast_ref() {
+            object["problem_count"] = failure.count().into();
+            object["problems"] = failure.problems().iter().map(problem).collect();
+        }
+        object
+    });
+}
+
+fn problem(problem: &Problem) -> Value {
+    let mut object = json!({ "message": secrets::hide(&problem.to_string()), "path": null });
+    if let Some(path) = problem.path() {
+        set_path(&mut object, "path", path.as_os_str());
+    }
+    object
 }
 
 pub(super) fn event(event: Event<'_>) {
@@ -71,14 +94,33 @@ pub(super) fn progress(reading: &Reading) {
     });
 }
 
-fn tablespace(space: &Tablespace) -> Value {
-    let location = space.location().as_os_str();
-    let mut object = json!({ "oid": space.oid(), "location": location.to_string_lossy() });
-    if location.to_str().is_none() {
-        let digits = location.as_encoded_bytes().iter().map(|byte| format!("{byte:02x}"));
-        object["encoded_location"] = digits.collect::<String>().into();
+/// A path that is not UTF-8 is also given exactly, in hexadecimal, under `encoded_` and its key.
+fn set_path(object: &mut Value, key: &str, path: &OsStr) {
+    object[key] = path.to_string_lossy().into();
+    if path.to_str().is_none() {
+        let digits = path.as_encoded_bytes().iter().map(|byte| format!("{byte:02x}"));
+        object[format!("encoded_{key}")] = digits.collect::<String>().into();
     }
+}
+
+fn tablespace(space: &Tablespace) -> Value {
+    let mut object = json!({ "oid": space.oid() });
+    set_path(&mut object, "location", space.location().as_os_str());
     object
+}
+
+pub fn verify_report(report: &VerifyReport) {
+    print(|| {
+        json!({
+            "event": "report",
+            "format": if report.format() == BackupFormat::Plain { "plain" } else { "tar" },
+            "files": report.files(),
+            "bytes": report.bytes(),
+            "checksummed_files": report.checksummed_files(),
+            "checksummed_bytes": report.checksummed_bytes(),
+            "wal_checked": report.wal_checked(),
+        })
+    });
 }
 
 pub(super) fn report(report: &BackupReport) {

@@ -41,7 +41,7 @@ pub fn fail(error: &Error) {
         Error::Cancelled => "cancelled by a signal".into(),
         error => error.to_string(),
     };
-    json::message("error", &message);
+    json::error(error, &message);
     say(format_args!("error: {message}"));
 }
 

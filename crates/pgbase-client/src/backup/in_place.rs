@@ -5,6 +5,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use astreamer::ErrorKind;
 use pgbase_core::{BackupInfo, Result, Tablespace};
 
 use crate::{ClientError, Connection};
@@ -32,11 +33,14 @@ pub(super) fn require_none(peer: &Connection, why: &str) -> Result<()> {
     )?;
     match rows.first() {
         None => Ok(()),
-        Some(row) => Err(ClientError::refused(format_args!(
-            "{why}, so the server would leave out the in-place tablespace {}; take a local backup \
+        Some(row) => Err(ClientError::refused_as(
+            ErrorKind::Unsupported,
+            format_args!(
+                "{why}, so the server would leave out the in-place tablespace {}; take a local backup \
              (--source-dir)",
-            row.get::<u32>(0)?
-        ))),
+                row.get::<u32>(0)?
+            ),
+        )),
     }
 }
 
@@ -48,11 +52,14 @@ pub(super) fn require_reachable(info: &BackupInfo, major_version: u32) -> Result
         location.windows(2).any(|pair| matches!(pair, b"\\\n" | b"\\\r"))
     };
     match info.tablespaces().iter().find(has_line_break) {
-        Some(space) if major_version < 14 => Err(ClientError::refused(format_args!(
-            "PostgreSQL 13 would leave tablespace {} out, since its location has a line break; \
+        Some(space) if major_version < 14 => Err(ClientError::refused_as(
+            ErrorKind::Unsupported,
+            format_args!(
+                "PostgreSQL 13 would leave tablespace {} out, since its location has a line break; \
              take a local backup (--source-dir)",
-            space.oid()
-        ))),
+                space.oid()
+            ),
+        )),
         _ => Ok(()),
     }
 }

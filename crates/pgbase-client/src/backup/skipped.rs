@@ -1,5 +1,6 @@
 //! Turns the server's warning that it skipped a file into a failure, if a cluster needs that file.
 
+use astreamer::ErrorKind;
 use pgbase_core::{Result, needed};
 use pgwire_copy::Fields;
 
@@ -13,12 +14,15 @@ pub(super) fn refuse_needed(notice: &Fields<'_>) -> Result<()> {
     if notice.get(b'R') != Some(WALKER) || !names_needed_path(notice.message()) {
         return Ok(());
     }
-    Err(ClientError::refused(format_args!(
-        "the server leaves out something that the cluster needs, since it follows no symbolic \
+    Err(ClientError::refused_as(
+        ErrorKind::Unsupported,
+        format_args!(
+            "the server leaves out something that the cluster needs, since it follows no symbolic \
          link: {}\nHINT: Put the file or directory itself in the link's place, or take a local \
          backup (--source-dir), which follows such links.",
-        String::from_utf8_lossy(notice.message())
-    )))
+            String::from_utf8_lossy(notice.message())
+        ),
+    ))
 }
 
 /// Paths in the data directory start with `./`. Any other is in a tablespace.

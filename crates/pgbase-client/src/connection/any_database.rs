@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use astreamer::ErrorKind;
 use pgbase_core::{Error, Result};
 
 use super::login::Login;
@@ -47,13 +48,16 @@ impl Connection {
         });
         let refusals = refusals.into_inner();
         match opened {
-            Err(error) if is_refusal(&error) => Err(ClientError::refused(format_args!(
-                "{purpose}, but no database lets the role in:\n{}\n\
+            Err(error) if is_refusal(&error) => Err(ClientError::refused_as(
+                ErrorKind::Denied,
+                format_args!(
+                    "{purpose}, but no database lets the role in:\n{}\n\
                  HINT: Add this line to pg_hba.conf and reload the server; the role needs no \
                  privilege but CONNECT:\n  {}\n{alternative}",
-                refusals.join("\n"),
-                self.hba_line(&refusals),
-            ))),
+                    refusals.join("\n"),
+                    self.hba_line(&refusals),
+                ),
+            )),
             outcome => Ok((outcome?, databases[refusals.len()].to_vec())),
         }
     }

@@ -69,7 +69,10 @@ pub(super) fn negotiate(
     _: &Context,
     _: Patience<'_>,
 ) -> Result<Secured> {
-    Err(crate::ClientError::refused("this program was built without the feature \"tls\""))
+    Err(crate::ClientError::refused_as(
+        astreamer::ErrorKind::Unsupported,
+        "this program was built without the feature \"tls\"",
+    ))
 }
 
 /// Reads one byte and no more, so that nothing sent before the handshake can pass as encrypted.

@@ -148,7 +148,10 @@ impl Login<'_> {
             let minor =
                 body.first_chunk().map(|&[_, _, high, low]| u16::from_be_bytes([high, low]));
             if minor.is_none_or(|minor| minor < settings.protocols.0) {
-                return Err(ClientError::refused("the server is older than min_protocol_version"));
+                return Err(ClientError::refused_as(
+                    astreamer::ErrorKind::Unsupported,
+                    "the server is older than min_protocol_version",
+                ));
             }
             reply = wire.reply()?;
         }

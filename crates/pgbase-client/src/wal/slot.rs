@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use astreamer::ErrorKind;
 use pgbase_core::{CancelToken, Context, Error, Event, Result};
 use pgbase_format::{Lsn, WalSegmentSize};
 
@@ -82,7 +83,10 @@ pub(super) fn position(
     }
     let row = connection.query_one(format!("READ_REPLICATION_SLOT {quoted}"))?;
     if row.bytes(0).is_none() {
-        return Err(ClientError::refused(format_args!("replication slot {name:?} does not exist")));
+        return Err(ClientError::refused_as(
+            ErrorKind::NotFound,
+            format_args!("replication slot {name:?} does not exist"),
+        ));
     }
     Ok(row.optional(2)?.zip(row.optional(1)?).map(|(timeline, lsn)| Position { timeline, lsn }))
 }

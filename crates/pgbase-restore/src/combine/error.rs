@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use astreamer::ErrorKind;
 use pgbase_core::names::as_path;
 use pgbase_core::{Divergence, Error};
 use pgbase_format::manifest::Checksum;
@@ -200,6 +201,22 @@ impl CombineError {
 
 impl From<CombineError> for Error {
     fn from(error: CombineError) -> Self {
-        Self::other(error)
+        use CombineError::*;
+        let kind = match &error {
+            NotABackup { .. } | NoManifest { .. } | NoWal { .. } => ErrorKind::NotFound,
+            NotPlain { .. } | NotInPlace { .. } | Unchecked { .. } | RelativeTablespace { .. } => {
+                ErrorKind::Unsupported
+            }
+            Invalid { .. } | Missing { .. } | Size { .. } | Checksum { .. } | Page { .. } => {
+                ErrorKind::Corrupt
+            }
+            ForeignManifest { .. } | MissingBase { .. } | Wal { .. } | ServerRan { .. } => {
+                ErrorKind::Corrupt
+            }
+            Locked { .. } => ErrorKind::Transient,
+            Transfer { cause, .. } => ErrorKind::of(cause),
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -53,6 +53,11 @@ pub(super) fn explain(backup: &Path, error: Error) -> Error {
         Error::Other(inner) if !inner.is::<VerifyError>() && !inner.is::<ManifestError>() => {
             io::Error::other(inner)
         }
+        Error::Classified { cause: ref inner, .. }
+            if !inner.is::<VerifyError>() && !inner.is::<ManifestError>() =>
+        {
+            error.into()
+        }
         error => return error,
     };
     Error::file("read the backup", backup, cause)

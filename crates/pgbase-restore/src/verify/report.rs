@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use astreamer::ErrorKind;
 use pgbase_core::Error;
 
 use super::Problem;
@@ -87,6 +88,6 @@ impl std::error::Error for VerifyError {}
 
 impl From<VerifyError> for Error {
     fn from(error: VerifyError) -> Self {
-        Self::other(error)
+        Self::new(ErrorKind::Corrupt, error)
     }
 }

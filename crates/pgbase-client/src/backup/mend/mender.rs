@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use astreamer::{Member, MemberKind, MemberSink, read_range};
+use astreamer::{ErrorKind, Member, MemberKind, MemberSink, read_range};
 use pgbase_core::{Archive, Error, Result};
 use pgbase_format::{IncrementalHeader, RelationFile};
 
@@ -80,10 +80,13 @@ impl Mender {
 }
 
 fn cannot_mend(prefix: &str, member: &Member, cause: String) -> Error {
-    ClientError::refused(format_args!(
-        "cannot mend \"{prefix}{}\": {cause}; take the backup again, and the file will be sent whole",
-        member.path().escape_ascii()
-    ))
+    ClientError::refused_as(
+        ErrorKind::Transient,
+        format_args!(
+            "cannot mend \"{prefix}{}\": {cause}; take the backup again, and the file will be sent whole",
+            member.path().escape_ascii()
+        ),
+    )
 }
 
 impl MemberSink for Mender {

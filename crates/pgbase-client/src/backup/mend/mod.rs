@@ -9,6 +9,7 @@ mod mender;
 
 use std::sync::Arc;
 
+use astreamer::ErrorKind;
 use pgbase_core::{Archive, BackupInfo, Error, ParentBackup, Result, StageFactory};
 use pgbase_format::{ChangedBlocks, IncrementalHeader, RelationFile, TimelineHistory};
 
@@ -98,7 +99,8 @@ fn history(peer: &Connection, parent: &ParentBackup, timeline: u32) -> Result<Ti
 
 /// For a backup that needs the stage, but whose files never come here.
 pub(super) fn out_of_reach() -> Error {
-    ClientError::refused(
+    ClientError::refused_as(
+        ErrorKind::Transient,
         "a table was truncated just before this backup, which the server gets wrong, and a backup \
          that the server keeps cannot be mended; remove what it wrote, and take the backup again",
     )

@@ -15,7 +15,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use astreamer::{Codec, Compression};
+use astreamer::{Codec, Compression, ErrorKind};
 use pgbase_core::{CancelToken, Context, Event, Result, Task};
 use pgbase_format::Lsn;
 
@@ -158,10 +158,13 @@ impl ReceiveWal {
         self.slot.as_deref().map(quote_slot).transpose()?;
         if let Some(compression) = &self.compression {
             if !matches!(compression.codec(), Codec::Gzip | Codec::Lz4) {
-                return Err(ClientError::refused(format_args!(
-                    "WAL cannot be compressed with {}; use gzip or lz4",
-                    compression.codec()
-                )));
+                return Err(ClientError::refused_as(
+                    ErrorKind::Unsupported,
+                    format_args!(
+                        "WAL cannot be compressed with {}; use gzip or lz4",
+                        compression.codec()
+                    ),
+                ));
             }
             compression.validate()?;
         }

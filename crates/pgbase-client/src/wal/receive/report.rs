@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use astreamer::ErrorKind;
 use pgbase_core::Error;
 use pgbase_format::Lsn;
 
@@ -68,7 +69,12 @@ pub enum WalDirectoryError {
 
 impl From<WalDirectoryError> for Error {
     fn from(error: WalDirectoryError) -> Self {
-        Self::other(error)
+        use WalDirectoryError::*;
+        let kind = match &error {
+            Locked { .. } => ErrorKind::Transient,
+            OtherCluster { .. } | OtherHistory { .. } | Diverged { .. } => ErrorKind::AlreadyExists,
+        };
+        Self::new(kind, error)
     }
 }
 
