@@ -25,7 +25,7 @@ pub mod workers;
 
 pub use ancestry::{Divergence, Lineage, ParentBackup, RestoredFrom};
 pub use archive::{Archive, Tablespace};
-pub use astreamer::{CancelToken, Error, Result};
+pub use astreamer::{CancelToken, Error, ErrorKind, Result};
 pub use cipher::Cipher;
 pub use context::Context;
 pub use disk::{DiskOptions, Extract, StagedDirectory, resolve_path};

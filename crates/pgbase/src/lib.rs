@@ -22,7 +22,7 @@ pub use pgbase_client::{
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,
     BlackholeTarget, CancelToken, CheckError, Checked, Cipher, Context, DirectoryStore,
-    DirectoryTarget, DiskOptions, Divergence, Error, Event, Exclusion, Extract, Intake,
+    DirectoryTarget, DiskOptions, Divergence, Error, ErrorKind, Event, Exclusion, Extract, Intake,
     ManifestOptions, NewObject, ParentBackup, Phase, Progress, Receipt, Result, SideEffect, Source,
     SourceRequest, StageContext, StageError, StandbyConfig, Store, StreamTarget, Tablespace,
     TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery, names,
