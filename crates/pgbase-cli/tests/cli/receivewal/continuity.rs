@@ -239,7 +239,10 @@ fn a_new_timeline_is_refused_if_it_forks_from_other_wal() {
 fn a_tail_that_a_crash_tore_is_mended() {
     let Some(cluster) = cluster() else { return };
     switch_wal(&cluster);
-    let end = (0..8).map(|_| write_wal(&cluster, 10)).last().unwrap();
+    for _ in 0..7 {
+        write_wal(&cluster, 10);
+    }
+    let end = write_wal(&cluster, 10);
     // A page that never reached the disk, with sound records after it; and a record's end.
     for lost in [20_480..24_576, 70_000..SEGMENT] {
         let archive = Scratch::new();
