@@ -58,7 +58,6 @@ impl Summaries {
             stretches.extend(summaries.into_iter().map(|summary| (summary, range)));
         }
         require_checkpoint_at(parent.first_range(), &available)?;
-        sql.require_recovery_past(parent)?;
 
         for (summary, range) in stretches {
             if !self.merged.insert((summary.timeline, summary.start, summary.end)) {
@@ -105,22 +104,31 @@ impl Connection {
         Ok(available)
     }
 
-    /// A server that was started after the parent, and whose recovery ended before the parent's
-    /// start, has written the WAL at that position itself, whatever checkpoints it has made there.
-    fn require_recovery_past(&mut self, parent: &ParentBackup) -> Result<()> {
+    /// Compares the server's last recovery with `parent`. Needs [`Mode::Sql`](crate::Mode::Sql).
+    ///
+    /// Fails if that came after the parent was taken and ended before its start: the server has then
+    /// written the WAL at that position itself, whatever checkpoints it has made there.
+    pub fn compare_recovery_with(&mut self, parent: &mut ParentBackup) -> Result<()> {
+        // Recovery resets the statistics. A clean restart keeps them, but forgets where it ended.
         let row = self.query_one(
-            "SELECT pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.floor(
-                        extract(epoch FROM pg_catalog.pg_postmaster_start_time()))::pg_catalog.int8",
+            "SELECT pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.pg_is_in_recovery(),
+                    pg_catalog.floor(extract(epoch FROM pg_catalog.pg_postmaster_start_time())),
+                    pg_catalog.floor(extract(epoch FROM stats_reset))
+             FROM pg_catalog.pg_stat_get_archiver()",
         )?;
-        let (recovered_to, started): (Option<Lsn>, i64) = (row.optional(0)?, row.get(1)?);
-        let start = parent.first_range().start;
-        match recovered_to.zip(parent.started_by()) {
-            Some((end, taken)) if end < start && started > taken => Err(foreign(
-                parent.first_range(),
-                format_args!("the server has since been started from an earlier state, at {end}"),
-            )),
-            _ => Ok(()),
+        let Some(taken) = parent.started_by() else { return Ok(()) };
+        let is_later = |column| Ok::<_, Error>(row.optional::<i64>(column)? > Some(taken));
+        let is_standby = row.bytes(1) == Some(b"t");
+        match row.optional::<Lsn>(0)? {
+            None => parent.set_predates_recovery(is_later(3)?),
+            Some(end) if !is_standby && end < parent.first_range().start && is_later(2)? => {
+                let evidence =
+                    format!("the server has since been started from an earlier state, at {end}");
+                return Err(foreign(parent.first_range(), evidence));
+            }
+            Some(_) => {}
         }
+        Ok(())
     }
 
     fn wait_for_summarizer(&mut self, wanted: Lsn) -> Result<()> {

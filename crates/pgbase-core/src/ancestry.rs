@@ -19,13 +19,20 @@ pub struct ParentBackup {
     files: FileList,
     wal_ranges: Vec<WalRange>,
     first: WalRange,
+    pub(crate) predates_recovery: bool,
 }
 
 impl ParentBackup {
     /// `files` must be sorted. Returns `None` if there is no WAL range.
     pub fn new(files: FileList, wal_ranges: &[WalRange]) -> Option<Self> {
         let first = *wal_ranges.iter().min_by_key(|range| (range.timeline, range.start))?;
-        Some(Self { files, wal_ranges: wal_ranges.to_vec(), first })
+        Some(Self { files, wal_ranges: wal_ranges.to_vec(), first, predates_recovery: false })
+    }
+
+    /// Says that the server has been through recovery since, and cannot tell from where. On a server
+    /// that was once restored, that may have been a second restore of the same backup.
+    pub fn set_predates_recovery(&mut self, predates_recovery: bool) {
+        self.predates_recovery = predates_recovery;
     }
 
     /// Its files, under the names that they have in the backup.
@@ -69,6 +76,9 @@ pub enum Divergence {
          does not continue (see backup_label.old)"
     )]
     Restored,
+    /// A restored server has been through recovery since the parent was taken.
+    #[error("the server was restored from another backup, perhaps after that one was taken")]
+    RestoredSince,
     /// A data file was last written at an earlier time than the parent lists.
     #[error("{0:?} is older than in the parent, so the cluster was set back to an earlier state")]
     OlderFile(PathBuf),
@@ -105,6 +115,16 @@ impl Lineage {
             self.shares_times = mtime != 0 && time_in_parent() == Some(mtime);
         } else if self.older_file.is_none() && is_data(path) && time_in_parent() > Some(mtime) {
             self.older_file = Some(as_path(&IncrementalHeader::whole_path(path)).into());
+        }
+    }
+
+    /// Whether the parent's `backup_label.old` was put in place at another time than the newer
+    /// backup's. Some combiners list the time of their own run, which this cannot always tell.
+    pub fn has_other_restore_time(&self, parent: &FileList) -> bool {
+        let time_of = |name: &str| Some(parent.find(name.as_bytes())?.mtime());
+        match (time_of(names::OLD_LABEL), time_of(names::LABEL), self.old_label) {
+            (Some(theirs), Some(taken), Some((_, ours))) => theirs < taken && theirs != ours,
+            _ => false,
         }
     }
 

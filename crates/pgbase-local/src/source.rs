@@ -160,8 +160,12 @@ impl Source for LocalSource {
         let major_version = server.connection.major_version();
         let control = data_dir.prove_home_of(&server.identity()?, cancel)?;
         let statistics = server.statistics_directory()?;
-        let read = |it: PriorManifest| it.read(&mut server.connection, control.system_identifier());
-        let parent = self.prior_manifest.take().map(read).transpose()?.map(Arc::new);
+        let mut parent = None;
+        if let Some(manifest) = self.prior_manifest.take() {
+            let mut read = manifest.read(&mut server.connection, control.system_identifier())?;
+            server.connection.compare_recovery_with(&mut read)?;
+            parent = Some(Arc::new(read));
+        }
         let (wal, delivery, upstream) = options.wal.reserve(&server.connection, request)?;
 
         let start = server.start_backup(&options.label, options.checkpoint)?;

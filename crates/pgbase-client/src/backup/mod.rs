@@ -170,13 +170,13 @@ impl Source for ServerSource {
 
         let (mut parent, mut mending) = (None, None);
         if let Some(manifest) = self.prior_manifest.take() {
-            let read = Arc::new(manifest.read(&mut connection, system_identifier)?);
+            let mut read = manifest.read(&mut connection, system_identifier)?;
             if options.mend_incremental && !options.discards() {
-                mending = Some(Mending::prepare(&connection, Arc::clone(&read))?);
+                mending = Some(Mending::prepare(&connection, &mut read)?);
             }
             let may_build_on = |file| mending.as_ref().is_none_or(|it| it.may_build_on(file));
             incremental::upload(&read, may_build_on, &mut connection, system_identifier)?;
-            parent = Some(read);
+            parent = Some(Arc::new(read));
         }
         let (wal, delivery, upstream) = options.wal.reserve(&connection, request)?;
 
@@ -202,7 +202,10 @@ impl Source for ServerSource {
             .with_compression(options.compression.clone())
             .with_upstream(upstream)
             .with_manifest_algorithm(manifest.map(|manifest| manifest.algorithm()));
-        let mender = mending.map(|it| it.into_stage(&connection, &info)).transpose()?.flatten();
+        let mender = match mending.zip(parent.as_deref()) {
+            Some((mending, parent)) => mending.into_stage(&connection, parent, &info)?,
+            None => None,
+        };
         if kept_there && mender.is_some() {
             return Err(mend::out_of_reach());
         }

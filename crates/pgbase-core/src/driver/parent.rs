@@ -9,7 +9,7 @@ use pgbase_format::manifest::{Checksum, ListedFile};
 use pgbase_format::{BackupLabel, RelationFile};
 
 use crate::support::lock;
-use crate::{Archive, CheckError, Lineage, ParentBackup, RestoredFrom, digest, names};
+use crate::{Archive, CheckError, Divergence, Lineage, ParentBackup, RestoredFrom, digest, names};
 
 #[derive(Clone)]
 pub(super) struct ParentAudit {
@@ -53,7 +53,19 @@ impl ParentAudit {
         let of_primary = signals.iter().all(|name| files.find(name.as_bytes()).is_none());
         let checksum = checksum_like(files.find(names::OLD_LABEL.as_bytes()), &seen.old_label)?;
         let outcome = seen.lineage.check(files, of_primary, restored_from, &checksum);
-        Ok(outcome.map_err(CheckError::ForeignParent)?)
+        outcome.map_err(CheckError::ForeignParent)?;
+
+        // Two restores of one backup have the same old label. These signs can mislead, which here
+        // costs only a full backup, so a chain that is already stored is not judged by them.
+        if restored_from == RestoredFrom::Parent || seen.old_label.is_empty() {
+            Ok(())
+        } else if of_primary && seen.lineage.has_other_restore_time(files) {
+            Err(CheckError::ForeignParent(Divergence::Restored).into())
+        } else if self.parent.predates_recovery {
+            Err(CheckError::ForeignParent(Divergence::RestoredSince).into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Backups of a standby, or of two copies, can start at one position, so the text must match too.

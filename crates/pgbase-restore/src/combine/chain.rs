@@ -92,9 +92,9 @@ pub(super) struct Chain {
 
 impl Chain {
     /// Reads the labels and control files, and checks that the backups fit together.
-    pub fn check(backups: Vec<Files>, context: &Context) -> Result<Self> {
+    pub fn check(backups: Vec<Files>, skip_check: bool, context: &Context) -> Result<Self> {
         let dossier = Dossier::open(&backups, context.cancel_token())?;
-        let papers = dossier.close(&backups, context)?;
+        let papers = dossier.close(&backups, skip_check, context)?;
         Ok(Self { has_page_checksums: pages::have_checksums(&dossier, &backups), backups, papers })
     }
 

@@ -7,12 +7,13 @@ use astreamer::{OpenWriter, SinkWriter};
 use pgbase_core::disk::Destinations;
 use pgbase_core::support::{lock, now};
 use pgbase_core::{Error, ManifestOptions, Result, names};
-use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
+use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::chain::is_wal;
 use super::input::Summer;
 use super::layout::Modes;
 use super::papers::Papers;
+use super::tree::incremental_name;
 use crate::index::ManifestIndex;
 
 /// What the output's manifest will list.
@@ -39,7 +40,7 @@ impl Listing {
 
     pub fn add(&self, path: &[u8], size: u64, checksum: &Checksum) {
         if self.algorithm.is_some() && !is_wal(path) {
-            lock(&self.files).push(path, size, now(), checksum);
+            lock(&self.files).push(path, size, 0, checksum);
         }
     }
 
@@ -55,7 +56,12 @@ impl Listing {
         let mut writer = manifest::Writer::new(output, source.system_identifier())
             .force_encode(self.force_encode);
         for file in lock(&self.files).iter() {
-            writer.add(&file.to_entry()).map_err(unwritable)?;
+            // The server's own times show later whether another backup descends from this one.
+            let listed =
+                source.find(file.path()).or_else(|| source.find(&incremental_name(file.path())));
+            let mtime = listed.map_or_else(now, |listed| listed.mtime());
+            let entry = FileEntry::new(file.path(), file.size(), mtime, file.checksum());
+            writer.add(&entry).map_err(unwritable)?;
         }
         writer.finish(source.wal_ranges()).map_err(unwritable)
     }

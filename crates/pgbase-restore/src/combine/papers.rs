@@ -49,8 +49,7 @@ impl Dossier {
     pub fn open(backups: &[Files], cancel: &CancelToken) -> Result<Self> {
         let known = backups.iter().map(|backup| Known::read(backup, cancel));
         let dossier = Self(known.collect::<Result<_>>()?);
-        dossier.check(backups)?;
-        dossier.check_ancestry(backups).map(|()| dossier)
+        dossier.check(backups).map(|()| dossier)
     }
 
     /// Takes one of the [`PAPERS`](Self::PAPERS) of the backup at `index`, and checks again.
@@ -62,14 +61,24 @@ impl Dossier {
         bytes: Vec<u8>,
     ) -> Result<()> {
         self.0[index].learn(&backups[index], name, bytes)?;
-        self.check(backups)?;
-        if name == names::LABEL { self.check_ancestry(backups) } else { Ok(()) }
+        self.check(backups)
     }
 
-    /// Does nothing until every label is known.
-    fn check_ancestry(&self, backups: &[Files]) -> Result<()> {
+    /// Does nothing unless every label is known. The evidence can mislead, as when someone has
+    /// removed `backup_label.old`, so with `skip_check` it is only a warning.
+    fn check_ancestry(&self, backups: &[Files], skip_check: bool, context: &Context) -> Result<()> {
         let labels: Option<Vec<_>> = self.0.iter().map(|known| known.label.as_ref()).collect();
-        labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels))
+        let outcome = labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels));
+        match &outcome {
+            Err(error)
+                if skip_check
+                    && matches!(error.downcast_ref(), Some(CombineError::Diverged { .. })) =>
+            {
+                context.warn(error);
+                Ok(())
+            }
+            _ => outcome,
+        }
     }
 
     /// The papers of the backup at `index`, which has been read.
@@ -84,7 +93,8 @@ impl Dossier {
     }
 
     /// Once all have been read, warns of what is odd, and gives the newest backup's papers.
-    pub fn close(&self, backups: &[Files], context: &Context) -> Result<Papers> {
+    pub fn close(&self, backups: &[Files], skip_check: bool, context: &Context) -> Result<Papers> {
+        self.check_ancestry(backups, skip_check, context)?;
         let last = backups.len() - 1;
         let papers = self.papers(backups, last)?;
         let page_checksums = papers.control.checksum_version();

@@ -35,7 +35,7 @@ pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     if !backups.iter().all(|backup| backup.is_plain) {
         return stream::run(combine, backups);
     }
-    let chain = Chain::check(backups, context)?;
+    let chain = Chain::check(backups, combine.skip_check, context)?;
     check_manifest_is_possible(&combine, &chain.backups)?;
     let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
     let mut layout = Layout::new(&combine.output, &chain.backups)?;

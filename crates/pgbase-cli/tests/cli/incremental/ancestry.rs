@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgbase_testkit::{Cluster, Postgres, Run};
 
 use crate::fixtures::shelf::{Shelf, summarizing};
-use crate::program::Launch;
+use crate::program::{Launch, assert_names};
 
 const FOREIGN: [&str; 2] = ["not in this server's history", "take a full backup"];
 const SOURCES: [&str; 3] = ["", "--local", "-Ft -Z server-lz4"];
@@ -86,6 +86,9 @@ fn a_restored_server_does_not_build_on_the_future_that_it_left() {
         }
         shelf.pgbase("combine --in-place sunday monday plain").fails_naming(&["history"]);
 
+        let said = shelf.pgbase("combine -N --no-check sunday monday plain -o forced").succeeds();
+        assert_names(&said, &["warning", "history"]);
+
         restored.sql("UPDATE t SET n = 1 WHERE id = 7");
         shelf.backup(&restored, "-i sunday -D tuesday").succeeds();
         assert_eq!(shelf.restore("sunday tuesday", "out").sql(SUM), "1");
@@ -121,16 +124,39 @@ fn two_restores_of_one_backup_are_told_apart() {
     next_second();
 
     // The same files with the same times, and the same table is changed.
-    let copied = shelf.boot_copy(shelf.path("sunday"), "second");
+    let mut copied = shelf.boot_copy(shelf.path("sunday"), "second");
     copied.sql("UPDATE t SET n = 1 WHERE id = 1");
     coincide_with_monday(&shelf, &copied);
     assert_refused(&shelf, &copied, "monday", "earlier state");
+    copied.restart();
+    assert_refused(&shelf, &copied, "monday", "perhaps after that one was taken");
 
     let mut combined = shelf.restore("sunday", "third");
     combined.sql("UPDATE t SET n = 1 WHERE id = 1");
     coincide_with_monday(&shelf, &combined);
     combined.restart();
     assert_refused(&shelf, &combined, "monday", "backup_label.old");
+}
+
+#[test]
+fn nor_does_an_earlier_restore_build_on_a_later_one_and_a_crash_is_no_restore() {
+    let Some(postgres) = Postgres::at_least(17) else { return };
+    let (shelf, _) = on_sunday(&postgres);
+    let mut earlier = shelf.restore("sunday", "earlier");
+    next_second();
+    let later = shelf.restore("sunday", "later");
+    next_second();
+    take_monday(&shelf, &later, "");
+    shelf.pgbase("combine -N monday -o combined").succeeds();
+    coincide_with_monday(&shelf, &earlier);
+    for parent in ["monday", "combined"] {
+        assert_refused(&shelf, &earlier, parent, "backup_label.old");
+    }
+
+    next_second();
+    earlier.crash();
+    earlier.start();
+    shelf.backup(&earlier, &format!("-i twin-{} -D tuesday", earlier.port())).succeeds();
 }
 
 #[test]

@@ -24,7 +24,6 @@ const OPT_OUT: &str = "To take it unmended, use --no-mend-incremental (in a prog
 
 /// What is known of a backup that has not started yet.
 pub(super) struct Mending {
-    parent: Arc<ParentBackup>,
     /// Where the role may log in. A session that stayed there would hold up `CREATE DATABASE` or
     /// `DROP DATABASE` for as long as the checkpoint takes.
     database: Vec<u8>,
@@ -36,21 +35,22 @@ pub(super) struct Mending {
 impl Mending {
     /// Reads the summaries up to the last checkpoint. Call this before the backup's own, so that a
     /// role without SQL access does not cost one.
-    pub fn prepare(peer: &Connection, parent: Arc<ParentBackup>) -> Result<Self> {
+    pub fn prepare(peer: &Connection, parent: &mut ParentBackup) -> Result<Self> {
         let (mut sql, database) = peer.open_in_any_database(PURPOSE, OPT_OUT)?;
         sql.lift_timeouts()?;
+        sql.compare_recovery_with(parent)?;
         let row = sql.query_one(
             "SELECT timeline_id, redo_lsn, database_block_size, blocks_per_segment
              FROM pg_catalog.pg_control_checkpoint(), pg_catalog.pg_control_init()",
         )?;
-        let (history, redo) = (history(peer, &parent, row.get(0)?)?, row.get(1)?);
+        let (history, redo) = (history(peer, parent, row.get(0)?)?, row.get(1)?);
         let mut summaries = Summaries::default();
         // The last checkpoint may be the parent's own.
-        if lies_before(&parent, &history, redo) {
-            summaries.read_until(&mut sql, &parent, &history, redo)?;
+        if lies_before(parent, &history, redo) {
+            summaries.read_until(&mut sql, parent, &history, redo)?;
         }
         let (block_size, blocks_per_segment) = (row.get(2)?, row.get(3)?);
-        Ok(Self { parent, database, summaries, block_size, blocks_per_segment })
+        Ok(Self { database, summaries, block_size, blocks_per_segment })
     }
 
     /// Whether the server may be left to send only part of `file`.
@@ -62,14 +62,15 @@ impl Mending {
     pub fn into_stage(
         mut self,
         peer: &Connection,
+        parent: &ParentBackup,
         info: &BackupInfo,
     ) -> Result<Option<Box<StageFactory>>> {
-        let files = main_forks(&self.parent).map(|(file, _)| file);
+        let files = main_forks(parent).map(|(file, _)| file);
         let partial: Vec<_> = files.filter(|file| self.may_build_on(*file)).collect();
-        let history = history(peer, &self.parent, info.start_timeline())?;
+        let history = history(peer, parent, info.start_timeline())?;
         let mut sql = peer.open_in_database(&self.database)?;
         sql.lift_timeouts()?;
-        self.summaries.read_until(&mut sql, &self.parent, &history, info.start_lsn())?;
+        self.summaries.read_until(&mut sql, parent, &history, info.start_lsn())?;
         let rules = Arc::new(Rules {
             changes: self.summaries.into_changes(),
             block_size: self.block_size,

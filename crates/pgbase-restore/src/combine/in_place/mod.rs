@@ -61,7 +61,7 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
         None if is_result(&Papers::read(&backups[0], cancel)?, &papers) => {
             return confirm(combine, &site, &backups[0]);
         }
-        None => Chain::check(backups, context)?,
+        None => Chain::check(backups, combine.skip_check, context)?,
     };
     let tree = Tree::scan(&chain.backups, &chain.papers, context)?;
     let run = Run::new(combine, chain, tree);

@@ -194,7 +194,7 @@ impl Restore {
                 self.check_wal(&papers)?;
             }
         }
-        let papers = lock(&self.dossier).close(&self.backups, context)?;
+        let papers = lock(&self.dossier).close(&self.backups, self.combine.skip_check, context)?;
         let has_page_checksums = pages::have_checksums(&lock(&self.dossier), &self.backups);
         self.review.run(self, &papers, has_page_checksums)?;
         self.output.create_skeleton(&papers, newest(&self.backups), self.cancel_token())?;
