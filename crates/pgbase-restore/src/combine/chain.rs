@@ -92,9 +92,9 @@ pub(super) struct Chain {
 
 impl Chain {
     /// Reads the labels and control files, and checks that the backups fit together.
-    pub fn check(backups: Vec<ChainBackup>, context: &Context) -> Result<Self> {
+    pub fn check(backups: Vec<ChainBackup>, skip_check: bool, context: &Context) -> Result<Self> {
         let chain_metadata = ChainMetadata::open(&backups, context.cancel_token())?;
-        let metadata = chain_metadata.close(&backups, context)?;
+        let metadata = chain_metadata.close(&backups, skip_check, context)?;
         Ok(Self {
             has_page_checksums: pages::have_checksums(&chain_metadata, &backups),
             backups,

@@ -5,12 +5,13 @@ use std::sync::Mutex;
 
 use astreamer::{OpenWriter, SinkWriter};
 use pgbase_core::{Error, ManifestOptions, Result, StagedDirectory, names};
-use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileList};
+use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::chain::is_wal;
 use super::input::Checksummer;
 use super::layout::Modes;
 use super::metadata::Metadata;
+use super::tree::incremental_name;
 use crate::index::ManifestIndex;
 use crate::lock;
 
@@ -38,8 +39,7 @@ impl Listing {
 
     pub fn add(&self, path: &[u8], size: u64, checksum: &Checksum) {
         if self.algorithm.is_some() && !is_wal(path) {
-            let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-            lock(&self.files).push(path, size, now, checksum);
+            lock(&self.files).push(path, size, 0, checksum);
         }
     }
 
@@ -59,8 +59,14 @@ impl Listing {
         let unwritable = |cause: io::Error| Error::io("write the manifest", cause);
         let mut writer = manifest::Writer::new(output, source.system_identifier())
             .force_encode(self.force_encode);
+        let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
         for file in lock(&self.files).iter() {
-            writer.add(&file.to_entry()).map_err(unwritable)?;
+            // The server's own times show later whether another backup descends from this one.
+            let listed =
+                source.find(file.path()).or_else(|| source.find(&incremental_name(file.path())));
+            let mtime = listed.map_or(now, |listed| listed.mtime());
+            let entry = FileEntry::new(file.path(), file.size(), mtime, file.checksum());
+            writer.add(&entry).map_err(unwritable)?;
         }
         writer.finish(source.wal_ranges()).map_err(unwritable)
     }

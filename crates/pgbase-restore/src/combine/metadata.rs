@@ -50,8 +50,7 @@ impl ChainMetadata {
     pub fn open(backups: &[ChainBackup], cancel: &CancelToken) -> Result<Self> {
         let known = backups.iter().map(|backup| PartialMetadata::read(backup, cancel));
         let chain_metadata = Self(known.collect::<Result<_>>()?);
-        chain_metadata.check(backups)?;
-        chain_metadata.check_ancestry(backups).map(|()| chain_metadata)
+        chain_metadata.check(backups).map(|()| chain_metadata)
     }
 
     /// Takes one of the [`FILES`](Self::FILES) of the backup at `index`, and checks again.
@@ -63,14 +62,29 @@ impl ChainMetadata {
         bytes: Vec<u8>,
     ) -> Result<()> {
         self.0[index].learn(&backups[index], name, bytes)?;
-        self.check(backups)?;
-        if name == names::LABEL { self.check_ancestry(backups) } else { Ok(()) }
+        self.check(backups)
     }
 
-    /// Does nothing until every label is known.
-    fn check_ancestry(&self, backups: &[ChainBackup]) -> Result<()> {
+    /// Does nothing unless every label is known. The evidence can mislead, as when someone has
+    /// removed `backup_label.old`, so with `skip_check` it is only a warning.
+    fn check_ancestry(
+        &self,
+        backups: &[ChainBackup],
+        skip_check: bool,
+        context: &Context,
+    ) -> Result<()> {
         let labels: Option<Vec<_>> = self.0.iter().map(|known| known.label.as_ref()).collect();
-        labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels))
+        let outcome = labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels));
+        match &outcome {
+            Err(error)
+                if skip_check
+                    && matches!(error.downcast_ref(), Some(CombineError::Diverged { .. })) =>
+            {
+                context.warn(error);
+                Ok(())
+            }
+            _ => outcome,
+        }
     }
 
     /// The metadata of the backup at `index`, which has been read.
@@ -89,7 +103,13 @@ impl ChainMetadata {
     }
 
     /// Once all have been read, warns of what is odd, and gives the newest backup's metadata.
-    pub fn close(&self, backups: &[ChainBackup], context: &Context) -> Result<Metadata> {
+    pub fn close(
+        &self,
+        backups: &[ChainBackup],
+        skip_check: bool,
+        context: &Context,
+    ) -> Result<Metadata> {
+        self.check_ancestry(backups, skip_check, context)?;
         let last = backups.len() - 1;
         let metadata = self.metadata(backups, last)?;
         let page_checksums = metadata.control.checksum_version();

@@ -60,7 +60,7 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
         None if is_result(&Metadata::read(&backups[0], cancel)?, &metadata) => {
             return confirm(combine, &target, &backups[0]);
         }
-        None => Chain::check(backups, context)?,
+        None => Chain::check(backups, combine.skip_check, context)?,
     };
     let tree = Tree::scan(&chain.backups, &chain.metadata, context)?;
     let run = PlainCombine::new(combine, chain, tree);

@@ -199,7 +199,8 @@ impl Restore {
                 self.check_wal(&metadata)?;
             }
         }
-        let metadata = lock(&self.chain_metadata).close(&self.backups, context)?;
+        let metadata =
+            lock(&self.chain_metadata).close(&self.backups, self.combine.skip_check, context)?;
         let has_page_checksums = pages::have_checksums(&lock(&self.chain_metadata), &self.backups);
         self.review.run(self, &metadata, has_page_checksums)?;
         self.output.create_skeleton(&metadata, newest(&self.backups), self.cancel_token())?;
