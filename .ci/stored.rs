@@ -11,12 +11,12 @@ const RELEASED: &str = "PGBASE_RELEASED";
 const TODAY: &str = "PGBASE_TODAY";
 
 /// A server, and the directory in which the commands run.
-struct Site {
+struct Fixture {
     source: Cluster,
     scratch: Scratch,
 }
 
-impl Site {
+impl Fixture {
     fn new() -> Self {
         let builder = Postgres::at_least(17).unwrap().cluster().initdb_arg("--wal-segsize=1");
         let source = builder.setting("summarize_wal", "on").setting("wal_keep_size", "1GB").start();
@@ -65,92 +65,92 @@ impl Site {
 
 #[test]
 fn a_plain_backup() {
-    let site = Site::new();
-    let mapping = format!("-T {}={}", site.use_tablespace(), site.path("space"));
-    site.run(RELEASED, &format!("backup -c fast -D plain {mapping}"));
-    site.assert_restores("plain");
+    let fixture = Fixture::new();
+    let mapping = format!("-T {}={}", fixture.use_tablespace(), fixture.path("space"));
+    fixture.run(RELEASED, &format!("backup -c fast -D plain {mapping}"));
+    fixture.assert_restores("plain");
 }
 
 #[test]
 fn a_chain_of_compressed_archives() {
-    let site = Site::new();
-    let location = site.use_tablespace();
+    let fixture = Fixture::new();
+    let location = fixture.use_tablespace();
     for flags in [
         "-Z zstd:1 -D full",
         "-Z lz4 -X fetch -i full/backup_manifest -D second",
         "-Z gzip:1 -i second/backup_manifest --mend-incremental -D third",
     ] {
-        site.change();
-        site.run(RELEASED, &format!("backup -c fast -Ft {flags}"));
+        fixture.change();
+        fixture.run(RELEASED, &format!("backup -c fast -Ft {flags}"));
     }
     for name in ["full", "second", "third"] {
-        site.run(TODAY, &format!("verify {name}"));
+        fixture.run(TODAY, &format!("verify {name}"));
     }
-    let mapping = format!("-T {location}={}", site.path("space"));
-    site.run(TODAY, &format!("combine {mapping} -o restored full second third"));
-    site.assert_restores("restored");
+    let mapping = format!("-T {location}={}", fixture.path("space"));
+    fixture.run(TODAY, &format!("combine {mapping} -o restored full second third"));
+    fixture.assert_restores("restored");
 }
 
 #[test]
 fn an_encrypted_backup_and_its_outline() {
-    let site = Site::new();
-    site.command("age-keygen", "-o key").run();
-    let public = site.command("age-keygen", "-y key").run();
+    let fixture = Fixture::new();
+    fixture.command("age-keygen", "-o key").run();
+    let public = fixture.command("age-keygen", "-y key").run();
     let backup = format!("backup -c fast -Ft -Z zstd:1 --encrypt-to {public}");
-    site.run(RELEASED, &format!("{backup} -D full"));
-    site.change();
+    fixture.run(RELEASED, &format!("{backup} -D full"));
+    fixture.change();
     // Without the secret key, only the outline can serve.
-    site.run(TODAY, &format!("{backup} -i full -D second"));
-    site.run(TODAY, "verify --identity key full");
-    site.run(TODAY, "combine --identity key -o restored full second");
-    site.assert_restores("restored");
+    fixture.run(TODAY, &format!("{backup} -i full -D second"));
+    fixture.run(TODAY, "verify --identity key full");
+    fixture.run(TODAY, "combine --identity key -o restored full second");
+    fixture.assert_restores("restored");
 }
 
 #[test]
 fn a_plain_chain_and_the_journal_of_a_combine_that_was_killed() {
-    let site = Site::new();
-    site.run(RELEASED, "backup -c fast -D full");
-    site.change();
-    site.run(RELEASED, "backup -c fast -i full/backup_manifest -D second");
-    site.run(TODAY, "combine -o restored full second");
-    site.assert_restores("restored");
+    let fixture = Fixture::new();
+    fixture.run(RELEASED, "backup -c fast -D full");
+    fixture.change();
+    fixture.run(RELEASED, "backup -c fast -i full/backup_manifest -D second");
+    fixture.run(TODAY, "combine -o restored full second");
+    fixture.assert_restores("restored");
 
-    let table =
-        site.path(&format!("full/{}", site.source.sql("SELECT pg_relation_filepath('noise')")));
+    let table = fixture
+        .path(&format!("full/{}", fixture.source.sql("SELECT pg_relation_filepath('noise')")));
     let kill = format!("-fqq -o /dev/null -P {table} -e inject=/write:signal=KILL");
     let combine = "combine --in-place full second";
     let released = std::env::var(RELEASED).unwrap();
-    site.command("strace", &format!("{kill} {released} {combine}")).try_run().unwrap_err();
-    let journal = fs::read(site.path("full/global/pg_control")).unwrap();
+    fixture.command("strace", &format!("{kill} {released} {combine}")).try_run().unwrap_err();
+    let journal = fs::read(fixture.path("full/global/pg_control")).unwrap();
     assert!(journal.starts_with(b"pgbase in-place combine journal\n"));
-    site.run(TODAY, combine);
-    site.assert_restores("full");
+    fixture.run(TODAY, combine);
+    fixture.assert_restores("full");
 }
 
 #[test]
 fn a_wal_directory() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let receive = |which, switch: bool| {
-        site.change();
-        let end = site.source.sql("SELECT pg_current_wal_flush_lsn()");
-        site.source.sql(if switch { "SELECT pg_switch_wal()" } else { "CHECKPOINT" });
-        site.run(which, &format!("receivewal -n -S archive -D wal -E {end}"));
+        fixture.change();
+        let end = fixture.source.sql("SELECT pg_current_wal_flush_lsn()");
+        fixture.source.sql(if switch { "SELECT pg_switch_wal()" } else { "CHECKPOINT" });
+        fixture.run(which, &format!("receivewal -n -S archive -D wal -E {end}"));
     };
-    site.source.sql("SELECT pg_create_physical_replication_slot('archive', true)");
-    fs::create_dir(site.path("wal")).unwrap();
-    site.run(RELEASED, "backup -c fast -X none -D restored");
+    fixture.source.sql("SELECT pg_create_physical_replication_slot('archive', true)");
+    fs::create_dir(fixture.path("wal")).unwrap();
+    fixture.run(RELEASED, "backup -c fast -X none -D restored");
     receive(RELEASED, false);
-    let names = site.command("ls", "wal").run();
+    let names = fixture.command("ls", "wal").run();
     assert!(names.ends_with(".partial"), "{names}");
-    site.run(TODAY, "verify -w wal restored");
+    fixture.run(TODAY, "verify -w wal restored");
     receive(TODAY, true);
 
-    give_to_server(site.path("wal"));
-    let wal = site.path("wal");
+    give_to_server(fixture.path("wal"));
+    let wal = fixture.path("wal");
     let restore = format!("restore_command = 'cp {wal}/%f %p || cp {wal}/%f.partial %p'\n");
-    fs::write(site.path("restored/postgresql.auto.conf"), restore).unwrap();
-    fs::write(site.path("restored/recovery.signal"), "").unwrap();
-    let restored = site.source.postgres().boot(site.path("restored"));
+    fs::write(fixture.path("restored/postgresql.auto.conf"), restore).unwrap();
+    fs::write(fixture.path("restored/recovery.signal"), "").unwrap();
+    let restored = fixture.source.postgres().boot(fixture.path("restored"));
     restored.wait_for("SELECT NOT pg_is_in_recovery()");
-    assert_eq!(restored.table_digest("noise"), site.source.table_digest("noise"));
+    assert_eq!(restored.table_digest("noise"), fixture.source.table_digest("noise"));
 }

@@ -22,7 +22,7 @@ pub enum FileSystem {
 }
 
 /// How to make a file system in an image.
-struct Recipe {
+struct Mkfs {
     program: &'static str,
     arguments: &'static [&'static str],
     package: &'static str,
@@ -33,14 +33,14 @@ impl FileSystem {
     /// Every kind.
     pub const ALL: [Self; 4] = [Self::Xfs, Self::Btrfs, Self::Ext4, Self::Tmpfs];
 
-    fn recipe(self) -> Option<Recipe> {
+    fn mkfs(self) -> Option<Mkfs> {
         let (program, arguments, package, least_megabytes): (_, &[_], _, _) = match self {
             Self::Xfs => ("mkfs.xfs", &["-q", "-m", "reflink=1"], "xfsprogs", 300),
             Self::Btrfs => ("mkfs.btrfs", &["-q", "-m", "single"], "btrfs-progs", 128),
             Self::Ext4 => ("mkfs.ext4", &["-qF", "-b4096", "-m0"], "e2fsprogs", 16),
             Self::Tmpfs => return None,
         };
-        Some(Recipe { program, arguments, package, least_megabytes })
+        Some(Mkfs { program, arguments, package, least_megabytes })
     }
 }
 
@@ -99,7 +99,7 @@ impl Mount {
         let image = backing.as_deref().map_or(scratch.path(), Self::path).join("image");
 
         let mut mount = Command::new("mount");
-        if let Some(Recipe { program, arguments, package, least_megabytes }) = kind.recipe() {
+        if let Some(Mkfs { program, arguments, package, least_megabytes }) = kind.mkfs() {
             let mkfs = find_program(program)
                 .ok_or_else(|| format!("{program} was not found; install the package {package}"))?;
             File::create(&image)

@@ -79,9 +79,9 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
 /// The shell reads from a pipe that only this process holds. Unlike the parent-death signal, that
 /// is portable, and is not tied to the thread that spawned it.
 #[derive(Debug)]
-pub(crate) struct LastWill(Child);
+pub(crate) struct ExitHook(Child);
 
-impl LastWill {
+impl ExitHook {
     /// The script sees `argument` as `$1`.
     pub(crate) fn new(script: &str, argument: impl AsRef<OsStr>) -> Self {
         let shell = Command::new("/bin/sh")
@@ -98,7 +98,7 @@ impl LastWill {
     }
 }
 
-impl Drop for LastWill {
+impl Drop for ExitHook {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();

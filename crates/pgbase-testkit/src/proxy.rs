@@ -73,14 +73,14 @@ impl Fault {
 }
 
 /// Finds a fault's byte in a stream that comes in pieces.
-struct Aim<'a> {
+struct ByteFinder<'a> {
     /// Empty once it has been seen.
     marker: &'a [u8],
     window: Vec<u8>,
     remaining: u64,
 }
 
-impl Aim<'_> {
+impl ByteFinder<'_> {
     fn find(&mut self, piece: &[u8]) -> Option<usize> {
         let mut start = 0;
         if !self.marker.is_empty() {
@@ -181,13 +181,14 @@ fn relay(
 ) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     if let Some(fault) = fault {
-        let mut aim = Aim { marker: &fault.marker, window: Vec::new(), remaining: fault.offset };
+        let mut finder =
+            ByteFinder { marker: &fault.marker, window: Vec::new(), remaining: fault.offset };
         let rest = loop {
             let length = server.read(&mut buffer)?;
             if length == 0 {
                 return Ok(());
             }
-            let found = aim.find(&buffer[..length]);
+            let found = finder.find(&buffer[..length]);
             client.write_all(&buffer[..found.unwrap_or(length)])?;
             if let Some(index) = found {
                 break &mut buffer[index..length];
@@ -210,14 +211,15 @@ fn relay(
 
 #[cfg(test)]
 mod tests {
-    use super::Aim;
+    use super::ByteFinder;
 
     #[test]
     fn the_same_byte_is_found_however_the_stream_is_split() {
         let stream = b"a mar, a marker, then X and a marker";
         for size in 1..=stream.len() {
-            let mut aim = Aim { marker: b"marker", window: Vec::new(), remaining: 7 };
-            let found = stream.chunks(size).find_map(|piece| aim.find(piece).map(|at| piece[at]));
+            let mut finder = ByteFinder { marker: b"marker", window: Vec::new(), remaining: 7 };
+            let found =
+                stream.chunks(size).find_map(|piece| finder.find(piece).map(|at| piece[at]));
             assert_eq!(found, Some(b'X'), "in pieces of {size}");
         }
     }

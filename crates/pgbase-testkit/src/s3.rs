@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::cache::Cache;
-use crate::process::LastWill;
+use crate::process::ExitHook;
 use crate::server::Port;
 use crate::{Run, Scratch, clean_command, require_program, skip, wait_until};
 
@@ -44,7 +44,7 @@ pub fn find_seaweedfs() -> Result<PathBuf, String> {
 #[derive(Debug)]
 pub struct S3Server {
     child: Child,
-    _will: LastWill,
+    _exit_hook: ExitHook,
     ports: [Port; PORT_FLAGS.len()],
     scratch: Scratch,
 }
@@ -94,8 +94,8 @@ impl S3Server {
             .spawn()
             .unwrap_or_else(|error| panic!("could not run {}: {error}", program.display()));
         let script = format!("kill -s KILL \"$1\"; {}", remove_sockets(&ports));
-        let will = LastWill::new(&script, child.id().to_string());
-        let mut server = Self { child, _will: will, ports, scratch };
+        let exit_hook = ExitHook::new(&script, child.id().to_string());
+        let mut server = Self { child, _exit_hook: exit_hook, ports, scratch };
         wait_until("the S3 server stores an object", || {
             if let Ok(Some(status)) = server.child.try_wait() {
                 let log = fs::read_to_string(server.scratch.join("log")).unwrap_or_default();

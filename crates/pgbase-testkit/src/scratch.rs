@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
-use crate::process::LastWill;
+use crate::process::ExitHook;
 
 /// Tries again while servers, which are being stopped at the same time, still write.
 const REMOVE_TREE: &str = r#"
@@ -19,11 +19,11 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do
 done"#;
 
 /// Holds all the scratch directories of this process, and is removed when the process ends.
-static ROOT: LazyLock<(PathBuf, LastWill)> = LazyLock::new(|| {
+static ROOT: LazyLock<(PathBuf, ExitHook)> = LazyLock::new(|| {
     let parent = std::env::temp_dir();
     let root = directory_in(&parent.canonicalize().unwrap_or(parent), "pgbase-test-").keep();
-    let will = LastWill::new(REMOVE_TREE, &root);
-    (root, will)
+    let exit_hook = ExitHook::new(REMOVE_TREE, &root);
+    (root, exit_hook)
 });
 
 /// An empty directory that servers can enter. It is removed on drop.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::process::LastWill;
+use crate::process::ExitHook;
 use crate::{Postgres, wait_until};
 
 /// A loopback port that stays ours while the server is down.
@@ -39,7 +39,7 @@ impl Port {
 #[derive(Debug)]
 pub(crate) struct Server {
     child: Child,
-    _will: LastWill,
+    _exit_hook: ExitHook,
 }
 
 impl Server {
@@ -64,8 +64,8 @@ impl Server {
             .stderr(open())
             .spawn()
             .map_err(|error| format!("could not run postgres: {error}"))?;
-        let will = LastWill::new(r#"kill -s QUIT "$1""#, child.id().to_string());
-        let mut server = Self { child, _will: will };
+        let exit_hook = ExitHook::new(r#"kill -s QUIT "$1""#, child.id().to_string());
+        let mut server = Self { child, _exit_hook: exit_hook };
         wait_until("the server starts", || server.has_exited() || server.is_ready(data_dir));
         if server.has_exited() {
             let log = fs::read(log_path).unwrap_or_default();

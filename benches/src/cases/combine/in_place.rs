@@ -6,7 +6,7 @@ use std::path::Path;
 
 use pgbase_format::IncrementalHeader;
 
-use super::Site;
+use super::Setup;
 use super::fixture::{BLOCK, Fixture, SEGMENT};
 use super::volume::Volume;
 use crate::case::{Case, Contender, Plan};
@@ -16,13 +16,13 @@ pub const CASE: Case = Case {
     name: "in-place",
     about: "Combine in place on ext4, scattered changes, cold cache, CRC-32C, synced",
     plan: |bench| {
-        let site = Site::new(bench, Volume::new(bench, "ext4")?, Fixture::on)?;
-        let copy = site.volume.path().join(format!("in-place-scale-{}", bench.scale()));
+        let setup = Setup::new(bench, Volume::new(bench, "ext4")?, Fixture::on)?;
+        let copy = setup.volume.path().join(format!("in-place-scale-{}", bench.scale()));
         let mut command = bench.pgbase("combine");
-        command.args(["--in-place", "--no-check"]).arg(&copy).arg(site.fixture.incremental());
-        let (Site { fixture, volume, .. }, result) = (site.clone(), copy.clone());
+        command.args(["--in-place", "--no-check"]).arg(&copy).arg(setup.fixture.incremental());
+        let (Setup { fixture, volume, .. }, result) = (setup.clone(), copy.clone());
         let ours = Contender::new("`pgbase combine --in-place --no-check`", command)
-            .writing_to(site.volume.output())
+            .writing_to(setup.volume.output())
             .before(move || {
                 roll_back(&copy, &fixture.full(), &fixture.incremental())?;
                 disk::settle(volume.path())?;
@@ -30,8 +30,8 @@ pub const CASE: Case = Case {
                 disk::evict(&fixture.incremental())
             })
             .verify(move || Ok(bench.postgres.verify_backup(&result)?));
-        let bytes = disk::size(&site.fixture.full())?;
-        Ok(Plan { bytes, ours, peer: site.stock("--copy"), others: Vec::new() })
+        let bytes = disk::size(&setup.fixture.full())?;
+        Ok(Plan { bytes, ours, peer: setup.stock("--copy"), others: Vec::new() })
     },
 };
 

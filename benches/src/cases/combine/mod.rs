@@ -18,12 +18,12 @@ pub const XFS: Case = Case {
     name: "combine-xfs",
     about: "Combine on XFS, scattered changes, cold cache, CRC-32C, synced",
     plan: |bench| {
-        let site = Site::new(bench, Volume::new(bench, "xfs")?, Fixture::on)?;
+        let setup = Setup::new(bench, Volume::new(bench, "xfs")?, Fixture::on)?;
         let others = vec![
-            site.stock("--clone").role(Role::SecondPeer),
-            site.copy_of_full("--reflink=always"),
+            setup.stock("--clone").role(Role::SecondPeer),
+            setup.copy_of_full("--reflink=always"),
         ];
-        site.plan("--copy", others)
+        setup.plan("--copy", others)
     },
 };
 
@@ -31,8 +31,8 @@ pub const EXT4: Case = Case {
     name: "combine-ext4",
     about: "Combine on ext4, scattered changes, cold cache, CRC-32C, synced",
     plan: |bench| {
-        let site = Site::new(bench, Volume::new(bench, "ext4")?, Fixture::on)?;
-        site.plan("--copy", vec![site.copy_of_full("--reflink=never")])
+        let setup = Setup::new(bench, Volume::new(bench, "ext4")?, Fixture::on)?;
+        setup.plan("--copy", vec![setup.copy_of_full("--reflink=never")])
     },
 };
 
@@ -41,20 +41,20 @@ pub const XFS_TENFOLD: Case = Case {
     name: "combine-xfs-10x",
     about: "As combine-xfs, with nine more, unchanged, reflinked copies of each large relation",
     plan: |bench| {
-        let site = Site::new(bench, Volume::new(bench, "xfs")?, Fixture::tenfold_on)?;
-        site.plan("--clone", vec![site.copy_of_full("--reflink=always")])
+        let setup = Setup::new(bench, Volume::new(bench, "xfs")?, Fixture::tenfold_on)?;
+        setup.plan("--clone", vec![setup.copy_of_full("--reflink=always")])
     },
 };
 
 /// A chain on a file system, which stays mounted while any contender lives.
 #[derive(Clone)]
-struct Site<'a> {
+struct Setup<'a> {
     bench: &'a Bench,
     volume: Rc<Volume>,
     fixture: Fixture,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Setup<'a> {
     fn new(
         bench: &'a Bench,
         volume: Volume,
@@ -95,11 +95,11 @@ impl<'a> Site<'a> {
     }
 
     fn cold(&self, label: String, command: Command) -> Contender<'a> {
-        let site = self.clone();
+        let setup = self.clone();
         Contender::new(label, command).writing_to(self.volume.output()).before(move || {
-            disk::settle(site.volume.path())?;
-            disk::evict(&site.fixture.full())?;
-            disk::evict(&site.fixture.incremental())
+            disk::settle(setup.volume.path())?;
+            disk::evict(&setup.fixture.full())?;
+            disk::evict(&setup.fixture.incremental())
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Backups that read the data directory, with a job for each core.
 
-mod site;
+mod setup;
 
 use std::process::Command;
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use pgbase_testkit::{Postgres, Run, clean_command, find_program};
 use crate::Result;
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan, Role};
-use site::{Cache, Site};
+use setup::{Cache, Setup};
 
 /// The newest server that pgBackRest 2.45, which Debian 12 has, supports.
 const PGBACKREST_SERVER: u32 = 15;
@@ -60,38 +60,38 @@ pub const CLONE_UNCHECKED: Case = Case {
 
 /// Both sides verify page checksums and take a CRC-32C of each file.
 fn discarded<'a>(bench: &'a Bench, cache: Cache, read_sizes: &[u32]) -> Result<Plan<'a>> {
-    let site = Site::shared(bench, cache)?;
+    let setup = Setup::shared(bench, cache)?;
     let flags = "-t client-blackhole -X none";
-    let sized = |size| site.ours(&format!("{flags} --read-size {size}")).role(Role::Variant);
+    let sized = |size| setup.ours(&format!("{flags} --read-size {size}")).role(Role::Variant);
     Ok(Plan {
-        bytes: site.bytes()?,
-        ours: site.ours(flags),
-        peer: site.stock("-t blackhole -X none"),
+        bytes: setup.bytes()?,
+        ours: setup.ours(flags),
+        peer: setup.stock("-t blackhole -X none"),
         others: read_sizes.iter().map(sized).collect(),
     })
 }
 
 fn incremental(bench: &Bench) -> Result<Plan<'_>> {
-    let (site, prior) = Site::changed(bench)?;
-    let [mut ours, mut peer] = [site.ours("-D OUT"), site.stock("-D OUT --sync-method=syncfs")];
+    let (setup, prior) = Setup::changed(bench)?;
+    let [mut ours, mut peer] = [setup.ours("-D OUT"), setup.stock("-D OUT --sync-method=syncfs")];
     for contender in [&mut ours, &mut peer] {
         contender.command.arg("-i").arg(&prior);
     }
     Ok(Plan {
-        bytes: site.bytes()?,
-        ours: site.verified(ours, &[]),
-        peer: site.verified(peer, &[]),
+        bytes: setup.bytes()?,
+        ours: setup.verified(ours, &[]),
+        peer: setup.verified(peer, &[]),
         others: Vec::new(),
     })
 }
 
 /// The peer reads a hot cache. Clones have no cached pages, so they are read from the disk.
 fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
-    let site = Site::on_xfs(bench)?;
+    let setup = Setup::on_xfs(bench)?;
     Ok(Plan {
-        bytes: site.bytes()?,
-        ours: site.verified(site.ours(&format!("--clone -D OUT {flags}")), &[]),
-        peer: site.verified(site.stock(&format!("-D OUT --sync-method=syncfs {flags}")), &[]),
+        bytes: setup.bytes()?,
+        ours: setup.verified(setup.ours(&format!("--clone -D OUT {flags}")), &[]),
+        peer: setup.verified(setup.stock(&format!("-D OUT --sync-method=syncfs {flags}")), &[]),
         others: Vec::new(),
     })
 }
@@ -99,8 +99,8 @@ fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
 /// Both verify page checksums. For files, pgBackRest has only SHA-1, and pgbase takes CRC-32C.
 fn against_pgbackrest(bench: &Bench) -> Result<Plan<'_>> {
     let program = find_program("pgbackrest").ok_or("install the package pgbackrest")?;
-    let site = Site::of_version(bench, &Postgres::find(PGBACKREST_SERVER)?)?;
-    let inner = Rc::clone(&site);
+    let setup = Setup::of_version(bench, &Postgres::find(PGBACKREST_SERVER)?)?;
+    let inner = Rc::clone(&setup);
     let pgbackrest = move |subcommand: &str| -> Command {
         let (cluster, repository) = (inner.cluster(), bench.output());
         let mut command = clean_command(&program);
@@ -119,11 +119,11 @@ fn against_pgbackrest(bench: &Bench) -> Result<Plan<'_>> {
         "--type=full --process-max=2 --compress-type=none --repo1-bundle --no-archive-check";
     let mut backup = pgbackrest("backup");
     backup.arg("--start-fast").args(flags.split(' '));
-    let inner = Rc::clone(&site);
+    let inner = Rc::clone(&setup);
     let peer = Contender::new(format!("`pgbackrest backup {flags}`"), backup).before(move || {
         pgbackrest("stanza-create").try_run()?;
         inner.prepare()
     });
-    let ours = site.verified(site.ours("-j 2 -D OUT -X none"), &["--no-parse-wal"]);
-    Ok(Plan { bytes: site.bytes()?, ours, peer, others: Vec::new() })
+    let ours = setup.verified(setup.ours("-j 2 -D OUT -X none"), &["--no-parse-wal"]);
+    Ok(Plan { bytes: setup.bytes()?, ours, peer, others: Vec::new() })
 }

@@ -16,14 +16,14 @@ use tempfile::TempDir;
 const SIZE: u64 = (3 << 20) + 123;
 
 /// A source file and an empty root on XFS.
-struct Site {
+struct Fixture {
     directory: TempDir,
     source: File,
     contents: Vec<u8>,
     tally: Arc<Mutex<Tally>>,
 }
 
-impl Site {
+impl Fixture {
     fn new() -> Option<Self> {
         static XFS: LazyLock<Option<Mount>> = LazyLock::new(|| Mount::new(FileSystem::Xfs, 300));
         let directory = tempfile::tempdir_in(XFS.as_ref()?.path()).unwrap();
@@ -85,20 +85,20 @@ fn clones_survive_every_pass_through_stage() {
         }),
     ];
     for (name, stage) in stages {
-        let Some(site) = Site::new() else { return };
-        site.send_whole(stage(site.extractor(Copier::automatic(), Arc::new(StdWriter))));
-        assert_eq!(site.cloned(), SIZE, "{name}");
-        assert_ne!(shares_blocks(&site.copy()), Some(false), "{name}");
-        assert!(fs::read(site.copy()).unwrap() == site.contents, "{name}");
+        let Some(fixture) = Fixture::new() else { return };
+        fixture.send_whole(stage(fixture.extractor(Copier::automatic(), Arc::new(StdWriter))));
+        assert_eq!(fixture.cloned(), SIZE, "{name}");
+        assert_ne!(shares_blocks(&fixture.copy()), Some(false), "{name}");
+        assert!(fs::read(fixture.copy()).unwrap() == fixture.contents, "{name}");
     }
 }
 
 #[test]
 fn nothing_is_cloned_unless_asked() {
-    let Some(site) = Site::new() else { return };
-    site.send_whole(Box::new(Extractor::new(&site.directory, Arc::new(StdWriter)).unwrap()));
-    assert_ne!(shares_blocks(&site.copy()), Some(true));
-    assert!(fs::read(site.copy()).unwrap() == site.contents);
+    let Some(fixture) = Fixture::new() else { return };
+    fixture.send_whole(Box::new(Extractor::new(&fixture.directory, Arc::new(StdWriter)).unwrap()));
+    assert_ne!(shares_blocks(&fixture.copy()), Some(true));
+    assert!(fs::read(fixture.copy()).unwrap() == fixture.contents);
 }
 
 #[test]
@@ -110,24 +110,24 @@ fn a_member_may_mix_bytes_and_ranges() {
     ];
     let parts = [0..(1 << 20) + 5, (1 << 20) + 5..2 << 20, 2 << 20..SIZE];
     for (writer, as_range) in writers.iter().flat_map(|w| (0..8).map(move |bits| (w, bits))) {
-        let Some(site) = Site::new() else { return };
-        let mut extractor = site.extractor(Copier::automatic(), Arc::clone(writer));
+        let Some(fixture) = Fixture::new() else { return };
+        let mut extractor = fixture.extractor(Copier::automatic(), Arc::clone(writer));
         extractor.begin(&Member::file("copy", SIZE)).unwrap();
         let mut in_ranges = 0;
         for (index, part) in parts.iter().cloned().enumerate() {
             if as_range >> index & 1 == 1 {
                 in_ranges += part.end - part.start;
-                extractor.data_from(&site.source, part).unwrap();
+                extractor.data_from(&fixture.source, part).unwrap();
             } else {
-                extractor.data(&site.contents[part.start as usize..part.end as usize]).unwrap();
+                extractor.data(&fixture.contents[part.start as usize..part.end as usize]).unwrap();
             }
         }
         extractor.end().unwrap();
         extractor.finish().unwrap();
         writer.drain().unwrap();
-        assert!(fs::read(site.copy()).unwrap() == site.contents, "{as_range:03b}");
-        assert_eq!(site.tally.lock().unwrap().total(), in_ranges);
-        assert!(site.cloned() + 4096 >= in_ranges, "{as_range:03b}");
+        assert!(fs::read(fixture.copy()).unwrap() == fixture.contents, "{as_range:03b}");
+        assert_eq!(fixture.tally.lock().unwrap().total(), in_ranges);
+        assert!(fixture.cloned() + 4096 >= in_ranges, "{as_range:03b}");
     }
 }
 
@@ -146,10 +146,10 @@ fn the_writer_closes_a_cloned_file_and_its_failure_counts() {
             Err(Error::other(format!("no sync of {} bytes", file.metadata().unwrap().len())))
         }
     }
-    let Some(site) = Site::new() else { return };
-    let mut extractor = site.extractor(Copier::automatic(), Arc::new(FailingSync));
+    let Some(fixture) = Fixture::new() else { return };
+    let mut extractor = fixture.extractor(Copier::automatic(), Arc::new(FailingSync));
     extractor.begin(&Member::file("copy", SIZE)).unwrap();
-    extractor.data_from(&site.source, 0..SIZE).unwrap();
+    extractor.data_from(&fixture.source, 0..SIZE).unwrap();
     assert_eq!(extractor.end().unwrap_err().to_string(), format!("no sync of {SIZE} bytes"));
 }
 
@@ -181,11 +181,11 @@ fn a_clone_through_a_syncing_ring_survives_a_power_cut() {
 #[test]
 fn bad_ranges_are_errors() {
     let fail = |copier, size, range| {
-        let site = Site::new()?;
-        let mut extractor = site.extractor(copier, Arc::new(StdWriter));
+        let fixture = Fixture::new()?;
+        let mut extractor = fixture.extractor(copier, Arc::new(StdWriter));
         extractor.begin(&Member::file("copy", size)).unwrap();
-        let error = extractor.data_from(&site.source, range).unwrap_err();
-        assert_eq!(fs::metadata(site.copy()).unwrap().len(), 0);
+        let error = extractor.data_from(&fixture.source, range).unwrap_err();
+        assert_eq!(fs::metadata(fixture.copy()).unwrap().len(), 0);
         Some(error)
     };
     let Some(short) = fail(Copier::automatic(), SIZE + 1, 0..SIZE + 1) else { return };

@@ -13,7 +13,7 @@ use pgbase_testkit::{
 
 use crate::fixtures::roomy;
 
-struct Site {
+struct Fixture {
     cluster: Cluster,
     tablespace: PathBuf,
     strace: PathBuf,
@@ -22,7 +22,7 @@ struct Site {
     allowed: u32,
 }
 
-impl Site {
+impl Fixture {
     fn new(allowed: u32) -> Option<Self> {
         let (postgres, strace) = (Postgres::at_least(17)?, require_program("strace", "strace")?);
         let builder = roomy(&postgres).setting("summarize_wal", "on");
@@ -98,52 +98,52 @@ fn set_mode(path: &Path, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 
-fn every_command_keeps_within(allowed: u32) -> Option<Site> {
-    let site = Site::new(allowed)?;
-    let (local, space) = (site.local(), &site.tablespace);
-    site.cluster.sql("SELECT pg_create_physical_replication_slot('archive', true)");
-    let end = site.cluster.sql("SELECT pg_switch_wal()");
-    let mut secrets = site.add_secrets(1).to_vec();
-    site.backup(&format!("-R -D full {}", site.mapping(space, "new/parents/space")));
-    let wal = site.scratch.join("new/wal");
-    let mapping = site.mapping(space, "local_space");
-    site.backup(&format!("{local} -D new/local --waldir {} {mapping}", wal.display()));
-    site.backup("-Ft -D new/tar");
-    let mapping = site.mapping(space, "newer/space");
-    site.run(&format!("extract -N new/tar/base.tar -C newer/extracted {mapping}"));
+fn every_command_keeps_within(allowed: u32) -> Option<Fixture> {
+    let fixture = Fixture::new(allowed)?;
+    let (local, space) = (fixture.local(), &fixture.tablespace);
+    fixture.cluster.sql("SELECT pg_create_physical_replication_slot('archive', true)");
+    let end = fixture.cluster.sql("SELECT pg_switch_wal()");
+    let mut secrets = fixture.add_secrets(1).to_vec();
+    fixture.backup(&format!("-R -D full {}", fixture.mapping(space, "new/parents/space")));
+    let wal = fixture.scratch.join("new/wal");
+    let mapping = fixture.mapping(space, "local_space");
+    fixture.backup(&format!("{local} -D new/local --waldir {} {mapping}", wal.display()));
+    fixture.backup("-Ft -D new/tar");
+    let mapping = fixture.mapping(space, "newer/space");
+    fixture.run(&format!("extract -N new/tar/base.tar -C newer/extracted {mapping}"));
 
-    secrets.extend(site.add_secrets(2));
-    site.cluster.sql("INSERT INTO t1 VALUES (0)");
-    let late = site.cluster.create_tablespace("late");
+    secrets.extend(fixture.add_secrets(2));
+    fixture.cluster.sql("INSERT INTO t1 VALUES (0)");
+    let late = fixture.cluster.create_tablespace("late");
     let both = |old: [&Path; 2], new: &str| {
-        site.mapping(old[0], &format!("{new}_1/a"))
+        fixture.mapping(old[0], &format!("{new}_1/a"))
             + " "
-            + &site.mapping(old[1], &format!("{new}_2/a"))
+            + &fixture.mapping(old[1], &format!("{new}_2/a"))
     };
-    site.backup(&format!("-i full/backup_manifest -D next {}", both([space, &late], "next")));
-    site.backup(&format!("{local} -Ft -i full/backup_manifest -D next_tar"));
+    fixture.backup(&format!("-i full/backup_manifest -D next {}", both([space, &late], "next")));
+    fixture.backup(&format!("{local} -Ft -i full/backup_manifest -D next_tar"));
     // As a directory is that was made by hand.
-    set_mode(&site.scratch.join("next"), 0o755);
-    set_mode(&site.scratch.join("full"), 0o755);
+    set_mode(&fixture.scratch.join("next"), 0o755);
+    set_mode(&fixture.scratch.join("full"), 0o755);
     let mapped = ["next_1/a", "next_2/a"].map(Path::new);
-    site.run(&format!("combine -N full next -o a/out {}", both(mapped, "a")));
-    site.run(&format!("combine -N full next_tar -o b/out {}", both([space, &late], "b")));
-    site.run(&format!("combine -N --in-place full next {}", both(mapped, "c")));
+    fixture.run(&format!("combine -N full next -o a/out {}", both(mapped, "a")));
+    fixture.run(&format!("combine -N full next_tar -o b/out {}", both([space, &late], "b")));
+    fixture.run(&format!("combine -N --in-place full next {}", both(mapped, "c")));
     for output in ["a/out", "b/out", "full"].map(Path::new) {
-        assert_eq!(site.mode_of(output.join("base")), allowed, "{output:?}");
-        assert_eq!(site.mode_of(output.join("backup_label")), allowed & 0o640, "{output:?}");
+        assert_eq!(fixture.mode_of(output.join("base")), allowed, "{output:?}");
+        assert_eq!(fixture.mode_of(output.join("backup_label")), allowed & 0o640, "{output:?}");
         for secret in secrets.iter().map(|secret| output.join(secret)) {
-            assert_eq!(site.mode_of(&secret) & 0o077, 0, "{secret:?}");
+            assert_eq!(fixture.mode_of(&secret) & 0o077, 0, "{secret:?}");
         }
     }
 
-    fs::create_dir(site.scratch.join("archive")).unwrap();
-    site.run(&format!("receivewal -n -D archive -S archive -E {end} {}", site.server()));
+    fs::create_dir(fixture.scratch.join("archive")).unwrap();
+    fixture.run(&format!("receivewal -n -D archive -S archive -E {end} {}", fixture.server()));
     for tablespace in ["space", "late"] {
-        site.cluster.sql(&format!("DROP TABLESPACE {tablespace}"));
+        fixture.cluster.sql(&format!("DROP TABLESPACE {tablespace}"));
     }
-    site.backup("-Ft -D - --spool-dir .");
-    Some(site)
+    fixture.backup("-Ft -D - --spool-dir .");
+    Some(fixture)
 }
 
 #[test]
@@ -153,14 +153,14 @@ fn a_private_cluster() {
 
 #[test]
 fn a_cluster_that_its_group_can_read_until_its_directory_is_closed() {
-    let Some(mut site) = every_command_keeps_within(0o750) else { return };
-    site.cluster.stop();
-    set_mode(site.cluster.data_dir(), 0o700);
-    site.cluster.start();
-    site.allowed = 0o700;
-    site.backup(&format!("{} -Ft -D closed", site.local()));
-    site.run("combine -N closed -o restored");
+    let Some(mut fixture) = every_command_keeps_within(0o750) else { return };
+    fixture.cluster.stop();
+    set_mode(fixture.cluster.data_dir(), 0o700);
+    fixture.cluster.start();
+    fixture.allowed = 0o700;
+    fixture.backup(&format!("{} -Ft -D closed", fixture.local()));
+    fixture.run("combine -N closed -o restored");
     let open =
-        Command::new("find").arg(site.scratch.join("restored")).args(["-perm", "/077"]).run();
+        Command::new("find").arg(fixture.scratch.join("restored")).args(["-perm", "/077"]).run();
     assert_eq!(open, "");
 }

@@ -41,7 +41,7 @@ fn assert_inert(output: &str) {
 }
 
 /// A cluster with odd files, also in an odd directory and an odd tablespace.
-struct Site {
+struct Fixture {
     cluster: Cluster,
     tablespace: PathBuf,
     /// From the top of the data directory.
@@ -49,7 +49,7 @@ struct Site {
     scratch: Scratch,
 }
 
-impl Site {
+impl Fixture {
     fn new(postgres: &Postgres) -> Self {
         let builder = roomy(postgres);
         let cluster =
@@ -68,9 +68,9 @@ impl Site {
         give_to_server(cluster.data_dir().join(odd("d")));
         let inside = Path::new("pg_tblspc").join(oid).join(&names_in(&tablespace)[0]);
         let files = vec![TEXT.into(), Path::new(&odd("d")).join(odd("f")), inside.join(odd("f"))];
-        let site = Self { cluster, tablespace, files, scratch };
-        site.fill("first");
-        site
+        let fixture = Self { cluster, tablespace, files, scratch };
+        fixture.fill("first");
+        fixture
     }
 
     fn fill(&self, contents: &str) {
@@ -121,38 +121,41 @@ impl Site {
 #[test]
 fn files_tablespaces_and_labels_survive_every_command() {
     for postgres in [Postgres::version(13), Postgres::newest()].into_iter().flatten() {
-        let site = Site::new(&postgres);
+        let fixture = Fixture::new(&postgres);
         let text = TEXT.replace(['\r', '\n'], "");
         let raw = [b"\xff", text.as_bytes()].concat();
         // A local backup's label passes through SQL, and so must be in the database's encoding.
         for (source, label) in [("", &raw[..]), ("--source-dir", text.as_bytes())] {
             let [plain, tar, unpacked, restored] =
                 ["plain", "tar", "unpacked", "restored"].map(|it| format!("{it}{source}"));
-            site.backup(source, &plain).arg("-l").arg(OsStr::from_bytes(label)).succeeds();
-            site.assert_holds_the_files(&plain);
-            let written = fs::read(site.path(&plain).join("backup_label")).unwrap();
+            fixture.backup(source, &plain).arg("-l").arg(OsStr::from_bytes(label)).succeeds();
+            fixture.assert_holds_the_files(&plain);
+            let written = fs::read(fixture.path(&plain).join("backup_label")).unwrap();
             let line = [b"LABEL: ", label].concat();
             assert!(written.split(|&byte| byte == b'\n').any(|it| it == line));
 
-            site.backup(&format!("-Ft {source}"), &tar).succeeds();
-            pgbase("verify").arg(site.path(&tar)).succeeds();
-            site.assert_combine(&[&tar], &site.tablespace, &restored);
-            let archive = site.path(&tar).join("base.tar");
+            fixture.backup(&format!("-Ft {source}"), &tar).succeeds();
+            pgbase("verify").arg(fixture.path(&tar)).succeeds();
+            fixture.assert_combine(&[&tar], &fixture.tablespace, &restored);
+            let archive = fixture.path(&tar).join("base.tar");
             let mut extract = pgbase("extract -N");
-            extract.arg(mapping(&site.tablespace, &site.space(&unpacked)));
-            extract.arg(archive).arg("-C").arg(site.path(&unpacked)).succeeds();
-            assert_eq!(fs::read(site.path(&unpacked).join(&site.files[1])).unwrap(), b"first");
+            extract.arg(mapping(&fixture.tablespace, &fixture.space(&unpacked)));
+            extract.arg(archive).arg("-C").arg(fixture.path(&unpacked)).succeeds();
+            assert_eq!(
+                fs::read(fixture.path(&unpacked).join(&fixture.files[1])).unwrap(),
+                b"first"
+            );
         }
         let map = |name| {
-            let archive = File::open(site.path(name).join("base.tar")).unwrap();
+            let archive = File::open(fixture.path(name).join("base.tar")).unwrap();
             let mut tar = Command::new("tar");
             tar.args(["-xOf", "-", "tablespace_map"]).stdin(archive).output().unwrap().stdout
         };
         assert!(!map("tar").is_empty());
         assert_eq!(map("tar--source-dir"), map("tar"));
 
-        let usual = site.scratch.join("usual");
-        fs::rename(site.path("restored--source-dir"), &usual).unwrap();
+        let usual = fixture.scratch.join("usual");
+        fs::rename(fixture.path("restored--source-dir"), &usual).unwrap();
         assert_eq!(postgres.boot(&usual).sql("TABLE kept"), "7");
     }
 }
@@ -160,60 +163,60 @@ fn files_tablespaces_and_labels_survive_every_command() {
 #[test]
 fn they_survive_a_chain_and_so_does_the_longest_name() {
     let Some(postgres) = Postgres::at_least(17) else { return };
-    let mut site = Site::new(&postgres);
-    site.backup("", "full").succeeds();
-    let prior = site.path("full").join("backup_manifest");
-    site.fill("second");
-    site.backup("-Ft", "tar").arg("-i").arg(&prior).succeeds();
-    site.assert_combine(&["full", "tar"], &site.tablespace, "from-tar");
+    let mut fixture = Fixture::new(&postgres);
+    fixture.backup("", "full").succeeds();
+    let prior = fixture.path("full").join("backup_manifest");
+    fixture.fill("second");
+    fixture.backup("-Ft", "tar").arg("-i").arg(&prior).succeeds();
+    fixture.assert_combine(&["full", "tar"], &fixture.tablespace, "from-tar");
 
     // A server cannot send this one.
-    site.files.push("n".repeat(255).into());
-    site.fill("third");
-    site.backup("--source-dir", "next").arg("-i").arg(&prior).succeeds();
-    site.assert_combine(&["full", "next"], &site.space("next"), "from-plain");
+    fixture.files.push("n".repeat(255).into());
+    fixture.fill("third");
+    fixture.backup("--source-dir", "next").arg("-i").arg(&prior).succeeds();
+    fixture.assert_combine(&["full", "next"], &fixture.space("next"), "from-plain");
     let mut in_place = pgbase("combine -N --in-place");
-    in_place.args(["full", "next"].map(|it| site.path(it)));
+    in_place.args(["full", "next"].map(|it| fixture.path(it)));
     assert_inert(&in_place.fails_naming(&["-T"]));
-    in_place.arg(mapping(&site.space("full"), &site.space("full"))).succeeds();
-    site.assert_holds_the_files("full");
+    in_place.arg(mapping(&fixture.space("full"), &fixture.space("full"))).succeeds();
+    fixture.assert_holds_the_files("full");
 }
 
 #[test]
 fn no_name_acts_on_a_terminal_or_breaks_json() {
     let Some(postgres) = Postgres::newest() else { return };
-    let site = Site::new(&postgres);
-    symlink("PG_VERSION", site.cluster.data_dir().join(odd("link"))).unwrap();
+    let fixture = Fixture::new(&postgres);
+    symlink("PG_VERSION", fixture.cluster.data_dir().join(odd("link"))).unwrap();
     for (source, name) in [("", "plain"), ("--source-dir", "local")] {
-        let events = site.scratch.join("events");
-        let mut command = site.backup(&format!("-vP --json {source}"), name);
+        let events = fixture.scratch.join("events");
+        let mut command = fixture.backup(&format!("-vP --json {source}"), name);
         assert_inert(&command.launch_into(File::create(&events).unwrap()).succeeds());
         let events = fs::read_to_string(events).unwrap();
         assert_inert(&events);
         let parsed = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let tablespace = &parsed.collect::<Vec<_>>().pop().unwrap()["tablespaces"][0];
-        assert_eq!(tablespace["location"], *site.tablespace.to_string_lossy());
-        assert_eq!(tablespace["encoded_location"], hex(site.tablespace.as_os_str()));
+        assert_eq!(tablespace["location"], *fixture.tablespace.to_string_lossy());
+        assert_eq!(tablespace["encoded_location"], hex(fixture.tablespace.as_os_str()));
     }
 
-    let plain = site.path("plain");
+    let plain = fixture.path("plain");
     fs::write(plain.join(TEXT), "wrong").unwrap();
     fs::write(plain.join(odd("extra")), noise(1, 2 << 20)).unwrap();
-    let archive = site.scratch.join("archive");
+    let archive = fixture.scratch.join("archive");
     Command::new("tar").current_dir(&plain).arg("-cf").arg(&archive).arg(odd("extra")).run();
     let extract = |directory: &Path| {
         pgbase("extract").arg(&archive).arg("-C").arg(directory).fails_naming(&["extra"])
     };
     let mut combine = pgbase("combine -o");
-    combine.arg(site.path("out")).arg(mapping(&site.space("plain"), &site.space("out")));
-    let port = site.cluster.port();
+    combine.arg(fixture.path("out")).arg(mapping(&fixture.space("plain"), &fixture.space("out")));
+    let port = fixture.cluster.port();
     let mut refusals = vec![
         pgbase("verify").arg(&plain).fails_naming(&["mismatch", "not in the manifest"]),
         combine.arg(&plain).fails_naming(&["checksum"]),
         extract(&plain),
-        site.backup("", "plain").fails_naming(&["not empty"]),
-        site.backup("", "new").arg("-U").arg(odd("user")).fails_naming(&["role"]),
-        site.backup("", "new").args(["-C", "-S", TEXT]).fails_naming(&["slot name"]),
+        fixture.backup("", "plain").fails_naming(&["not empty"]),
+        fixture.backup("", "new").arg("-U").arg(odd("user")).fails_naming(&["role"]),
+        fixture.backup("", "new").args(["-C", "-S", TEXT]).fails_naming(&["slot name"]),
         pgbase(&format!("receivewal -h 127.0.0.1 -p {port} -U postgres -v --drop-slot -S"))
             .arg(TEXT)
             .fails_naming(&["slot name"]),
@@ -222,7 +225,7 @@ fn no_name_acts_on_a_terminal_or_breaks_json() {
     refusals.extend(Mount::new(FileSystem::Tmpfs, 1).map(|full| extract(full.path())));
     refusals.iter().for_each(|output| assert_inert(output));
     for source in ["", "--source-dir"] {
-        site.backup(source, "new").args(["-l", TEXT]).fails_naming(&["label", "line break"]);
+        fixture.backup(source, "new").args(["-l", TEXT]).fails_naming(&["label", "line break"]);
     }
 }
 

@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
 use libc::{seccomp_notif, seccomp_notif_resp};
 
-const PATIENCE_MILLISECONDS: i32 = 5;
+const POLL_TIMEOUT_MILLISECONDS: i32 = 5;
 
 pub struct Listener(OwnedFd);
 
@@ -58,7 +58,7 @@ impl Listener {
         // SAFETY: all zeros are a valid notification, and each call gets the type that it writes.
         unsafe {
             let mut call: seccomp_notif = std::mem::zeroed();
-            libc::poll(&raw mut poll, 1, PATIENCE_MILLISECONDS);
+            libc::poll(&raw mut poll, 1, POLL_TIMEOUT_MILLISECONDS);
             let is_received = poll.revents & libc::POLLIN != 0
                 && libc::ioctl(poll.fd, request::<seccomp_notif>(0), &raw mut call) == 0;
             is_received.then_some(call)

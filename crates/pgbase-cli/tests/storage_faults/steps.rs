@@ -13,7 +13,7 @@ use crate::program::{Launch, Running};
 use crate::seccomp::Listener;
 use crate::sweep::Sweep;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The result of a call: a value or an error number, or `None` to let it happen.
 pub type Answer = Option<Result<usize, i32>>;
@@ -46,7 +46,7 @@ impl Job {
         }));
         let (listener, mut running) = (receiver.recv().unwrap(), None::<Running>);
         loop {
-            assert!(began.elapsed() < PATIENCE, "the run hangs");
+            assert!(began.elapsed() < TIMEOUT, "the run hangs");
             if let Some(launcher) = launcher.take_if(|it| it.is_finished()) {
                 running = Some(launcher.join().unwrap());
             }

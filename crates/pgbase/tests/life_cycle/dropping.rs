@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use pgbase::*;
 use pgbase_testkit::{Run, effort};
 
+use crate::fixtures::*;
 use crate::rig::{Rig, compressed};
-use crate::site::*;
 
 /// `judge` looks at what each dropped task left.
 fn drop_often<T: Send>(rig: &Rig, name: &str, spawn: impl Fn() -> Task<T>, judge: impl Fn()) {

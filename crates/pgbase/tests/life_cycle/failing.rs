@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use pgbase::*;
 use pgbase_testkit::effort;
 
+use crate::fixtures::*;
 use crate::rig::{Rig, compressed};
-use crate::site::*;
 use crate::tripwire::{Tripped, Tripwire};
 
 /// `judge` looks at what each failed run left.

@@ -4,9 +4,9 @@
 
 mod dropping;
 mod failing;
+#[path = "../network_faults/fixtures.rs"]
+mod fixtures;
 mod rig;
-#[path = "../network_faults/site.rs"]
-mod site;
 mod tripwire;
 
 use std::sync::Mutex;

@@ -7,20 +7,20 @@ use std::sync::mpsc;
 use pgbase::*;
 use pgbase_testkit::{Cluster, MAJORS, Postgres, Run, Scratch, Unpacked, give_to_server};
 
+use crate::fixtures::*;
 use crate::judge::Output;
-use crate::site::*;
 
 const ROWS: &str = "SELECT count(*) FROM rows";
 
 const RATE: u64 = 32 << 20;
 
 /// A cluster with a tablespace, which a backup reads before the databases.
-struct Site {
+struct Fixture {
     cluster: Cluster,
     ballast: PathBuf,
 }
 
-impl Site {
+impl Fixture {
     fn new(postgres: &Postgres) -> Self {
         let cluster = small(postgres).start();
         let ballast = cluster.create_tablespace("ballast");
@@ -98,36 +98,36 @@ impl Site {
     }
 }
 
-type Commands = fn(&Site);
+type Commands = fn(&Fixture);
 
 /// Each with words of the refusal.
 const HARMFUL: [(Commands, &str); 4] = [
     (
-        |site| {
-            site.copy("made", "model");
-            site.cluster.sql_in("model", "TRUNCATE rows");
-            site.cluster.sql("CHECKPOINT");
+        |fixture| {
+            fixture.copy("made", "model");
+            fixture.cluster.sql_in("model", "TRUNCATE rows");
+            fixture.cluster.sql("CHECKPOINT");
         },
         "was then changed or dropped",
     ),
     (
-        |site| {
-            site.copy("made", "model");
-            site.cluster.sql("DROP DATABASE model");
+        |fixture| {
+            fixture.copy("made", "model");
+            fixture.cluster.sql("DROP DATABASE model");
         },
         "was then changed or dropped",
     ),
     (
-        |site| {
-            site.cluster.sql("ALTER DATABASE model SET TABLESPACE ballast");
-            site.cluster.sql("ALTER DATABASE model RENAME TO made");
+        |fixture| {
+            fixture.cluster.sql("ALTER DATABASE model SET TABLESPACE ballast");
+            fixture.cluster.sql("ALTER DATABASE model RENAME TO made");
         },
         "was moved to another tablespace",
     ),
     (
-        |site| {
-            let location = site.cluster.create_tablespace("late");
-            site.cluster.sql("DROP TABLESPACE late");
+        |fixture| {
+            let location = fixture.cluster.create_tablespace("late");
+            fixture.cluster.sql("DROP TABLESPACE late");
             fs::remove_dir(location).unwrap();
         },
         "a tablespace was created during the backup",
@@ -135,12 +135,12 @@ const HARMFUL: [(Commands, &str); 4] = [
 ];
 
 /// Leaves 900 rows in `made`.
-fn harmless(site: &Site) {
-    let cluster = &site.cluster;
+fn harmless(fixture: &Fixture) {
+    let cluster = &fixture.cluster;
     cluster.sql_in("model", "DELETE FROM rows WHERE n > 950");
-    site.copy("made", "model");
+    fixture.copy("made", "model");
     cluster.sql_in("made", "DELETE FROM rows WHERE n > 900");
-    site.copy("passing", "template1");
+    fixture.copy("passing", "template1");
     if cluster.postgres().major() >= 15 {
         cluster.sql("CREATE DATABASE logged TEMPLATE passing STRATEGY WAL_LOG");
     }
@@ -152,15 +152,15 @@ fn harmless(site: &Site) {
 fn a_backup_fails_for_each_harmful_command_and_restores_after_harmless_ones() {
     for (round, major) in MAJORS.into_iter().enumerate() {
         let Some(postgres) = Postgres::version(major) else { continue };
-        let site = Site::new(&postgres);
+        let fixture = Fixture::new(&postgres);
         for (index, (commands, words)) in HARMFUL.into_iter().enumerate() {
-            site.reset();
-            let (backup, output) = site.backup(round + 2 * index);
-            output.assert_fails(site.run(backup, commands), words);
+            fixture.reset();
+            let (backup, output) = fixture.backup(round + 2 * index);
+            output.assert_fails(fixture.run(backup, commands), words);
         }
-        site.reset();
-        let (backup, output) = site.backup(round + 1);
-        outcome(site.run(backup, harmless)).unwrap();
+        fixture.reset();
+        let (backup, output) = fixture.backup(round + 1);
+        outcome(fixture.run(backup, harmless)).unwrap();
         Verify::new(output.data()).run().unwrap();
         let restored = match output.format() {
             BackupFormat::Plain => postgres.boot(output.data()),
@@ -203,44 +203,43 @@ fn rows_after_restore(postgres: &Postgres, data: &Path) -> Option<String> {
 #[test]
 fn verify_and_combine_refuse_such_a_backup_of_another_tool_which_restores_wrongly() {
     let Some(postgres) = Postgres::newest() else { return };
-    let site = Site::new(&postgres);
+    let fixture = Fixture::new(&postgres);
     for (commands, words) in &HARMFUL[..3] {
-        site.reset();
+        fixture.reset();
         let scratch = Scratch::new();
-        let data = site.stock(&scratch, "", *commands);
+        let data = fixture.stock(&scratch, "", *commands);
         postgres.verify_backup(&data).unwrap();
         assert_only_hazard(Verify::new(&data), words);
         assert_not_combined(&data, &scratch.join("space"), None, words);
-        assert_eq!(site.cluster.sql_in("made", ROWS), "1000");
+        assert_eq!(fixture.cluster.sql_in("made", ROWS), "1000");
         assert_ne!(rows_after_restore(&postgres, &data).as_deref().map(str::trim), Some("1000"));
     }
     let (commands, words) = HARMFUL[3];
     for flags in ["-Ft", "-Ft -X fetch"] {
         let scratch = Scratch::new();
-        let data = site.stock(&scratch, flags, commands);
+        let data = fixture.stock(&scratch, flags, commands);
         assert_only_hazard(Verify::new(&data), words);
-        assert_not_combined(&data, &site.ballast, None, words);
+        assert_not_combined(&data, &fixture.ballast, None, words);
     }
 }
 
 #[test]
 fn a_backup_without_wal_is_judged_by_the_archive_up_to_its_end() {
     let Some(postgres) = Postgres::newest() else { return };
-    let site = Site::new(&postgres);
-    let archive = site.cluster.data_dir().join("pg_wal");
-    site.cluster.configure("wal_keep_size", "1GB");
-    let take =
-        |commands: Commands| {
-            site.reset();
-            let output = Output::new(BackupFormat::Plain);
-            let source = server(config(site.cluster.port())).wal(WalMethod::None);
-            outcome(site.run(
-                output.backup(source.max_bytes_per_second(RATE), Some(&site.ballast)),
-                commands,
-            ))
-            .unwrap();
-            output
-        };
+    let fixture = Fixture::new(&postgres);
+    let archive = fixture.cluster.data_dir().join("pg_wal");
+    fixture.cluster.configure("wal_keep_size", "1GB");
+    let take = |commands: Commands| {
+        fixture.reset();
+        let output = Output::new(BackupFormat::Plain);
+        let source = server(config(fixture.cluster.port())).wal(WalMethod::None);
+        outcome(fixture.run(
+            output.backup(source.max_bytes_per_second(RATE), Some(&fixture.ballast)),
+            commands,
+        ))
+        .unwrap();
+        output
+    };
     let sound = take(harmless);
     for (commands, words) in [HARMFUL[0], HARMFUL[3]] {
         let output = take(commands);

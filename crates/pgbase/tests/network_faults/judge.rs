@@ -6,7 +6,7 @@ use std::process::Command;
 use pgbase::*;
 use pgbase_testkit::{Cluster, Run, Scratch, Unpacked};
 
-use crate::site::{outcome, unsynced};
+use crate::fixtures::{outcome, unsynced};
 
 pub struct Output {
     scratch: Scratch,

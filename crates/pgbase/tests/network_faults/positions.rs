@@ -5,8 +5,8 @@ use std::time::Duration;
 use pgbase::*;
 use pgbase_testkit::{Fault, Postgres, Proxy};
 
+use crate::fixtures::*;
 use crate::judge::Output;
-use crate::site::*;
 
 /// From the end of a column's name to the next column, and from a row's tag to its first value.
 const COLUMN: u64 = 18;

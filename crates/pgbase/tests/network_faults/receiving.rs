@@ -6,7 +6,7 @@ use std::path::Path;
 use pgbase::*;
 use pgbase_testkit::{Cluster, Fault, Postgres, Proxy, Run, Scratch, effort};
 
-use crate::site::*;
+use crate::fixtures::*;
 use crate::sweeps::Kind;
 
 const MARKER: &str = "a record that crosses into the next segment.";

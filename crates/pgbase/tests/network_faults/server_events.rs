@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use pgbase::*;
 use pgbase_testkit::{Cluster, Postgres, effort};
 
+use crate::fixtures::*;
 use crate::judge::Output;
 use crate::silence::{OUTLAST, TIMEOUT};
-use crate::site::*;
 
 const WAL_SENDER: &str = "SELECT pid FROM pg_stat_replication WHERE state = 'streaming'";
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use pgbase::*;
 use pgbase_testkit::{Cluster, ClusterBuilder, Fault, Postgres, Proxy, Run, Scratch};
 
+use crate::fixtures::*;
 use crate::judge::Output;
-use crate::site::*;
-use crate::sweeps::IMPATIENCE;
+use crate::sweeps::SHORT_STALL_TIMEOUT;
 
 /// Long enough for a probe to log in on a loaded machine.
 pub const TIMEOUT: Duration = Duration::from_secs(2);
@@ -199,7 +199,7 @@ fn a_timeout_of_zero_waits() {
     let task =
         Backup::new(server(config(proxy.port()).stall_timeout(None)), BlackholeTarget).spawn();
     proxy.wait_for_strike();
-    sleep(IMPATIENCE * 3);
+    sleep(SHORT_STALL_TIMEOUT * 3);
     proxy.resume();
     outcome(task).unwrap();
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use pgbase::*;
 use pgbase_testkit::{Cluster, Fault, NEWEST, Postgres, Proxy, effort};
 
+use crate::fixtures::*;
 use crate::judge::Output;
-use crate::site::*;
 
 /// Short, since many faults show only as silence. A loaded machine then fails more rounds, no more.
-pub const IMPATIENCE: Duration = Duration::from_millis(200);
+pub const SHORT_STALL_TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -31,7 +31,7 @@ impl Kind {
     /// Only a cut needs no timeout to show.
     pub fn config(self, proxy: &Proxy) -> Config {
         let config = config(proxy.port());
-        if self == Self::Cut { config } else { config.stall_timeout(Some(IMPATIENCE)) }
+        if self == Self::Cut { config } else { config.stall_timeout(Some(SHORT_STALL_TIMEOUT)) }
     }
 }
 

@@ -14,13 +14,13 @@ use crate::output::names_in;
 use gauge::Gauge;
 
 /// A cluster in memory, with its backups beside it.
-struct Site {
+struct Fixture {
     cluster: Cluster,
     gauge: Gauge,
     mount: Mount,
 }
 
-impl Site {
+impl Fixture {
     fn new(title: &str) -> Option<Self> {
         let postgres = Postgres::at_least(18)?;
         let mount = Mount::with_options(FileSystem::Tmpfs, 12 << 10, &["nr_inodes=0"])?;
@@ -54,10 +54,10 @@ impl Site {
 
 /// The files are in a tablespace, where a cluster's paths are longest, and all in one directory.
 fn many_files(count: usize) {
-    let Some(site) = Site::new(&format!("{count} files")) else { return };
-    site.cluster.sql("CREATE TABLESPACE space LOCATION ''");
+    let Some(fixture) = Fixture::new(&format!("{count} files")) else { return };
+    fixture.cluster.sql("CREATE TABLESPACE space LOCATION ''");
     let only_entry = |path: PathBuf| path.join(&names_in(&path)[0]);
-    let directory = only_entry(only_entry(site.path("source/pg_tblspc"))).join("99999");
+    let directory = only_entry(only_entry(fixture.path("source/pg_tblspc"))).join("99999");
     fs::create_dir(&directory).unwrap();
     let resize = |count, length| {
         for number in 1_000_000..1_000_000 + count {
@@ -67,32 +67,33 @@ fn many_files(count: usize) {
     resize(count, 0);
     give_to_server(&directory);
     let assert_has_all = |backup: &str| {
-        let copy = site.path(backup).join(directory.strip_prefix(site.path("source")).unwrap());
+        let copy =
+            fixture.path(backup).join(directory.strip_prefix(fixture.path("source")).unwrap());
         assert_eq!(fs::read_dir(copy).unwrap().count(), count, "{backup}");
     };
 
-    site.backup("--source-dir source -D local");
+    fixture.backup("--source-dir source -D local");
     assert_has_all("local");
-    site.remove("local");
-    site.backup("-R -D full");
-    site.run("verify full");
-    site.backup("-Ft -Z zstd:1 -i full/backup_manifest -D tar1");
-    site.run("verify tar1");
+    fixture.remove("local");
+    fixture.backup("-R -D full");
+    fixture.run("verify full");
+    fixture.backup("-Ft -Z zstd:1 -i full/backup_manifest -D tar1");
+    fixture.run("verify tar1");
 
     // An empty file is sent whole. One with a block that never changed becomes an incremental file.
     // Unpacked, each of those takes three pages of the file system, so the plain backup has fewer.
     resize(count / 4, 8192);
-    site.backup("-i full/backup_manifest -D plain1");
+    fixture.backup("-i full/backup_manifest -D plain1");
     resize(count, 8192);
-    site.backup("--source-dir source -Ft -Z zstd:1 -i tar1/backup_manifest -D tar2");
+    fixture.backup("--source-dir source -Ft -Z zstd:1 -i tar1/backup_manifest -D tar2");
     for (inputs, output) in [("full tar1 tar2", "from_tar"), ("full plain1", "from_plain")] {
-        site.run(&format!("combine {inputs} -o {output}"));
+        fixture.run(&format!("combine {inputs} -o {output}"));
         assert_has_all(output);
-        site.remove(output);
+        fixture.remove(output);
     }
-    site.run("combine --in-place full plain1");
+    fixture.run("combine --in-place full plain1");
     assert_has_all("full");
-    site.gauge.assert_within_caps();
+    fixture.gauge.assert_within_caps();
 }
 
 #[test]
@@ -116,8 +117,8 @@ fn a_million_files() {
 #[ignore = "takes minutes, and 9 GiB of memory for a file system"]
 fn a_member_over_8_gib() {
     const SIZE: u64 = (8 << 30) + 12_345;
-    let Some(site) = Site::new("a file over 8 GiB") else { return };
-    let original = site.cluster.write_file("huge", "");
+    let Some(fixture) = Fixture::new("a file over 8 GiB") else { return };
+    let original = fixture.cluster.write_file("huge", "");
     let file = File::options().write(true).open(&original).unwrap();
     let mark = |text: &[u8; 4]| {
         for offset in [0, (4 << 30) - 2, (8 << 30) - 2, SIZE - 4] {
@@ -125,32 +126,32 @@ fn a_member_over_8_gib() {
         }
     };
     let check = |directory: &str| {
-        let copy = site.path(directory).join("huge");
+        let copy = fixture.path(directory).join("huge");
         Command::new("cmp").arg(&original).arg(&copy).run();
         make_sparse(&copy);
     };
 
     mark(b"full");
-    site.backup("-Ft -Z zstd:1 -D tar");
-    site.run("verify tar");
-    site.run("extract tar/base.tar.zst -C full");
+    fixture.backup("-Ft -Z zstd:1 -D tar");
+    fixture.run("verify tar");
+    fixture.run("extract tar/base.tar.zst -C full");
     check("full");
-    site.run("extract tar/pg_wal.tar -C full/pg_wal");
-    fs::copy(site.path("tar/backup_manifest"), site.path("full/backup_manifest")).unwrap();
-    site.run("verify full");
+    fixture.run("extract tar/pg_wal.tar -C full/pg_wal");
+    fs::copy(fixture.path("tar/backup_manifest"), fixture.path("full/backup_manifest")).unwrap();
+    fixture.run("verify full");
 
     mark(b"next");
-    site.backup("--source-dir source -Ft -Z zstd:1 -i tar/backup_manifest -D tar1");
-    site.run("combine tar tar1 -o from_tar");
+    fixture.backup("--source-dir source -Ft -Z zstd:1 -i tar/backup_manifest -D tar1");
+    fixture.run("combine tar tar1 -o from_tar");
     check("from_tar");
-    site.backup("-i tar/backup_manifest -D plain1");
+    fixture.backup("-i tar/backup_manifest -D plain1");
     check("plain1");
-    site.run("combine full plain1 -o from_plain");
+    fixture.run("combine full plain1 -o from_plain");
     check("from_plain");
-    site.run("combine --in-place full plain1");
+    fixture.run("combine --in-place full plain1");
     check("full");
-    site.cluster.postgres().verify_backup(site.path("full")).unwrap();
-    site.gauge.assert_within_caps();
+    fixture.cluster.postgres().verify_backup(fixture.path("full")).unwrap();
+    fixture.gauge.assert_within_caps();
 }
 
 fn make_sparse(path: &Path) {

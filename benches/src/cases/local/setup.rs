@@ -25,7 +25,7 @@ enum Server<'a> {
 }
 
 /// A cluster, which runs while any contender lives.
-pub struct Site<'a> {
+pub struct Setup<'a> {
     bench: &'a Bench,
     // Before the volume, so that it stops before that is unmounted.
     server: Server<'a>,
@@ -33,7 +33,7 @@ pub struct Site<'a> {
     cache: Cache,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Setup<'a> {
     pub fn shared(bench: &'a Bench, cache: Cache) -> Result<Rc<Self>> {
         Ok(Rc::new(Self { bench, server: Server::Shared(bench.source()?), volume: None, cache }))
     }
@@ -112,8 +112,8 @@ impl<'a> Site<'a> {
         let argument = |flag: &str| if flag == "OUT" { self.output() } else { flag.into() };
         command.args(["-d", &self.cluster().conninfo(), "-c", "fast"]);
         command.args(flags.split_whitespace().map(argument));
-        let (site, label) = (Rc::clone(self), format!("`{name} {}`", flags.trim_end()));
-        Contender::new(label, command).writing_to(self.output()).before(move || site.prepare())
+        let (setup, label) = (Rc::clone(self), format!("`{name} {}`", flags.trim_end()));
+        Contender::new(label, command).writing_to(self.output()).before(move || setup.prepare())
     }
 
     pub fn verified(&self, contender: Contender<'a>, flags: &'a [&str]) -> Contender<'a> {
