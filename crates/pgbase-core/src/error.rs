@@ -1,9 +1,9 @@
-//! The driver's and the targets' own errors. They travel inside [`Error::Other`].
+//! The driver's and the targets' own errors.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use astreamer::Error;
+use astreamer::{Error, ErrorKind};
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{Lsn, WalFault, WalHazard};
 
@@ -186,7 +186,18 @@ impl From<StageError> for Error {
 
 impl From<CheckError> for Error {
     fn from(error: CheckError) -> Self {
-        Self::other(error)
+        use CheckError::*;
+        let kind = match &error {
+            Hazard(_) => ErrorKind::Transient,
+            ForeignParent(_) => ErrorKind::NeedsFullBackup,
+            EmptyTablespace { .. } => ErrorKind::NotFound,
+            Manifest(pgbase_format::Error::Io(cause)) => ErrorKind::of(cause),
+            Manifest(pgbase_format::Error::UnsupportedVersion { .. }) | ManifestTooLarge { .. } => {
+                ErrorKind::Unsupported
+            }
+            _ => ErrorKind::Corrupt,
+        };
+        Self::new(kind, error)
     }
 }
 
@@ -198,6 +209,12 @@ impl From<pgbase_format::Error> for CheckError {
 
 impl From<TargetError> for Error {
     fn from(error: TargetError) -> Self {
-        Self::other(error)
+        use TargetError::*;
+        let kind = match &error {
+            NotEmpty { .. } | Locked { .. } | Abandoned { .. } => ErrorKind::AlreadyExists,
+            RelativeTablespace { .. } | TablespacesInStream { .. } => ErrorKind::Unsupported,
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use pgbase_core::{CancelToken, Error, Result};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileList, ListedFile, Summary};
 
@@ -41,7 +41,15 @@ pub enum ManifestError {
 
 impl From<ManifestError> for Error {
     fn from(error: ManifestError) -> Self {
-        Self::other(error)
+        use ManifestError::*;
+        let kind = match &error {
+            Invalid { cause: pgbase_format::Error::Io(cause), .. } => ErrorKind::of(cause),
+            Invalid { cause: pgbase_format::Error::UnsupportedVersion { .. }, .. }
+            | TooLarge { .. } => ErrorKind::Unsupported,
+            Invalid { .. } | Duplicate { .. } | Unfinished { .. } => ErrorKind::Corrupt,
+            RollingForward { .. } => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

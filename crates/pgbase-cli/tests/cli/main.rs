@@ -18,6 +18,7 @@ mod histories;
 mod in_place;
 mod incremental;
 mod interruptions;
+mod kinds;
 mod layouts;
 mod leftovers;
 mod limits;

@@ -6,7 +6,9 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use pgbase_core::{CancelToken, DirectoryStore, Error, ParentBackup, Result, Store, names};
+use pgbase_core::{
+    CancelToken, DirectoryStore, Error, ErrorKind, ParentBackup, Result, Store, names,
+};
 use pgbase_format::manifest::{self, Checksum, FileEntry, FileList};
 use pgbase_format::{Fork, RelationFile};
 use pgwire_copy::encode;
@@ -47,9 +49,12 @@ impl PriorManifest {
     /// Fails with a [`ClientError`] if the manifest is damaged or of another cluster than
     /// `system_identifier`, or if the server behind `connection` makes no WAL summaries.
     pub fn read(self, connection: &mut Connection, system_identifier: u64) -> Result<ParentBackup> {
-        let (manifest, name) = self.open(connection)?;
+        let (manifest, name) = self.open(connection).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::new(ErrorKind::NeedsFullBackup, error),
+            _ => error,
+        })?;
         let unusable = |cause: &dyn fmt::Display| {
-            ClientError::refused(format_args!("{name} cannot be used: {cause}"))
+            ClientError::needs_full_backup(format_args!("{name} cannot be used: {cause}"))
         };
         let mut files = FileList::new();
         let summary = manifest::read(manifest, |entry| {
@@ -61,13 +66,19 @@ impl PriorManifest {
             Ok(())
         });
         connection.wire.context().cancel_token().check()?;
-        let summary = summary.map_err(|cause| unusable(&cause))?;
+        let summary = summary.map_err(|cause| match &cause {
+            // An outage says nothing about the parent.
+            pgbase_format::Error::Io(failure) if ErrorKind::of(failure) != ErrorKind::Corrupt => {
+                Error::new(ErrorKind::of(failure), unusable(&cause))
+            }
+            _ => unusable(&cause),
+        })?;
         if summary.system_identifier() != Some(system_identifier) {
             let origin = summary.system_identifier().map_or_else(
                 || "a server older than PostgreSQL 17".into(),
                 |other| format!("another cluster (system identifier {other}; the server's is {system_identifier})"),
             );
-            return Err(ClientError::refused(format_args!(
+            return Err(ClientError::needs_full_backup(format_args!(
                 "{name} is from {origin}; give the manifest of a backup of this cluster, or take a full backup"
             )));
         }
@@ -79,9 +90,11 @@ impl PriorManifest {
 
     /// The manifest's bytes, and what to call it in messages.
     fn open(self, connection: &mut Connection) -> Result<(Box<dyn Read + Send>, String)> {
-        connection.require_version(17, "an incremental backup", "take a full backup")?;
+        let supported =
+            connection.require_version(17, "an incremental backup", "take a full backup");
+        supported.map_err(|error| Error::new(ErrorKind::NeedsFullBackup, error))?;
         if connection.show("summarize_wal")? != "on" {
-            return Err(ClientError::refused(
+            return Err(ClientError::needs_full_backup(
                 "an incremental backup needs WAL summaries, but summarize_wal is off; \
                  set summarize_wal = on, reload the server, and take a new full backup",
             ));
@@ -181,7 +194,7 @@ fn open_in(store: &dyn Store, cancel: &CancelToken) -> Result<(Box<dyn Read + Se
     } else if has(names::ENCRYPTED_SUFFIX) {
         names::MANIFEST_OUTLINE
     } else {
-        return Err(ClientError::refused(format_args!(
+        return Err(ClientError::needs_full_backup(format_args!(
             "{location:?} holds no {}: it is not a finished backup with a manifest",
             names::MANIFEST
         )));

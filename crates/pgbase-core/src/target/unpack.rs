@@ -7,7 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{Error, Extractor, Filter, Member, MemberKind, MemberSink, Result, read_range};
+use astreamer::{
+    Error, ErrorKind, Extractor, Filter, Member, MemberKind, MemberSink, Result, read_range,
+};
 
 use crate::disk::{HeldControlFile, StagedDirectory};
 use crate::{Archive, Context, Tablespace, names};
@@ -55,7 +57,7 @@ impl BaseRouter {
         };
         self.announced.iter().find(disagrees).map_or(Ok(()), |space| {
             let (oid, announced, link) = (space.oid(), space.location(), link.as_path());
-            Err(Error::other(format!(
+            Err(Error::new(ErrorKind::Corrupt, format!(
                 "tablespace {oid} was announced at {announced:?}, but {link:?} leads to {location:?}"
             )))
         })

@@ -75,7 +75,9 @@ impl Links {
 
     /// Takes the tablespaces of a `tablespace_map`.
     pub fn take_map(&mut self, text: &[u8]) -> Result<()> {
-        for entry in parse_map(text).map_err(Error::other)? {
+        for entry in
+            parse_map(text).map_err(|cause| Error::new(crate::ErrorKind::Corrupt, cause))?
+        {
             let path = Path::new(names::TABLESPACE_DIRECTORY).join(entry.oid().to_string());
             self.add(&path, &self.locate(&path, as_path(entry.path()))?)?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use astreamer::{CancelToken, Error, Member, Result, read_range};
+use astreamer::{CancelToken, Error, ErrorKind, Member, Result, read_range};
 use pgbase_format::manifest::Summary;
 use pgbase_format::{WalCheck, WalSegment, WalSegmentSize};
 
@@ -46,7 +46,8 @@ impl Segments {
     /// An archive without segments passes, since the WAL may be in another or in none.
     pub fn check(&self, manifest: &Summary, root: &Path, cancel: &CancelToken) -> Result<()> {
         let Some(largest) = self.sizes.values().max() else { return Ok(()) };
-        let size = WalSegmentSize::new(*largest).map_err(Error::other)?;
+        let size =
+            WalSegmentSize::new(*largest).map_err(|cause| Error::new(ErrorKind::Corrupt, cause))?;
         let ranges = manifest.wal_ranges();
         let first = ranges.iter().min_by_key(|range| range.start);
         let end = ranges.iter().map(|range| range.end).max();
