@@ -58,7 +58,6 @@ pub use inject::{Append, Inject};
 pub use member::{Member, MemberKind};
 pub use offload::Offload;
 pub use pipe::{PipeReader, PipeSink, pipe};
-#[doc(hidden)]
 pub use read_buffer::ReadBuffer;
 pub use secrets::{find_secrets, hide_secrets};
 pub use send::{send_bytes, send_file};

@@ -28,10 +28,8 @@ pub use archive::{Archive, Tablespace};
 pub use astreamer::{CancelToken, Error, ErrorKind, Result};
 pub use cipher::Cipher;
 pub use context::Context;
-pub use disk::{DiskOptions, Extract, StagedDirectory, resolve_path};
-pub use driver::{Backup, Intake, StageContext};
-#[doc(hidden)]
-pub use driver::{ClonedFile, StageFactory};
+pub use disk::{DirectoryLock, DiskOptions, Extract, StagedDirectory, resolve_path};
+pub use driver::{Backup, ClonedFile, Intake, StageContext, StageFactory};
 pub use error::{CheckError, StageError, TargetError};
 pub use event::{Event, Phase, Progress};
 pub use info::{BackupEnd, BackupInfo, WalDelivery};

@@ -68,3 +68,34 @@ impl ProgressMeter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn events_are_paced_and_the_last_replaces_the_estimate() {
+        let (sender, events) = channel();
+        let context = Context::new().with_observer(move |event| {
+            if let Event::Progress(progress) = event {
+                sender.send(progress).unwrap();
+            }
+        });
+        let meter = ProgressMeter::new(&context, Some(100));
+        // The real clock never gets this far, so only the given times count.
+        let start = Instant::now() + Duration::from_secs(3600);
+        *crate::lock(&meter.last_event) = start;
+
+        meter.add(10, 1);
+        meter.emit_if_due(start + PERIOD / 2);
+        meter.raise_to(30);
+        meter.emit_if_due(start + PERIOD);
+        meter.add(25, 1);
+        meter.emit_if_due(start + PERIOD + PERIOD / 2);
+        meter.finish();
+        let expected = [Progress::new(30, Some(100), 1), Progress::new(35, Some(35), 2)];
+        assert_eq!(events.try_iter().collect::<Vec<_>>(), expected);
+    }
+}

@@ -1,4 +1,4 @@
-//! One empty directory, reserved for one run.
+//! One directory of a run, and what the run created in it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -8,28 +8,42 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
 
-use astreamer::{Error, Result};
+use astreamer::{CancelToken, Error, Result};
 
+use super::DirectoryLock;
 use super::marker::{FoundMarker, Marker};
 use crate::{TargetError, lock, names};
 
 #[derive(Debug)]
 pub(super) struct Claim {
     path: PathBuf,
+    sharing: Sharing,
+    /// Keeps others out of an exclusive claim, and says afterwards that its run was killed.
     marker: Mutex<Option<Marker>>,
+    /// The lock of a shared claim.
+    lock: Option<DirectoryLock>,
     /// The directories that were made on the way, outermost first.
-    created: Vec<PathBuf>,
+    created: Mutex<Vec<PathBuf>>,
     /// The mode that an existing directory had before it was tightened.
     former_mode: Mutex<Option<u32>>,
-    /// The entries that the run made directly in the directory.
-    entries: Mutex<BTreeSet<OsString>>,
+    /// The topmost paths that the run made in the directory, relative to it.
+    entries: Mutex<BTreeSet<PathBuf>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Sharing {
+    /// The directory is empty at first, and all that comes to be in it is the run's.
+    Exclusive,
+    /// The directory may hold other files, and other runs may be adding theirs.
+    Shared,
 }
 
 impl Claim {
-    /// Creates `path`, which is absolute, or makes sure that it is empty, and locks it.
-    pub fn take(path: &Path) -> Result<Self> {
-        let (marker, former_mode, entries) = Default::default();
-        let mut claim = Self { path: path.into(), marker, created: vec![], former_mode, entries };
+    /// Creates `path`, which is absolute, if need be, and locks it.
+    pub fn take(path: &Path, sharing: Sharing) -> Result<Self> {
+        let (marker, lock, created, former_mode, entries) = Default::default();
+        let mut claim =
+            Self { path: path.into(), sharing, marker, lock, created, former_mode, entries };
         match claim.create_and_lock() {
             Ok(()) => Ok(claim),
             Err(error) => {
@@ -41,18 +55,31 @@ impl Claim {
     }
 
     fn create_and_lock(&mut self) -> Result<()> {
-        let missing: Vec<_> = self.path.ancestors().take_while(|path| !path.exists()).collect();
+        self.create_directories(&self.path)?;
+        let busy = || TargetError::Locked { path: self.path.clone() };
+        if self.sharing == Sharing::Shared {
+            self.lock = Some(DirectoryLock::try_shared(&self.path)?.ok_or_else(busy)?);
+            return Ok(());
+        }
+        self.require_empty()?;
+        // The marker takes over from the lock, so that a tablespace costs only one descriptor.
+        let _lock = DirectoryLock::try_exclusive(&self.path)?.ok_or_else(busy)?;
+        *lock(&self.marker) = Some(Marker::create(&self.path)?);
+        // Another run may have come and gone since the first look.
+        self.require_empty()
+    }
+
+    /// Creates the absolute `path` and its parents, as far as they are missing.
+    pub fn create_directories(&self, path: &Path) -> Result<()> {
+        let missing: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
         for directory in missing.into_iter().rev() {
             match DirBuilder::new().mode(0o700).create(directory) {
-                Ok(()) => self.created.push(directory.into()),
+                Ok(()) => lock(&self.created).push(directory.into()),
                 Err(_) if directory.is_dir() => {}
                 Err(cause) => return Err(Error::file("create directory", directory, cause)),
             }
         }
-        self.require_empty()?;
-        *lock(&self.marker) = Some(Marker::create(&self.path)?);
-        // Another run may have come and gone since the first look.
-        self.require_empty()
+        Ok(())
     }
 
     fn require_empty(&self) -> Result<()> {
@@ -97,10 +124,14 @@ impl Claim {
     /// Notes that the run is about to create `relative`, so that a clean-up removes it, and moves the
     /// marker out of its way.
     pub fn own(&self, relative: &Path) -> Result<()> {
-        let mut parts = relative.components().filter(|part| *part != Component::CurDir);
-        let Some(Component::Normal(entry)) = parts.next() else { return Ok(()) };
         let mut entries = lock(&self.entries);
-        if !entries.contains(entry) {
+        let mut parts = relative.components().filter(|part| *part != Component::CurDir);
+        if self.sharing == Sharing::Shared {
+            let entry = self.first_missing(parts, &entries);
+            entries.extend(entry);
+        } else if let Some(Component::Normal(entry)) = parts.next()
+            && !entries.contains(Path::new(entry))
+        {
             if let Some(marker) = &mut *lock(&self.marker) {
                 marker.make_way_for(entry)?;
             }
@@ -109,9 +140,46 @@ impl Claim {
         Ok(())
     }
 
+    /// The shortest start of a path that neither exists nor is `owned`. No link is followed.
+    fn first_missing<'a>(
+        &self,
+        parts: impl Iterator<Item = Component<'a>>,
+        owned: &BTreeSet<PathBuf>,
+    ) -> Option<PathBuf> {
+        let mut path = PathBuf::new();
+        for part in parts {
+            let Component::Normal(name) = part else { return None };
+            path.push(name);
+            if owned.contains(&path) {
+                return None;
+            }
+            match self.path.join(&path).symlink_metadata() {
+                Ok(metadata) if metadata.is_dir() => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => return Some(path),
+                _ => return None,
+            }
+        }
+        None
+    }
+
+    /// Syncs the directories in which the run made entries, and does not walk those of others.
+    pub fn sync_directories(&self, cancel: &CancelToken) -> Result<()> {
+        if self.sharing == Sharing::Exclusive {
+            return astreamer::sync_directories(&self.path, cancel);
+        }
+        let mut parents = BTreeSet::new();
+        for path in lock(&self.entries).iter().map(|entry| self.path.join(entry)) {
+            if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+                astreamer::sync_directories(&path, cancel)?;
+            }
+            parents.extend(path.parent().map(PathBuf::from));
+        }
+        parents.iter().try_for_each(astreamer::sync_path)
+    }
+
     /// Gives `mode` to the directories that the run made.
     pub fn set_mode_of_created(&self, mode: u32) -> Result<()> {
-        self.created.iter().try_for_each(|directory| set_mode(directory, mode))
+        lock(&self.created).iter().try_for_each(|directory| set_mode(directory, mode))
     }
 
     /// Takes from the directory what `mode` does not allow, since a server refuses to start otherwise.
@@ -127,11 +195,11 @@ impl Claim {
     }
 
     /// The directories outside this one whose entries lead to it and may not be durable yet.
-    pub fn parents(&self) -> impl Iterator<Item = &Path> {
-        self.created.iter().filter_map(|directory| directory.parent())
+    pub fn parents(&self) -> Vec<PathBuf> {
+        lock(&self.created).iter().filter_map(|made| made.parent()).map(PathBuf::from).collect()
     }
 
-    pub fn unlock(&mut self) -> Result<()> {
+    pub fn remove_marker(&mut self) -> Result<()> {
         let mut marker = lock(&self.marker);
         if let Some(marker) = &*marker {
             remove_entry(marker.path())?;
@@ -148,11 +216,11 @@ impl Claim {
             entries.iter().map(|entry| remove_entry(&self.path.join(entry))).collect();
         // If something stays, so does the marker that explains it.
         removals.into_iter().collect::<Result<()>>()?;
-        self.unlock()?;
+        self.remove_marker()?;
         if let Some(mode) = lock(&self.former_mode).take() {
             set_mode(&self.path, mode)?;
         }
-        while let Some(directory) = self.created.pop() {
+        while let Some(directory) = lock(&self.created).pop() {
             match fs::remove_dir(&directory) {
                 Err(cause)
                     if !matches!(
@@ -174,7 +242,7 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
         .map_err(|cause| Error::file("set the mode of", path, cause))
 }
 
-pub(super) fn remove_entry(path: &Path) -> Result<()> {
+fn remove_entry(path: &Path) -> Result<()> {
     let removed = fs::symlink_metadata(path).and_then(|metadata| {
         if metadata.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
     });

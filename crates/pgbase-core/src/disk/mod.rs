@@ -3,6 +3,7 @@
 mod claim;
 mod control;
 mod extract;
+mod lock;
 mod marker;
 mod occupant;
 mod places;
@@ -15,9 +16,10 @@ use dio_writer::{Engine, Ring};
 
 pub(crate) use control::HeldControlFile;
 pub use extract::Extract;
+pub use lock::DirectoryLock;
 pub use staged::StagedDirectory;
 
-use crate::{Receipt, names};
+use crate::Receipt;
 
 /// More than an ordinary cluster has, so that its backup syncs nothing but its own files.
 const SMALL_FILES_SYNCED_ALONE: u64 = 2048;
@@ -145,16 +147,4 @@ fn direct(path: &Path) -> Result<PathBuf> {
     } else {
         absolute(path)
     }
-}
-
-/// An unused name for the file `name` below `root` to have until it is committed. A source may hold
-/// the usual one, left there by the killed run that it was restored from.
-fn temporary_name(root: &Path, name: &str) -> String {
-    let mut temporary = names::unfinished(name);
-    let mut number = 0_u64;
-    while root.join(&temporary).symlink_metadata().is_ok() {
-        number += 1;
-        temporary = names::unfinished(&format!("{name}.{number}"));
-    }
-    temporary
 }

@@ -9,15 +9,20 @@ use std::sync::Mutex;
 use astreamer::{ByteSink, Error, OpenWriter, Result, SyncMethod};
 use dio_writer::Ring;
 
-use super::claim::Claim;
+use super::claim::{Claim, Sharing};
 use super::places::Places;
-use super::{DiskOptions, direct, temporary_name};
-use crate::{Context, Receipt, lock};
+use super::{DiskOptions, direct};
+use crate::{Context, Receipt, lock, names};
 
 /// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
 ///
 /// Each must be absent or empty, must lie neither in another nor in a backup, and is locked against
 /// other runs. All methods block.
+///
+/// Say what you are about to create with [`own`](Self::own), and write it through the
+/// [`ring`](Self::ring). [Withhold](Self::create_withheld) the files that make the output usable. End
+/// with [`commit`](Self::commit) or [`abort`](Self::abort): dropping it leaves what a kill would, a
+/// directory that the next run refuses as unfinished.
 #[derive(Debug)]
 pub struct StagedDirectory {
     options: DiskOptions,
@@ -34,6 +39,7 @@ pub struct StagedDirectory {
 struct Withheld {
     name: String,
     temporary: String,
+    is_named: bool,
 }
 
 impl StagedDirectory {
@@ -44,12 +50,22 @@ impl StagedDirectory {
     pub fn claim(root: &Path, options: &DiskOptions, context: &Context) -> Result<Self> {
         let mut places = Places::default();
         places.admit(root)?;
+        Ok(Self { places, ..Self::new(root, Sharing::Exclusive, options, context)? })
+    }
+
+    /// With [`Sharing::Shared`], this adds files to a directory that may hold others.
+    pub(super) fn new(
+        root: &Path,
+        sharing: Sharing,
+        options: &DiskOptions,
+        context: &Context,
+    ) -> Result<Self> {
         Ok(Self {
             options: options.clone(),
             context: context.clone(),
             ring: options.ring(context.cancel_token())?,
-            claims: vec![Claim::take(&direct(root)?)?],
-            places,
+            claims: vec![Claim::take(&direct(root)?, sharing)?],
+            places: Places::default(),
             withheld: Mutex::default(),
         })
     }
@@ -67,9 +83,14 @@ impl StagedDirectory {
         self.places.add(self.claims[self.claims.len() - 1].path())?;
         self.places.check(path)?;
         let path = direct(path)?;
-        self.claims.push(Claim::take(&path)?);
+        self.claims.push(Claim::take(&path, Sharing::Exclusive)?);
         self.claims[0].mention(&path)?;
         Ok(path)
+    }
+
+    /// Creates a directory that the run leaves empty, if it is missing. `path` is absolute.
+    pub(super) fn create_elsewhere(&self, path: &Path) -> Result<()> {
+        self.claims[0].create_directories(path)
     }
 
     /// The absolute path of the first directory.
@@ -125,7 +146,11 @@ impl StagedDirectory {
     pub fn withhold(&self, name: &str) -> String {
         let temporary = temporary_name(self.root(), name);
         self.own(self.root(), Path::new(&temporary));
-        lock(&self.withheld).push(Withheld { name: name.into(), temporary: temporary.clone() });
+        lock(&self.withheld).push(Withheld {
+            name: name.into(),
+            temporary: temporary.clone(),
+            is_named: false,
+        });
         temporary
     }
 
@@ -153,23 +178,24 @@ impl StagedDirectory {
         let cancel = self.context.cancel_token().clone();
         for claim in &self.claims {
             match self.options.synced_by() {
-                Some(SyncMethod::Fsync) => astreamer::sync_directories(claim.path(), &cancel)?,
+                Some(SyncMethod::Fsync) => claim.sync_directories(&cancel)?,
                 Some(method) => astreamer::sync_tree(claim.path(), method, &cancel)?,
                 None => {}
             }
         }
-        self.sync_each(self.claims.iter().flat_map(Claim::parents).map(PathBuf::from).collect())?;
+        self.sync_each(self.claims.iter().flat_map(Claim::parents).collect())?;
         cancel.check()?;
 
         let mut changed: BTreeSet<PathBuf> =
             self.claims.iter().map(|claim| claim.path().into()).collect();
-        for Withheld { name, temporary } in lock(&self.withheld).iter() {
-            let (from, to) = (self.root().join(temporary), self.root().join(name));
+        for Withheld { name, temporary, is_named } in lock(&self.withheld).iter_mut() {
+            let (from, to) = (self.root().join(temporary), self.root().join(&name));
             self.claims[0].own(Path::new(name))?;
             fs::rename(&from, &to).map_err(|cause| Error::file("rename", from, cause))?;
+            *is_named = true;
             changed.extend(to.parent().map(PathBuf::from));
         }
-        self.claims.iter_mut().rev().try_for_each(Claim::unlock)?;
+        self.claims.iter_mut().rev().try_for_each(Claim::remove_marker)?;
         self.sync_each(changed)?;
 
         Ok(self.options.receipt(&self.ring))
@@ -185,8 +211,8 @@ impl StagedDirectory {
     /// Removes what the run created, unless the options say to keep it.
     pub fn abort(mut self) -> Result<()> {
         // A commit that failed part-way must not leave what looks like a backup.
-        for Withheld { name, temporary } in lock(&self.withheld).iter().rev() {
-            let _absent_as_a_rule = fs::rename(self.root().join(name), self.root().join(temporary));
+        for file in lock(&self.withheld).iter().rev().filter(|file| file.is_named) {
+            let _ = fs::rename(self.root().join(&file.name), self.root().join(&file.temporary));
         }
         if self.options.keep_on_failure {
             let root = self.root();
@@ -196,5 +222,79 @@ impl StagedDirectory {
         drop(self.ring);
         let removals: Vec<_> = self.claims.iter_mut().rev().map(Claim::remove).collect();
         removals.into_iter().collect()
+    }
+}
+
+/// An unused name for the file `name` below `root` to have until it is committed. A source may hold
+/// the usual one, left there by the killed run that it was restored from.
+fn temporary_name(root: &Path, name: &str) -> String {
+    let mut temporary = names::unfinished(name);
+    let mut number = 0_u64;
+    while root.join(&temporary).symlink_metadata().is_ok() {
+        number += 1;
+        temporary = names::unfinished(&format!("{name}.{number}"));
+    }
+    temporary
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::TargetError;
+    use crate::disk::DirectoryLock;
+
+    fn stage(path: &Path, sharing: Sharing) -> Result<StagedDirectory> {
+        let options = DiskOptions::new().engine(dio_writer::Engine::Buffered);
+        StagedDirectory::new(path, sharing, &options, &Context::new())
+    }
+
+    fn is_refused(path: &Path, sharing: Sharing) -> bool {
+        let refusal = stage(path, sharing).err();
+        refusal.is_some_and(|it| matches!(it.downcast_ref(), Some(TargetError::Locked { .. })))
+    }
+
+    #[test]
+    fn only_shared_runs_can_have_a_directory_together() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path();
+        let is_locked = || DirectoryLock::try_exclusive(path).unwrap().is_none();
+
+        let held = DirectoryLock::try_exclusive(path).unwrap().unwrap();
+        assert!(is_locked() && is_refused(path, Sharing::Exclusive));
+        assert!(is_refused(path, Sharing::Shared));
+        drop(held);
+
+        let held = stage(path, Sharing::Exclusive).unwrap();
+        assert!(is_locked() && is_refused(path, Sharing::Exclusive));
+        assert!(is_refused(path, Sharing::Shared));
+        held.abort().unwrap();
+
+        let mut held = stage(path, Sharing::Shared).unwrap();
+        assert!(is_locked() && is_refused(path, Sharing::Exclusive));
+        stage(path, Sharing::Shared).unwrap().abort().unwrap();
+        held.commit().unwrap();
+        drop(held);
+        assert!(!is_locked());
+    }
+
+    #[test]
+    fn an_abort_spares_what_others_put_in_a_shared_directory() {
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path();
+        fs::create_dir(root.join("old")).unwrap();
+        fs::write(root.join("old/theirs"), "").unwrap();
+        let staged = stage(root, Sharing::Shared).unwrap();
+        for name in ["old/theirs", "old/ours", "new/ours"] {
+            staged.own(root, Path::new(name));
+        }
+        fs::write(root.join("old/ours"), "").unwrap();
+        fs::create_dir_all(root.join("new/ours")).unwrap();
+        staged.create_withheld("last", 0o600, None).unwrap().finish().unwrap();
+        fs::write(root.join("last"), "theirs").unwrap();
+
+        staged.abort().unwrap();
+        assert_eq!(fs::read(root.join("last")).unwrap(), b"theirs");
+        assert!(root.join("old/theirs").exists() && !root.join("old/ours").exists());
+        assert_eq!(fs::read_dir(root).unwrap().count(), 2);
     }
 }

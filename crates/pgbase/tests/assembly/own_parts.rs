@@ -84,6 +84,11 @@ fn the_manifest_describes_what_a_stage_made_of_the_backup() {
     );
     postgres.verify_backup(&plain).unwrap();
 
+    let (fewer, log) = (scratch.join("fewer"), Exclusion::new("secret.log").unwrap());
+    let report = Backup::new(source(&cluster), DirectoryTarget::new(&fewer)).exclude(log).run();
+    let manifest = fs::read_to_string(fewer.join("backup_manifest")).unwrap();
+    assert_eq!(report.unwrap().files(), Some(manifest.matches("\"Size\"").count() as u64));
+
     if postgres.major() >= 18 {
         let compressed = source(&cluster).server_compression(Compression::new(Codec::Zstd));
         Backup::new(compressed, TarTarget::new(DirectoryStore::new(&tar)))

@@ -1,33 +1,34 @@
 //! Unpacks one tar archive, durably or not at all.
 
 mod check;
-mod created;
+mod destination;
 mod links;
 mod manifest;
-mod site;
 mod unpacker;
 mod wal;
 
 use std::fmt;
 use std::io::Read;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use astreamer::{Extractor, Result};
+use astreamer::{Error, Extractor, Result};
 
 use self::check::Check;
-use self::created::Created;
 use self::links::Links;
 use self::manifest::Manifest;
 use self::unpacker::Unpacker;
-use super::{DiskOptions, direct};
+use super::claim::Sharing;
+use super::{DiskOptions, StagedDirectory, direct};
 use crate::{Archive, CancelToken, Context, Event, Receipt, TablespaceMapping, Task};
 
 /// Unpacks one tar archive into a directory, finding its compression from its content.
 ///
 /// The directory is created if need be and may hold other files, but none is replaced, and no file
 /// is written outside it. It must not lie in another backup. `global/pg_control` gets its name last,
-/// so that half a cluster cannot boot. After a failure, what was created is removed.
+/// so that half a cluster cannot boot. After a failure, what was created is removed. Other
+/// extractions may use the directory meanwhile, but no other kind of run.
 ///
 /// Each tablespace must be [mapped](Self::map_tablespace). The files and the WAL are checked against
 /// the manifest in the archive, or else the one that is [given](Self::manifest).
@@ -100,17 +101,14 @@ impl Extract {
     ///
     /// Fails with a [`TargetError`](crate::TargetError) for a directory that is refused or a
     /// tablespace that is not mapped, with a [`CheckError`](crate::CheckError) for what contradicts
-    /// the manifest, or with the variant of [`Error`](crate::Error) for a damaged archive, an unsafe
+    /// the manifest, or with the variant of [`Error`] for a damaged archive, an unsafe
     /// member, a failed read or write, or a cancellation.
     pub fn run(self) -> Result<Receipt> {
-        site::refuse_backups_around(&self.directory)?;
-        let created = Arc::new(Created::new(direct(&self.directory)?));
-        let (context, keep) = (self.context.clone(), self.disk.keep_on_failure);
-        let outcome = self.unpack(&created);
-        if outcome.is_err() && !keep {
-            created.remove(&context);
-        }
-        outcome
+        destination::refuse_backups_around(&self.directory)?;
+        let (context, mut staged) = (self.context.clone(), None);
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.unpack(&mut staged)));
+        let abort = || staged.and_then(Arc::into_inner).map_or(Ok(()), StagedDirectory::abort);
+        context.abort_on_failure(outcome, abort)
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
@@ -118,9 +116,10 @@ impl Extract {
         Task::spawn(self.context.cancel_token().clone(), move || self.run())
     }
 
-    fn unpack(self, created: &Arc<Created>) -> Result<Receipt> {
-        let Self { archive, mappings, manifest, check, disk, context, .. } = self;
-        let (root, cancel) = (created.root(), context.cancel_token());
+    /// Puts the directory into `slot` as soon as there is something to clean up.
+    fn unpack(self, slot: &mut Option<Arc<StagedDirectory>>) -> Result<Receipt> {
+        let Self { archive, directory, mappings, manifest, check, disk, context } = self;
+        let (root, cancel) = (&direct(&directory)?, context.cancel_token());
         let part = manifest.as_ref().map_or(Archive::Base, |(part, _)| *part);
         let given = match manifest.map(|(_, reader)| Manifest::read(reader, cancel)).transpose() {
             Err(error) if !check && !cancel.is_cancelled() => {
@@ -132,18 +131,16 @@ impl Extract {
         let check = check.then(|| Check::new(part, given.as_ref())).transpose()?;
         let links = Links::new(root, mappings)?;
 
-        let ring = disk.ring(cancel)?;
-        created.make_directory(root)?;
+        let staged = StagedDirectory::new(root, Sharing::Shared, &disk, &context)?;
+        let staged = slot.insert(Arc::new(staged));
+        let ring = staged.ring();
         let extractor = Extractor::new(root, Arc::new(ring.clone()))?.preserve_mtime(true);
-        let unpacker = Unpacker::new(extractor, Arc::clone(created), links, check);
+        let unpacker = Unpacker::new(extractor, Arc::clone(staged), links, check);
         let unpacked = unpacker.unpack(archive, cancel)?.finish(given, &context)?;
         ring.drain()?;
 
         unpacked.check(root, cancel)?;
-        created.sync(disk.synced_by(), cancel)?;
-        cancel.check()?;
-        created.name_withheld(disk.synced_by())?;
-        Ok(disk.receipt(&ring))
+        Arc::get_mut(staged).ok_or_else(|| Error::other("a sink outlived the archive"))?.commit()
     }
 }
 

@@ -13,10 +13,9 @@ use astreamer::{
 };
 
 use super::check::{Check, Output};
-use super::created::Created;
 use super::links::{Link, Links};
 use super::manifest::Manifest;
-use crate::disk::HeldControlFile;
+use crate::disk::{HeldControlFile, StagedDirectory};
 use crate::driver::spool::{self, Spool, SpoolWriter};
 use crate::{Context, lock, names};
 
@@ -33,7 +32,7 @@ enum Route {
 
 pub(super) struct Unpacker {
     extractor: Extractor,
-    created: Arc<Created>,
+    staged: Arc<StagedDirectory>,
     links: Links,
     check: Option<Check>,
     route: Route,
@@ -53,12 +52,12 @@ pub(super) struct Unpacked {
 impl Unpacker {
     pub fn new(
         extractor: Extractor,
-        created: Arc<Created>,
+        staged: Arc<StagedDirectory>,
         links: Links,
         check: Option<Check>,
     ) -> Self {
         let (route, control_file, manifest, map) = (Route::Nowhere, None, None, None);
-        Self { extractor, created, links, check, route, control_file, manifest, map }
+        Self { extractor, staged, links, check, route, control_file, manifest, map }
     }
 
     /// Takes all members of `archive`.
@@ -96,7 +95,7 @@ impl Unpacker {
         } else if self.links.take_member(member)? {
             Route::Nowhere
         } else {
-            self.created.note(member.as_path());
+            self.staged.own(self.staged.root(), member.as_path());
             self.extractor.begin(member)?;
             Route::Disk
         };
@@ -128,18 +127,18 @@ impl Unpacker {
 
     /// Writes what was held back. A manifest in the archive goes before the `given` one.
     pub fn finish(self, given: Option<Manifest>, context: &Context) -> Result<Unpacked> {
-        let Self { mut extractor, created, links, check, control_file, manifest, map, .. } = self;
+        let Self { mut extractor, staged, links, check, control_file, manifest, map, .. } = self;
         let links = links.finish(context);
         for (path, link) in &links {
-            created.make_directory(&link.location)?;
-            created.note(path);
+            staged.create_elsewhere(&link.location)?;
+            staged.own(staged.root(), path);
             let target = link.location.as_os_str().as_encoded_bytes();
             let member = Member::symlink(path.as_os_str().as_encoded_bytes(), target);
             send_bytes(&mut extractor, &member.with_current_mtime(), &[])?;
         }
 
         let mut store = |member: &Member, spool: &Spool| {
-            let member = member.clone().with_path(created.withhold(names::MANIFEST)?);
+            let member = member.clone().with_path(withhold(&staged, names::MANIFEST)?);
             send_spool(&mut extractor, member, spool)
         };
         let (manifest, own_member) = match manifest {
@@ -160,13 +159,22 @@ impl Unpacker {
 
         let mut temporary = None;
         if let Some(control_file) = control_file {
-            let name = temporary.insert(created.withhold(names::CONTROL_FILE)?);
+            let name = temporary.insert(withhold(&staged, names::CONTROL_FILE)?);
             control_file.send_as(name, &mut extractor)?;
         }
         Box::new(extractor).finish()?;
         let map = map.map(|(_, text)| text);
         Ok(Unpacked { check: check.zip(manifest), links, control_file: temporary, map })
     }
+}
+
+/// Gives the name under which to write `name` until commit, which must not replace a file.
+fn withhold(staged: &StagedDirectory, name: &str) -> Result<String> {
+    let path = staged.root().join(name);
+    if path.symlink_metadata().is_ok() {
+        return Err(Error::file("create", path, ErrorKind::AlreadyExists));
+    }
+    Ok(staged.withhold(name))
 }
 
 fn send_spool(sink: &mut dyn MemberSink, member: Member, spool: &Spool) -> Result<()> {

@@ -1,36 +1,27 @@
 //! The directories of the full backup: locking them, and making them those of the newest backup.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, FileType, TryLockError};
+use std::fs::{self, DirBuilder, File, FileType};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use astreamer::{OpenWriter, StdWriter, SyncMethod};
-use pgbase_core::{CancelToken, Error, Result, names};
+use pgbase_core::{CancelToken, DirectoryLock, Error, Result, names};
 
 use super::tablespaces::naming;
 use crate::combine::layout::{Modes, check_empty};
 use crate::combine::tree::{SCRATCH, Tree, exists, is_tablespace_link};
 use crate::combine::{Combine, CombineError};
 
-/// The full backup, which no other in-place combine can have while this lives.
+/// The full backup, which no other run can write to while this lives.
 pub(super) struct BackupDirectory {
     pub root: PathBuf,
     /// What is created gets the modes of what is there, and the owner if we may give it.
     modes: Modes,
     owner: Option<(u32, u32)>,
     sync: Option<SyncMethod>,
-    locks: Vec<Lock>,
-}
-
-struct Lock(File);
-
-impl Drop for Lock {
-    /// Closing is not enough while a child, forked by another thread, still has the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
+    locks: Vec<DirectoryLock>,
 }
 
 impl BackupDirectory {
@@ -44,12 +35,11 @@ impl BackupDirectory {
     }
 
     pub fn lock_another(&mut self, path: &Path) -> Result<()> {
-        let directory = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
-        directory.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => CombineError::Locked { path: path.into() }.into(),
-            TryLockError::Error(cause) => Error::file("lock", path, cause),
-        })?;
-        self.locks.push(Lock(directory));
+        let lock = DirectoryLock::try_exclusive(path)?;
+        let lock = lock.ok_or_else(|| CombineError::Locked { path: path.into() })?;
+        // Two runs at once would ruin what may be the only copy.
+        lock.require_enforced()?;
+        self.locks.push(lock);
         Ok(())
     }
 
