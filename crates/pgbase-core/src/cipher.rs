@@ -1,4 +1,4 @@
-//! The seam where bytes are encrypted.
+//! The trait through which bytes are encrypted.
 
 use std::io::Read;
 

@@ -1,20 +1,20 @@
 mod action;
+mod boundary;
 mod fault;
 mod hazard;
 mod page;
 mod record;
 mod scanner;
-mod seam;
 mod spans;
 mod watch;
 
 use std::collections::VecDeque;
 use std::fmt;
 
+use boundary::Tail;
 pub use fault::{WalFault, WalFaultKind};
 pub use hazard::WalHazard;
 use scanner::Scanner;
-use seam::Tail;
 use watch::Watch;
 
 use crate::{Lsn, WalRange, WalSegment, WalSegmentSize};
@@ -184,7 +184,7 @@ impl WalCheck {
             for tail in self.tails.iter().filter(|tail| tail.segment.end() == head.segment.start())
             {
                 let Some(record) = &tail.unfinished else { continue };
-                // A seam that does not join is for the verdict to report.
+                // If the two segments do not join, the verdict reports that.
                 let _ = head
                     .join(tail, |front| watch.note(Lsn(record.start), front, tail.identity.magic));
             }

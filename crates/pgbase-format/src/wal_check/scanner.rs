@@ -1,8 +1,8 @@
 //! Follows the chain of records through the files of one timeline.
 
+use super::boundary::{Head, Tail};
 use super::page::{Identity, LONG_HEADER, Opening, Page, SHORT_HEADER};
 use super::record::{Checked, Digested, Effect, HEADER, Record};
-use super::seam::{Head, Tail};
 use super::spans::{Span, Spans};
 use super::watch::Watch;
 use super::{WalFault, WalFaultKind};

@@ -33,7 +33,7 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Checks the record that crosses from `tail`, if one does, and the link across the seam.
+    /// Checks the record that crosses from `tail`, if one does, and the link across the boundary.
     /// `note` gets the first bytes of that record, if it is sound.
     pub(super) fn join(&self, tail: &Tail, note: impl FnOnce(&[u8])) -> Result<(), WalFault> {
         let fault = |kind| WalFault::new(self.segment, self.segment.start().0, kind);
