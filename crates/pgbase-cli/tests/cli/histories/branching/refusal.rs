@@ -6,6 +6,8 @@ use pgbase_testkit::Effect;
 pub enum Cause {
     ParentIsNoAncestor,
     SummariesWereLost,
+    /// A server that was once restored has crashed since the parent, and then been restarted.
+    CrashLooksLikeARestore,
     DatabaseMovedMeanwhile,
     TemplateChangedMeanwhile,
     TablespaceCreatedMeanwhile,
@@ -48,6 +50,7 @@ impl Cause {
                 &["history", "manifest requires WAL", "WAL summaries", "after this one starts"]
             }
             Self::SummariesWereLost => &["WAL summaries"],
+            Self::CrashLooksLikeARestore => &["was restored from another backup"],
             Self::DatabaseMovedMeanwhile => &["was moved to another tablespace"],
             Self::TemplateChangedMeanwhile => &["and its template"],
             Self::TablespaceCreatedMeanwhile => &["a tablespace was created"],

@@ -92,7 +92,7 @@ impl<'a> Restore<'a> {
         }
         let cluster = postgres.boot(&self.data);
         let unsummarized = self.backup.past.len() - 1;
-        let server = Server { cluster, unsummarized, _home: Some(self.home) };
+        let server = Server::new(cluster, unsummarized, Some(self.home));
         server.sql().wait_for("SELECT NOT pg_is_in_recovery()");
         self.backup.contents.assert_restored_in(&server.cluster);
         server

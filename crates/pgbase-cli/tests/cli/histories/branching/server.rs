@@ -13,11 +13,24 @@ pub struct Server {
     pub cluster: Cluster,
     /// How many of the backups in its past began before its own WAL summaries do.
     pub unsummarized: usize,
+    /// How many began before its last crash.
+    pub before_crash: usize,
+    /// How many began before a crash whose end a restart has made it forget.
+    pub before_forgotten_crash: usize,
     /// Where a restored server lives. After the cluster, so that it stops first.
-    pub _home: Option<Scratch>,
+    _home: Option<Scratch>,
 }
 
 impl Server {
+    pub fn new(cluster: Cluster, unsummarized: usize, home: Option<Scratch>) -> Self {
+        Self { cluster, unsummarized, before_crash: 0, before_forgotten_crash: 0, _home: home }
+    }
+
+    /// Whether it was first started in a backup, as a standby is too.
+    pub fn was_restored(&self) -> bool {
+        self.cluster.data_dir().join("backup_label.old").exists()
+    }
+
     pub fn sql(&self) -> SqlClient {
         SqlClient::connect(&self.cluster, "postgres")
     }

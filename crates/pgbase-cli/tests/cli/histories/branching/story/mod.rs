@@ -107,7 +107,7 @@ impl<'a> Story<'a> {
             .setting("restore_command", "false")
             .start();
         let workload = Workload::start(&cluster, 8000, dice.fork(), steps.clone());
-        let primary = Server { cluster, unsummarized: 0, _home: None };
+        let primary = Server::new(cluster, 0, None);
         let (standby, past, backups) = (None, Vec::new(), Vec::new());
         let mut story = Self {
             postgres,
@@ -160,11 +160,13 @@ impl<'a> Story<'a> {
         self.happens("crash");
         self.primary.cluster.crash();
         self.primary.cluster.start();
+        self.primary.before_crash = self.past.len();
     }
 
     fn restart(&mut self) {
         self.happens("restart");
         self.primary.cluster.restart();
+        self.primary.before_forgotten_crash = self.primary.before_crash;
     }
 
     fn crash_standby(&mut self) {
@@ -178,7 +180,6 @@ impl<'a> Story<'a> {
 
     fn add_standby(&mut self) {
         self.happens("new standby");
-        let (cluster, unsummarized) = (self.primary.cluster.standby(), self.past.len());
-        self.standby = Some(Server { cluster, unsummarized, _home: None });
+        self.standby = Some(Server::new(self.primary.cluster.standby(), self.past.len(), None));
     }
 }

@@ -40,6 +40,9 @@ impl Story<'_> {
             match self.past.iter().position(|number| *number == parent.number) {
                 None => causes.push(Cause::ParentIsNoAncestor),
                 Some(place) if place < source.unsummarized => causes.push(Cause::SummariesWereLost),
+                Some(place) if place < source.before_forgotten_crash && source.was_restored() => {
+                    causes.push(Cause::CrashLooksLikeARestore);
+                }
                 Some(_) => {}
             }
         }
