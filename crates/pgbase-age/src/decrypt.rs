@@ -1,11 +1,12 @@
 //! The reader that decrypts.
 
-use std::io::{self, BufRead, BufReader, Chain, Cursor, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, Chain, Cursor, ErrorKind, Read, Seek, SeekFrom};
 
 use age::stream::StreamReader;
 use age::{DecryptError, Decryptor};
 use pgbase_core::{Error, Result};
 
+use crate::layout::{CHUNK, plain_size};
 use crate::{AgeError, Identity};
 
 const MAGIC: &[u8] = b"age-encryption.org/v1\n";
@@ -21,19 +22,17 @@ pub(crate) fn looks_encrypted(start: &[u8]) -> bool {
     start.starts_with(MAGIC) || start.starts_with(ARMOR)
 }
 
-/// The header, which was read apart to limit it, and the rest of the file.
-type Rejoined = Chain<Cursor<Vec<u8>>, BufReader<Input>>;
-
 /// Gives out only what is authentic, and reaches the end only if the file is whole.
-pub(crate) struct Decrypt {
+pub(crate) struct Decrypt<R> {
     /// Gone after a failure, which a later read must not take for the end.
-    stream: Option<StreamReader<Rejoined>>,
+    stream: Option<StreamReader<Rejoined<R>>>,
     name: String,
+    header_length: u64,
     offset: u64,
 }
 
-impl Decrypt {
-    pub fn new(identities: &[Identity], input: Box<dyn Read + Send>, name: &str) -> Result<Self> {
+impl<R: Read> Decrypt<R> {
+    pub fn new(identities: &[Identity], input: R, name: &str) -> Result<Self> {
         let name = name.to_owned();
         let mut input = BufReader::new(Input(input));
         let header = read_header(&mut input, &name)?;
@@ -47,7 +46,9 @@ impl Decrypt {
                 _ => Error::from(AgeError::DamagedHeader { name }),
             }
         };
-        let file = Decryptor::new_buffered(Cursor::new(header).chain(input)).map_err(explain)?;
+        let header_length = header.len() as u64;
+        let file =
+            Decryptor::new_buffered(Rejoined(Cursor::new(header).chain(input))).map_err(explain)?;
         if file.is_scrypt() {
             let reason = "it was encrypted with a passphrase, which is not supported";
             return Err(AgeError::Unsupported { name, reason }.into());
@@ -56,7 +57,19 @@ impl Decrypt {
             return Err(AgeError::NoIdentity { name }.into());
         }
         let stream = file.decrypt(identities.iter().map(Identity::key)).map_err(explain)?;
-        Ok(Self { stream: Some(stream), name, offset: 0 })
+        Ok(Self { stream: Some(stream), name, header_length, offset: 0 })
+    }
+
+    /// Makes one call on the stream. An error that is not the input's own means damage.
+    fn call<T>(
+        &mut self,
+        call: impl FnOnce(&mut StreamReader<Rejoined<R>>) -> io::Result<T>,
+    ) -> Result<T> {
+        call(self.stream.as_mut().ok_or(Error::AlreadyFailed)?).map_err(|cause| {
+            self.stream = None;
+            let (name, offset) = (self.name.clone(), self.offset);
+            cause.downcast().unwrap_or_else(|_| Error::from(AgeError::Damaged { name, offset }))
+        })
     }
 }
 
@@ -81,27 +94,102 @@ fn read_header(input: &mut impl BufRead, name: &str) -> Result<Vec<u8>> {
     Err(AgeError::DamagedHeader { name: name.into() }.into())
 }
 
-impl Read for Decrypt {
+impl<R: Read> Read for Decrypt<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let outcome = self.stream.as_mut().ok_or(Error::AlreadyFailed)?.read(buffer);
-        let read = outcome.map_err(|cause| {
-            self.stream = None;
-            let (name, offset) = (self.name.clone(), self.offset);
-            cause.downcast().unwrap_or_else(|_| Error::from(AgeError::Damaged { name, offset }))
-        })?;
+        let read = self.call(|stream| stream.read(buffer))?;
         self.offset += read as u64;
         Ok(read)
     }
 }
 
-/// Puts the input's errors into an [`Error`], so that they are not taken for damage.
-struct Input(Box<dyn Read + Send>);
+/// A [`Decrypt`] that seeks, and decrypts only the chunks that it comes to.
+pub(crate) struct Seekable<R> {
+    decrypt: Decrypt<R>,
+    size: u64,
+}
 
-impl Read for Input {
+impl<R: Read + Seek> Seekable<R> {
+    pub fn new(identities: &[Identity], mut input: R, name: &str) -> Result<Self> {
+        let length = input.seek(SeekFrom::End(0)).and_then(|end| input.rewind().map(|()| end));
+        let length = length.map_err(|cause| Error::file("seek in", name, cause))?;
+        let decrypt = Decrypt::new(identities, input, name)?;
+        Ok(Self { size: plain_size(length.saturating_sub(decrypt.header_length)), decrypt })
+    }
+
+    /// The plain size that the file's length implies. Coming to the end authenticates it.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}
+
+impl<R: Read> Read for Seekable<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.decrypt.read(buffer)
+    }
+}
+
+impl<R: Read + Seek> Seek for Seekable<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(offset) => self.decrypt.offset.checked_add_signed(offset),
+            SeekFrom::End(offset) => self.size.checked_add_signed(offset),
+        };
+        let position = position.ok_or(ErrorKind::InvalidInput)?;
+        // The age crate takes a position past the end for a sign that the file is cut.
+        let inside = position.min(self.size);
+        self.decrypt.offset = inside - inside % CHUNK;
+        self.decrypt.call(|stream| stream.seek(SeekFrom::Start(inside)))?;
+        self.decrypt.offset = position;
+        Ok(position)
+    }
+}
+
+/// The header, which was read apart to limit it, and the rest of the file.
+struct Rejoined<R>(Chain<Cursor<Vec<u8>>, BufReader<Input<R>>>);
+
+impl<R: Read> Read for Rejoined<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl<R: Read> BufRead for Rejoined<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.0.fill_buf()
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.0.consume(amount);
+    }
+}
+
+/// The stream seeks only among the chunks, and so only once the header is used up.
+impl<R: Seek> Seek for Rejoined<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.get_mut().1.seek(to)
+    }
+
+    /// The default would throw the buffer away, and so cost a request.
+    fn stream_position(&mut self) -> io::Result<u64> {
+        self.0.get_mut().1.stream_position()
+    }
+}
+
+/// Puts the input's errors into an [`Error`], so that they are not taken for damage.
+struct Input<R>(R);
+
+impl<R: Read> Read for Input<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|cause| match cause.kind() {
             ErrorKind::Interrupted => cause,
             _ => Error::io("read the encrypted input", cause).into(),
         })
+    }
+}
+
+impl<R: Seek> Seek for Input<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to).map_err(|cause| Error::io("seek in the encrypted input", cause).into())
     }
 }

@@ -28,12 +28,17 @@ pub(crate) fn encryptor(recipients: &[Recipient]) -> Result<Encryptor> {
     })
 }
 
-/// Only `finish` writes the last chunk, without which no reader reaches the end.
+/// Only ending it writes the last chunk, without which no reader reaches the end.
 pub(crate) struct Encrypt(StreamWriter<SinkWriter>);
 
 impl Encrypt {
     pub fn new(recipients: &[Recipient], next: Box<dyn ByteSink>) -> Result<Self> {
         encryptor(recipients)?.wrap_output(SinkWriter::new(next)).map(Self).map_err(failed)
+    }
+
+    /// Writes the last chunk, and gives the rest of the chain back unfinished.
+    pub fn end(self) -> Result<SinkWriter> {
+        self.0.finish().map_err(failed)
     }
 }
 
@@ -55,6 +60,6 @@ impl ByteSink for Encrypt {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        self.0.finish().map_err(failed)?.finish()
+        self.end()?.finish()
     }
 }

@@ -1,8 +1,8 @@
-//! This crate's errors. They travel inside [`Error::Other`], or [`Error::Damaged`] for bad bytes.
+//! This crate's errors. They travel inside an [`Error`].
 
 use std::path::PathBuf;
 
-use pgbase_core::Error;
+use astreamer::{Error, ErrorKind};
 
 /// A key or an encrypted file cannot be used. Get it with [`Error::downcast_ref`].
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +53,10 @@ impl From<AgeError> for Error {
             AgeError::DamagedHeader { .. } | AgeError::Damaged { .. } => {
                 Self::Damaged(error.into())
             }
+            AgeError::NoIdentity { .. } | AgeError::WrongKey { .. } => {
+                Self::new(ErrorKind::Denied, error)
+            }
+            AgeError::Unsupported { .. } => Self::new(ErrorKind::Unsupported, error),
             _ => Self::other(error),
         }
     }

@@ -1,6 +1,6 @@
 //! The keys of one operation.
 
-use std::io::{Cursor, Read};
+use std::io::{Cursor, Read, Seek};
 
 use astreamer::{ByteSink, Offload};
 use pgbase_core::{CancelToken, Cipher, Error, Result};
@@ -55,12 +55,27 @@ impl AgeKeys {
         let input = Box::new(Cursor::new(start).chain(input));
         if is_encrypted { self.decrypt(input, name, cancel) } else { Ok(input) }
     }
+
+    /// A stage that encrypts on its caller's thread.
+    pub(crate) fn stage(&self, next: Box<dyn ByteSink>) -> Result<encrypt::Encrypt> {
+        encrypt::Encrypt::new(&self.recipients, next)
+    }
+
+    /// Decrypts the object `name` at `location`.
+    pub(crate) fn decrypt_seekable<R: Read + Seek>(
+        &self,
+        input: R,
+        location: &str,
+        name: &str,
+    ) -> Result<decrypt::Seekable<R>> {
+        let name = format!("{}/{name}", location.trim_end_matches('/'));
+        decrypt::Seekable::new(&self.identities, input, &name)
+    }
 }
 
 impl Cipher for AgeKeys {
     fn encrypt(&self, next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Box<dyn ByteSink>> {
-        let stage = encrypt::Encrypt::new(&self.recipients, next)?;
-        Ok(Box::new(Offload::bytes(cancel, Box::new(stage))?))
+        Ok(Box::new(Offload::bytes(cancel, Box::new(self.stage(next)?))?))
     }
 
     fn decrypt(

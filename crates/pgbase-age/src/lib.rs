@@ -6,12 +6,15 @@ mod encrypt;
 mod error;
 mod identity;
 mod keys;
+mod layout;
 mod outline;
 mod recipient;
+mod storage;
 mod store;
 
 pub use error::AgeError;
 pub use identity::Identity;
 pub use keys::AgeKeys;
 pub use recipient::Recipient;
+pub use storage::AgeStorage;
 pub use store::AgeStore;

@@ -1,13 +1,15 @@
 //! A store that encrypts another.
 
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 
-use astreamer::{ByteSink, Tee};
+use astreamer::{ByteSink, ErrorKind, Tee};
 use pgbase_core::{
-    BackupInfo, CancelToken, Cipher, Context, Error, NewObject, Receipt, Result, Store, names,
+    BackupInfo, CancelToken, Cipher, Context, NewObject, Receipt, Result, Store, names,
 };
+use pgbase_storage::ReadSeek;
 
 use crate::AgeKeys;
+use crate::layout::{encrypted_name, encrypted_size, plain_name};
 use crate::outline::Outline;
 
 /// Keeps each object in another store, encrypted and with `.age` added to its name.
@@ -32,14 +34,6 @@ impl<S: Store> AgeStore<S> {
     }
 }
 
-fn encrypted(name: &str) -> String {
-    format!("{name}{}", names::ENCRYPTED_SUFFIX)
-}
-
-fn is_absent(error: &Error) -> bool {
-    matches!(error, Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound)
-}
-
 impl<S: Store> Store for AgeStore<S> {
     fn location(&self) -> String {
         self.inner.location()
@@ -56,11 +50,10 @@ impl<S: Store> Store for AgeStore<S> {
     }
 
     fn create(&self, object: &NewObject<'_>) -> Result<Box<dyn ByteSink>> {
-        // A tag of 16 bytes follows each 64 KiB.
-        let estimate = object.estimated_bytes().map(|bytes| bytes.saturating_add(bytes >> 12));
+        let estimate = object.estimated_bytes().map(encrypted_size);
         let create =
             |name: &str| self.inner.create(&NewObject::new(name).with_estimated_bytes(estimate));
-        let encrypt = || self.keys.encrypt(create(&encrypted(object.name()))?, &self.cancel);
+        let encrypt = || self.keys.encrypt(create(&encrypted_name(object.name()))?, &self.cancel);
         if object.name() != names::MANIFEST {
             return encrypt();
         }
@@ -84,24 +77,34 @@ impl<S: Store> Store for AgeStore<S> {
 
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>> {
         let stored = self.inner.list(cancel)?;
-        let mut plain: Vec<String> = stored
-            .iter()
-            .filter(|name| *name != names::MANIFEST_OUTLINE)
-            .map(|name| name.strip_suffix(names::ENCRYPTED_SUFFIX).unwrap_or(name).to_owned())
-            .collect();
+        let mut plain: Vec<String> =
+            stored.iter().filter_map(|name| plain_name(name)).map(String::from).collect();
         plain.sort();
         plain.dedup();
         Ok(plain)
     }
 
     fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
-        let stored = encrypted(name);
+        let stored = encrypted_name(name);
         match self.inner.open(&stored, cancel) {
-            Err(error) if is_absent(&error) => self.inner.open(name, cancel),
+            Err(error) if error.kind() == ErrorKind::NotFound => self.inner.open(name, cancel),
             input => {
                 let name = format!("{}/{stored}", self.location().trim_end_matches('/'));
                 self.keys.decrypt(input?, &name, cancel)
             }
+        }
+    }
+
+    fn open_seekable(&self, name: &str, cancel: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
+        let stored = encrypted_name(name);
+        match self.inner.open_seekable(&stored, cancel) {
+            Ok(Some(input)) => {
+                Ok(Some(Box::new(self.keys.decrypt_seekable(input, &self.location(), &stored)?)))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.inner.open_seekable(name, cancel)
+            }
+            outcome => outcome,
         }
     }
 }

@@ -3,5 +3,6 @@
 mod damage;
 mod judge;
 mod keys;
+mod storage;
 mod store;
 mod support;

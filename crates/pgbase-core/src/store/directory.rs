@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use astreamer::{ByteSink, CancelToken, Error, Result};
+use pgbase_storage::ReadSeek;
 
 use super::{NewObject, Store};
 use crate::disk::StagedDirectory;
@@ -40,6 +41,12 @@ impl DirectoryStore {
 
     fn destinations(&self) -> Result<&StagedDirectory, TargetError> {
         self.destinations.as_ref().ok_or(TargetError::NotBegun)
+    }
+
+    fn open_file(&self, name: &str) -> Result<File> {
+        require_plain_name(name)?;
+        let path = self.path.join(name);
+        File::open(&path).map_err(|cause| Error::file("open", path, cause))
     }
 }
 
@@ -96,8 +103,14 @@ impl Store for DirectoryStore {
     }
 
     fn open(&self, name: &str, _: &CancelToken) -> Result<Box<dyn Read + Send>> {
-        require_plain_name(name)?;
-        let path = self.path.join(name);
-        Ok(Box::new(File::open(&path).map_err(|cause| Error::file("open", path, cause))?))
+        Ok(Box::new(self.open_file(name)?))
+    }
+
+    fn open_seekable(&self, name: &str, _: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
+        // A named pipe cannot seek, and opening it in vain would end its writer.
+        if self.path.join(name).metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(self.open_file(name)?)))
     }
 }

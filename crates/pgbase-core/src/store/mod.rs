@@ -1,4 +1,4 @@
-//! The seam where the files of a tar backup are kept.
+//! Where the files of a tar backup are kept.
 
 mod blackhole;
 mod directory;
@@ -7,6 +7,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use astreamer::{ByteSink, CancelToken, Result};
+use pgbase_storage::ReadSeek;
 
 pub use blackhole::BlackholeStore;
 pub use directory::DirectoryStore;
@@ -54,6 +55,13 @@ pub trait Store: Send + Sync {
     /// Reads a committed object. One that is absent gives an [`Error::Io`](crate::Error::Io) of the
     /// kind `NotFound`. A reader that waits must watch `cancel` too.
     fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>>;
+
+    /// Does as [`open`](Self::open), for a reader that skips much of the object or only wants its
+    /// size, which is where seeking to its end leads. A store that cannot seek gives `None`, as the
+    /// default does. A store that wraps another should forward the call.
+    fn open_seekable(&self, _name: &str, _: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
+        Ok(None)
+    }
 }
 
 /// For a store that is chosen at run time.
@@ -92,6 +100,10 @@ impl<S: Store + ?Sized> Store for Box<S> {
 
     fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
         (**self).open(name, cancel)
+    }
+
+    fn open_seekable(&self, name: &str, cancel: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
+        (**self).open_seekable(name, cancel)
     }
 }
 
