@@ -53,11 +53,6 @@ impl DirectoryLock {
         let Some(cause) = &self.failure else { return Ok(()) };
         Err(Error::file("lock", &self.path, io::Error::new(cause.kind(), cause.to_string())))
     }
-
-    /// The open directory, through which its names can be synced.
-    pub fn directory(&self) -> &File {
-        &self.directory
-    }
 }
 
 impl Drop for DirectoryLock {

@@ -1,13 +1,13 @@
 //! The directory of received WAL: its names, its lock and its syncs.
 
 use std::fmt;
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use astreamer::{ByteSink, Codec, FileWriter, Flush};
-use pgbase_core::{CancelToken, Context, Error, Result};
+use pgbase_core::{CancelToken, Context, DirectoryLock, Error, Result};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
 use super::{WalDirectoryError, WalSync};
@@ -45,8 +45,7 @@ impl fmt::Display for SegmentFile {
 
 pub(super) struct WalDirectory {
     path: PathBuf,
-    /// Holds the lock, which ends with the process however that ends.
-    handle: File,
+    _lock: DirectoryLock,
     syncs: bool,
     has_unsynced_names: bool,
     pub file_mode: u32,
@@ -54,20 +53,20 @@ pub(super) struct WalDirectory {
 
 impl WalDirectory {
     pub fn claim(path: &Path, sync: WalSync, context: &Context) -> Result<Self> {
-        let handle = File::open(path.join("."))
-            .map_err(|cause| Error::file("open directory", path, cause))?;
-        match handle.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                return Err(WalDirectoryError::Locked { path: path.into() }.into());
-            }
-            Err(TryLockError::Error(cause)) => context.warn(format_args!(
-                "could not lock {path:?}, so nothing keeps a second run out of it: {cause}"
-            )),
+        let lock = DirectoryLock::try_exclusive(path)?;
+        let lock = lock.ok_or_else(|| WalDirectoryError::Locked { path: path.into() })?;
+        if let Err(error) = lock.require_enforced() {
+            context.warn(format_args!("nothing keeps a second run out: {error}"));
         }
         let syncs = sync != WalSync::Never;
         // A run that was killed may have left names that are not durable.
-        Ok(Self { path: path.into(), handle, syncs, has_unsynced_names: true, file_mode: 0o600 })
+        Ok(Self {
+            path: path.into(),
+            _lock: lock,
+            syncs,
+            has_unsynced_names: true,
+            file_mode: 0o600,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -146,7 +145,5 @@ impl WalDirectory {
 impl Drop for WalDirectory {
     fn drop(&mut self) {
         let _ = self.remove(&self.join(DRAFT));
-        // Closing is not enough while a child that was just forked shares the descriptor.
-        let _ = self.handle.unlock();
     }
 }
