@@ -104,6 +104,25 @@ pub enum TargetError {
     #[error("directory {path:?} is inside the backup {backup:?}, which it would spoil")]
     #[non_exhaustive]
     InsideBackup { path: PathBuf, backup: PathBuf },
+    /// A prefix of a storage already holds something.
+    #[error("{url} is not empty (it holds {entry:?}); a backup needs a prefix of its own")]
+    #[non_exhaustive]
+    PrefixNotEmpty { url: String, entry: String },
+    /// A prefix lies below that of a finished backup.
+    #[error("{url} is inside the backup {backup}, which would no longer verify")]
+    #[non_exhaustive]
+    PrefixInsideBackup { url: String, backup: String },
+    /// A prefix holds another run's claim.
+    #[error(
+        "{url} is claimed by another run ({claim:?}); if that run was killed, remove all objects \
+         under this prefix, abort its multipart uploads, and try again"
+    )]
+    #[non_exhaustive]
+    Claimed { url: String, claim: String },
+    /// Someone removed this run's claim, so another run may be using the prefix.
+    #[error("the claim on {url} was removed while the backup ran")]
+    #[non_exhaustive]
+    ClaimLost { url: String },
     /// A directory's path looks like a URL. Only its start is kept, as the rest may be secret.
     #[error(
         "a directory's path begins with {start:?} and looks like a URL; to mean a local \
@@ -212,6 +231,7 @@ impl From<TargetError> for Error {
         use TargetError::*;
         let kind = match &error {
             NotEmpty { .. } | Locked { .. } | Abandoned { .. } => ErrorKind::AlreadyExists,
+            PrefixNotEmpty { .. } | Claimed { .. } => ErrorKind::AlreadyExists,
             RelativeTablespace { .. } | TablespacesInStream { .. } => ErrorKind::Unsupported,
             _ => ErrorKind::Other,
         };

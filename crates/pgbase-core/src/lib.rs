@@ -37,7 +37,7 @@ pub use progress::ProgressMeter;
 pub use report::{BackupReport, Checked, Receipt};
 pub use source::{ManifestOptions, SideEffect, Source, SourceRequest};
 pub use stage::{Exclusion, StandbyConfig, Upstream};
-pub use store::{BlackholeStore, DirectoryStore, NewObject, Store};
+pub use store::{BlackholeStore, DirectoryStore, NewObject, StorageStore, Store};
 pub use target::{
     BackupFormat, BlackholeTarget, DirectoryTarget, StreamTarget, TablespaceMapping, TarTarget,
     Target,

@@ -1,7 +1,10 @@
 //! Where the files of a tar backup are kept.
 
 mod blackhole;
+mod claim;
 mod directory;
+mod storage;
+mod transaction;
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -11,10 +14,13 @@ use pgbase_storage::ReadSeek;
 
 pub use blackhole::BlackholeStore;
 pub use directory::DirectoryStore;
+pub use storage::StorageStore;
 
 use crate::{BackupInfo, Context, Receipt};
 
 /// Holds the named objects of one tar backup. A [`TarTarget`](crate::TarTarget) writes to any store.
+///
+/// For a new kind of place, write a [`Storage`](pgbase_storage::Storage) and put a [`StorageStore`] on it.
 ///
 /// Writing is [`prepare`](Self::prepare), [`begin`](Self::begin), any number of
 /// [`create`](Self::create) from any threads, and [`commit`](Self::commit); after a failure at any
@@ -52,8 +58,8 @@ pub trait Store: Send + Sync {
     /// may be among them. A store that does not exist is an error, where the store can tell.
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>>;
 
-    /// Reads a committed object. One that is absent gives an [`Error::Io`](crate::Error::Io) of the
-    /// kind `NotFound`. A reader that waits must watch `cancel` too.
+    /// Reads a committed object. One that is absent gives an error of the kind `NotFound`.
+    /// A reader that waits must watch `cancel` too.
     fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>>;
 
     /// Does as [`open`](Self::open), for a reader that skips much of the object or only wants its

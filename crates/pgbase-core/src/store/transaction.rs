@@ -1,0 +1,132 @@
+//! What one run has put into a storage, and how that is committed or taken back.
+
+use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
+
+use astreamer::{ByteSink, CancelToken, Error, ErrorKind, Result};
+use pgbase_storage::SharedUpload;
+
+use super::storage::Prefix;
+use super::{NewObject, claim};
+use crate::{Context, lock};
+
+/// A clean-up cannot be cancelled, so it has a deadline.
+const ABORT_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(super) struct Transaction {
+    context: Context,
+    claim: String,
+    /// In the order of their creation.
+    uploads: Mutex<Vec<(String, SharedUpload)>>,
+    /// How many of the uploads, from the first, may have become objects.
+    attempted: usize,
+}
+
+impl Transaction {
+    pub fn new(context: &Context) -> Self {
+        let (context, claim) = (context.clone(), claim::new_name());
+        Self { context, claim, uploads: Mutex::default(), attempted: 0 }
+    }
+
+    pub fn claim(&self, prefix: Prefix<'_>) -> Result<()> {
+        claim::take(prefix, &self.claim, self.context.cancel_token())
+    }
+
+    pub fn create(&self, prefix: Prefix<'_>, object: &NewObject<'_>) -> Result<Box<dyn ByteSink>> {
+        let (name, cancel) = (prefix.join(object.name())?, self.context.cancel_token());
+        let upload =
+            SharedUpload::new(prefix.storage.create(&name, object.estimated_bytes(), cancel)?);
+        lock(&self.uploads).push((object.name().into(), upload.clone()));
+        Ok(Box::new(upload))
+    }
+
+    /// Publishes the objects in order, so that the manifest appears only after all the others.
+    pub fn commit(&mut self, prefix: Prefix<'_>) -> Result<()> {
+        let (uploads, cancel) = (lock(&self.uploads), self.context.cancel_token());
+        claim::confirm(prefix, &self.claim, cancel)?;
+        for (name, upload) in uploads.iter() {
+            cancel.check()?;
+            if !upload.is_finished() {
+                return Err(Error::other(format!("{}/{name} was not finished", prefix.location())));
+            }
+            let outcome = upload.publish();
+            // An object that was in the way is someone else's, and a clean-up must spare it.
+            if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
+                self.attempted += 1;
+            }
+            outcome?;
+        }
+
+        // The manifest says that the backup is whole. Without one, only the claim's absence does,
+        // and it is too late to cancel its removal.
+        let claim = prefix.join(&self.claim)?;
+        if !uploads.last().is_some_and(|(name, _)| claim::is_manifest(name)) {
+            return prefix.storage.delete(&claim, &CancelToken::new());
+        }
+        if let Err(error) = prefix.storage.delete(&claim, cancel) {
+            let claim = format!("{}/{}", prefix.location(), self.claim);
+            self.context.warn(format!("the backup is complete, but {claim} is left over: {error}"));
+        }
+        Ok(())
+    }
+
+    pub fn abort(self, prefix: Prefix<'_>) -> Result<()> {
+        let deadline = CancelToken::new();
+        let outcome = thread::scope(|scope| {
+            // Without a thread for the timer, the clean-up still runs, for as long as it takes.
+            let _timer = thread::Builder::new().spawn_scoped(scope, || {
+                let _ended_early = deadline.sleep(ABORT_LIMIT);
+                deadline.cancel();
+            });
+            let outcome = self.remove_all(prefix, &deadline);
+            deadline.cancel();
+            outcome
+        });
+        outcome.map_err(|error| {
+            let (kind, cause) = match error.kind() {
+                ErrorKind::Cancelled => {
+                    (ErrorKind::Transient, "the service does not answer".into())
+                }
+                kind => (kind, error.to_string()),
+            };
+            let url = prefix.location();
+            Error::new(
+                kind,
+                format!("{cause}; remove any objects and multipart uploads under {url}"),
+            )
+        })
+    }
+
+    /// The claim goes last and only if all else went, so that leftovers always show as unfinished.
+    fn remove_all(&self, prefix: Prefix<'_>, deadline: &CancelToken) -> Result<()> {
+        let uploads = lock(&self.uploads);
+        let aborted = abort_together(&uploads, deadline);
+        for (name, _) in uploads[..self.attempted].iter().rev() {
+            prefix.storage.delete(&prefix.join(name)?, deadline)?;
+        }
+        aborted?;
+        let removed = prefix.storage.delete(&prefix.join(&self.claim)?, deadline);
+        // Credentials that may not remove the claim may not have been able to write it either.
+        removed.or_else(|error| match prefix.list(deadline) {
+            Ok(names) if !names.contains(&self.claim) => Ok(()),
+            _ => Err(error),
+        })
+    }
+}
+
+/// Aborts side by side, so that an outage is waited for once and not for each upload.
+fn abort_together(uploads: &[(String, SharedUpload)], deadline: &CancelToken) -> Result<()> {
+    thread::scope(|scope| {
+        let start = |upload: SharedUpload| {
+            thread::Builder::new().spawn_scoped(scope, move || upload.abort(deadline))
+        };
+        let threads: Vec<_> = uploads.iter().map(|(_, upload)| start(upload.clone())).collect();
+        let outcomes = threads.into_iter().zip(uploads).map(|(thread, (_, upload))| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => upload.abort(deadline),
+        });
+        outcomes.collect::<Vec<_>>().into_iter().collect()
+    })
+}
