@@ -11,7 +11,9 @@ mod verify;
 #[cfg(any(fuzzing, clippy))]
 #[doc(hidden)]
 pub use combine::fuzzing;
-pub use combine::{Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod};
+pub use combine::{
+    ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
+};
 pub use index::{ManifestError, ManifestIndex};
 pub use pgbase_core::BackupFormat;
 pub use reader::BackupReader;
@@ -21,4 +23,9 @@ pub use verify::{Problem, Verify, VerifyError, VerifyReport};
 /// Locks a mutex even after a panic, which ends the run in any case.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// The time in seconds since 1970, as tar headers and manifests have it.
+fn now() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64)
 }

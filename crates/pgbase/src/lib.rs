@@ -33,8 +33,9 @@ pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
 pub use pgbase_object_store::{BucketError, BucketStore};
 pub use pgbase_restore::{
-    BackupReader, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
-    ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError, VerifyReport,
+    BackupReader, ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile,
+    CopyMethod, ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError,
+    VerifyReport,
 };
 
 /// The formats that errors mention, and that a source of your own may have to read.

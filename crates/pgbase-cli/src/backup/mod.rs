@@ -7,8 +7,8 @@ mod source;
 use std::sync::Arc;
 
 use pgbase::{
-    Backup, BlackholeStore, BlackholeTarget, CancelToken, Codec, DirectoryTarget, ManifestOptions,
-    Result, StandbyConfig, Store, StreamTarget, TablespaceMapping, TarTarget, Target,
+    Backup, BlackholeStore, BlackholeTarget, CancelToken, DirectoryTarget, ManifestOptions, Result,
+    StandbyConfig, TablespaceMapping, Target,
 };
 
 pub use args::Args;
@@ -44,6 +44,7 @@ fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
     let disk = args.disk.options().keep_on_failure(args.no_clean);
     let mappings = args.tablespace_mapping.iter().map(TablespaceMapping::parse);
     let mut mappings = mappings.collect::<Result<Vec<_>, _>>()?;
+    let compression = plan.client_compression.clone();
     let target: Box<dyn Target> = match (&plan.destination, plan.format) {
         (Destination::Server(target), _) => {
             return Ok(source::server(args, plan)?.back_up_on_server(target.clone()));
@@ -54,30 +55,18 @@ fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
             Box::new(mappings.drain(..).fold(target, DirectoryTarget::map_tablespace))
         }
         (Destination::Directory(path), Format::Tar) => {
-            tar_target(args.storage.encrypt_store(args.storage.store(path, disk)?)?, plan)
+            args.storage.tar_target(args.storage.store(path, disk)?, compression)?
         }
         (Destination::ClientBlackhole, Format::Plain) => Box::new(BlackholeTarget),
         (Destination::ClientBlackhole, Format::Tar) => {
-            tar_target(args.storage.encrypt_store(Box::new(BlackholeStore))?, plan)
+            args.storage.tar_target(Box::new(BlackholeStore), compression)?
         }
         (Destination::Stdout, _) => {
-            let target =
-                args.spool_dir.iter().fold(StreamTarget::stdout()?, StreamTarget::spool_directory);
-            let target = args.storage.encrypt_stream(target)?;
-            Box::new(
-                plan.client_compression.iter().cloned().fold(target, StreamTarget::compression),
-            )
+            args.storage.stream_target(args.spool_dir.as_deref(), compression)?
         }
     };
     if !mappings.is_empty() {
         warn("tablespace mappings apply only to a plain backup in a directory");
     }
     Ok(Backup::new(source::any(args, plan)?, target))
-}
-
-fn tar_target(store: impl Store + 'static, plan: &Plan) -> Box<dyn Target> {
-    let target = TarTarget::new(store);
-    let Some(compression) = plan.client_compression.clone() else { return Box::new(target) };
-    // This gives the stock tool's file names.
-    Box::new(target.compress_wal(compression.codec() == Codec::Gzip).compression(compression))
 }

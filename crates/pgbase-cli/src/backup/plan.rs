@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use pgbase::{Codec, Compression, Error, Result, ServerTarget};
 
 use super::args::{Args, Wal};
+use crate::storage::leave_room_for_parts;
 use crate::values::{Format, Side};
 
 pub enum Destination {
@@ -136,18 +137,6 @@ impl Plan {
             None => Ok(Self { destination, format, wal, client_compression, server_compression }),
         }
     }
-}
-
-/// The eight zstd workers of a large host and an upload's parts would take over 256 MiB together.
-fn leave_room_for_parts(compression: Compression) -> Compression {
-    const WORKERS: u32 = 4;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    // The highest levels get no workers by default.
-    let follows_cores = compression.workers().is_none() && compression.level() < Some(20);
-    if compression.codec() == Codec::Zstd && follows_cores && cores > WORKERS as usize {
-        return compression.with_workers(WORKERS);
-    }
-    compression
 }
 
 fn destination(args: &Args) -> Result<Destination> {

@@ -6,7 +6,7 @@ use clap::{ArgMatches, Command};
 use pgbase::{Error, Result, names};
 
 /// The arguments that may name a backup in a bucket.
-const TAKE_URLS: [&str; 4] = ["pgdata", "incremental", "backup", "backups"];
+const TAKE_URLS: [&str; 5] = ["pgdata", "output", "incremental", "backup", "backups"];
 /// The argument whose paths are those of files within a backup.
 const NAMES_NO_PLACE: &str = "ignore";
 

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 use pgbase::{
-    Archive, CancelToken, DirectoryStore, DiskOptions, PriorManifest, Result, Store, StoredBackup,
-    StreamTarget, names,
+    Archive, CancelToken, Codec, Compression, DirectoryStore, DiskOptions, PriorManifest, Result,
+    Store, StoredBackup, StreamTarget, TarTarget, Target, names,
 };
 
 use age::Keys;
@@ -49,7 +49,7 @@ impl WriteArgs {
     }
 
     /// Adds encryption, if it was asked for.
-    pub fn encrypt_store(&self, store: Box<dyn Store>) -> Result<Box<dyn Store>> {
+    fn encrypt_store(&self, store: Box<dyn Store>) -> Result<Box<dyn Store>> {
         if !self.encrypts() {
             return Ok(store);
         }
@@ -57,8 +57,40 @@ impl WriteArgs {
     }
 
     /// Adds encryption, if it was asked for.
-    pub fn encrypt_stream(&self, target: StreamTarget) -> Result<StreamTarget> {
+    fn encrypt_stream(&self, target: StreamTarget) -> Result<StreamTarget> {
         if self.encrypts() { Ok(Keys::public(&self.encrypt_to)?.seal(target)) } else { Ok(target) }
+    }
+
+    /// The target for tar archives in `store`, encrypted if that was asked for.
+    pub fn tar_target(
+        &self,
+        store: Box<dyn Store>,
+        compression: Option<Compression>,
+    ) -> Result<Box<dyn Target>> {
+        let target = TarTarget::new(self.encrypt_store(store)?);
+        let Some(compression) = compression else { return Ok(Box::new(target)) };
+        // This gives the stock tool's file names.
+        Ok(Box::new(
+            target.compress_wal(compression.codec() == Codec::Gzip).compression(compression),
+        ))
+    }
+
+    /// The target for one archive on standard output.
+    pub fn stream_target(
+        &self,
+        spool_directory: Option<&Path>,
+        compression: Option<Compression>,
+    ) -> Result<Box<dyn Target>> {
+        let target = spool_directory
+            .into_iter()
+            .fold(StreamTarget::stdout()?, StreamTarget::spool_directory);
+        let target = self.encrypt_stream(target)?;
+        Ok(Box::new(compression.into_iter().fold(target, StreamTarget::compression)))
+    }
+
+    /// The backups at these directories and URLs, for a command that both reads and writes.
+    pub fn backups(&self, keys: &IdentityArgs, places: &[PathBuf]) -> Result<Vec<StoredBackup>> {
+        open_backups(keys, &self.bucket, places)
     }
 
     /// The manifest on which an incremental backup builds. `place` is a backup or its manifest.
@@ -110,20 +142,28 @@ pub struct ReadArgs {
 }
 
 impl ReadArgs {
-    /// The backups at these directories and URLs, each encrypted or not. The identity files are
-    /// read once, as they may be pipes.
+    /// The backups at these directories and URLs, each encrypted or not.
     pub fn backups(&self, places: &[PathBuf]) -> Result<Vec<StoredBackup>> {
-        let keys = self.keys.read()?;
-        let backup = |place: &PathBuf| {
-            let store: Box<dyn Store> = match url(place) {
-                Some(url) => bucket::open(url, &self.bucket, &bucket::UploadArgs::default())?,
-                None if holds_encrypted_backup(place) => Box::new(DirectoryStore::new(place)),
-                None => return Ok(StoredBackup::directory(place)),
-            };
-            Ok(StoredBackup::in_store(keys.wrap(store)))
-        };
-        places.iter().map(backup).collect()
+        open_backups(&self.keys, &self.bucket, places)
     }
+}
+
+/// The identity files are read once, as they may be pipes.
+fn open_backups(
+    keys: &IdentityArgs,
+    bucket: &bucket::Args,
+    places: &[PathBuf],
+) -> Result<Vec<StoredBackup>> {
+    let keys = keys.read()?;
+    let backup = |place: &PathBuf| {
+        let store: Box<dyn Store> = match url(place) {
+            Some(url) => bucket::open(url, bucket, &bucket::UploadArgs::default())?,
+            None if holds_encrypted_backup(place) => Box::new(DirectoryStore::new(place)),
+            None => return Ok(StoredBackup::directory(place)),
+        };
+        Ok(StoredBackup::in_store(keys.wrap(store)))
+    };
+    places.iter().map(backup).collect()
 }
 
 /// Any scheme counts, so that the store can say which ones there are.
@@ -139,4 +179,16 @@ fn holds_encrypted_backup(directory: &Path) -> bool {
     let mut encrypted = stored.iter().filter_map(|name| name.strip_suffix(names::ENCRYPTED_SUFFIX));
     !stored.iter().any(|name| name == names::VERSION_FILE)
         && encrypted.any(|name| name == names::MANIFEST || Archive::from_file_name(name).is_some())
+}
+
+/// The eight zstd workers of a large host and an upload's parts would take over 256 MiB together.
+pub fn leave_room_for_parts(compression: Compression) -> Compression {
+    const WORKERS: u32 = 4;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // The highest levels get no workers by default.
+    let follows_cores = compression.workers().is_none() && compression.level() < Some(20);
+    if compression.codec() == Codec::Zstd && follows_cores && cores > WORKERS as usize {
+        return compression.with_workers(WORKERS);
+    }
+    compression
 }

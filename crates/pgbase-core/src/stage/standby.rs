@@ -21,6 +21,7 @@ pub struct Upstream {
 
 impl Upstream {
     /// The server that libpq reaches with `conninfo`, which is not quoted for a configuration file.
+    /// An empty one leaves `primary_conninfo` as the backup has it.
     pub fn new(conninfo: impl Into<Vec<u8>>) -> Self {
         Self { conninfo: conninfo.into(), slot: None }
     }
@@ -41,7 +42,10 @@ impl Upstream {
     }
 
     fn settings(&self) -> Result<Vec<u8>, StageError> {
-        let mut lines = setting("primary_conninfo", &self.conninfo)?;
+        let mut lines = Vec::new();
+        if !self.conninfo.is_empty() {
+            lines = setting("primary_conninfo", &self.conninfo)?;
+        }
         if let Some(slot) = &self.slot {
             lines.extend(setting(SLOT, slot.as_bytes())?);
         }

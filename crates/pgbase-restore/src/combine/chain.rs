@@ -1,6 +1,7 @@
 //! The backups to combine.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Context, Result, names};
@@ -10,6 +11,7 @@ use super::CombineError;
 use super::input::{Input, is_not_found};
 use super::metadata::{ChainMetadata, Metadata};
 use super::pages;
+use super::spool::Spool;
 use crate::index::ManifestIndex;
 use crate::{BackupFormat, StoredBackup};
 
@@ -23,13 +25,16 @@ pub(super) fn is_wal(path: &[u8]) -> bool {
     names::below(names::WAL_DIRECTORY, path).is_some()
 }
 
-/// The files of one backup. Only those of a plain one can be opened.
+/// One backup of a chain. Its files can be opened if it is plain, or as far as they are spooled.
 pub(super) struct ChainBackup {
     /// The directory, or what messages call the store.
     pub root: PathBuf,
     pub stored: StoredBackup,
     pub is_plain: bool,
     pub manifest: Option<ManifestIndex>,
+    pub spool: Option<Arc<Spool>>,
+    /// Whether it is a full tar backup, whose files pass by once and are not spooled as a rule.
+    pub is_streamed: bool,
 }
 
 impl ChainBackup {
@@ -47,7 +52,12 @@ impl ChainBackup {
             Err(error) if is_not_found(&error) => None,
             loaded => Some(loaded?),
         };
-        Ok(Self { root: backup.name().into(), stored: backup.clone(), is_plain, manifest })
+        Ok(Self::new(backup, is_plain, manifest))
+    }
+
+    pub fn new(stored: &StoredBackup, is_plain: bool, manifest: Option<ManifestIndex>) -> Self {
+        let (root, stored) = (stored.name().into(), stored.clone());
+        Self { root, stored, is_plain, manifest, spool: None, is_streamed: false }
     }
 
     pub fn path(&self, path: &[u8]) -> PathBuf {
@@ -62,28 +72,46 @@ impl ChainBackup {
     pub fn has(&self, path: &[u8]) -> bool {
         match &self.manifest {
             Some(manifest) => manifest.find(path).is_some(),
-            // A file that cannot be inspected is reported when it is opened.
-            None => self.path(path).try_exists().unwrap_or(true),
+            None => self.is_streamed || self.holds(path),
         }
     }
 
+    /// Whether `path` can be opened, whatever the manifest says.
+    pub fn holds(&self, path: &[u8]) -> bool {
+        match &self.spool {
+            Some(spool) => spool.find(path).is_some(),
+            // A file that cannot be inspected is reported when it is opened.
+            None => self.is_plain && self.path(path).try_exists().unwrap_or(true),
+        }
+    }
+
+    /// Whether its label and control file can be read now.
+    pub fn has_metadata_at_hand(&self) -> bool {
+        self.is_plain || (self.spool.is_some() && !self.is_streamed)
+    }
+
     pub fn open(&self, path: &[u8], cancel: &CancelToken) -> Result<Input> {
-        Input::open(self.path(path), self.listed(path), cancel)
+        let Some(spool) = &self.spool else {
+            return Input::open(self.path(path), self.listed(path), cancel);
+        };
+        let file =
+            spool.find(path).ok_or_else(|| CombineError::Missing { path: self.path(path) })?;
+        Input::spooled(self.path(path), (Arc::clone(spool), file), self.listed(path), cancel)
     }
 
     /// The checked contents of a small file that every backup has.
     pub fn read(&self, name: &'static str, limit: usize, cancel: &CancelToken) -> Result<Vec<u8>> {
-        if !self.root.join(name).try_exists().unwrap_or(true) {
+        if !self.holds(name.as_bytes()) {
             return Err(CombineError::NotABackup { backup: self.root.clone(), name }.into());
         }
         self.open(name.as_bytes(), cancel)?.into_bytes(limit)
     }
 }
 
-/// A full plain backup and the incrementals on top of it.
+/// A full backup and the incrementals on top of it.
 pub(super) struct Chain {
     /// Oldest first. Never empty.
-    pub backups: Vec<ChainBackup>,
+    pub backups: Arc<[ChainBackup]>,
     /// The newest backup's.
     pub metadata: Metadata,
     /// Whether all the backups are known to have them.
@@ -97,7 +125,7 @@ impl Chain {
         let metadata = chain_metadata.close(&backups, skip_check, context)?;
         Ok(Self {
             has_page_checksums: pages::have_checksums(&chain_metadata, &backups),
-            backups,
+            backups: backups.into(),
             metadata,
         })
     }

@@ -48,6 +48,8 @@ pub(super) struct FilePlan {
     pub changes: Vec<Layer>,
     /// What goes over the layers, in a visibility map.
     pub mended: MendedPages,
+    /// Set if blocks are still to come from a full backup that is streamed.
+    pub unsettled: Option<Planner>,
     origins: Origins,
 }
 
@@ -63,6 +65,9 @@ impl FilePlan {
     /// For the file that the newest backup has at `stored`.
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
         let mut plan = Self::plan(chain, stored, Depth::All, cancel)?;
+        if plan.unsettled.is_some() {
+            return Ok(plan);
+        }
         let open = |path: &[u8]| {
             let names = [path.into(), incremental_name(path)];
             let stored = names.iter().find(|name| chain.newest().has(name));
@@ -82,6 +87,7 @@ impl FilePlan {
             base: None,
             changes: Vec::new(),
             mended: MendedPages::new(),
+            unsettled: None,
             origins: Origins::default(),
         };
         let Some(path) = whole_name(stored) else {
@@ -108,6 +114,9 @@ impl FilePlan {
             let (earlier, later) = (&pair[0], &pair[1]);
             if planner.is_settled() || (index == 0 && depth == Depth::Incrementals) {
                 return Ok(plan);
+            } else if earlier.is_streamed && earlier.has(&plan.path) && !earlier.holds(&plan.path) {
+                plan.unsettled = Some(planner);
+                return Ok(plan);
             } else if earlier.has(&plan.path) {
                 let input = earlier.open(&plan.path, cancel)?;
                 let runs = planner.take_whole(input.size, geometry.block_size);
@@ -126,6 +135,11 @@ impl FilePlan {
     /// The base comes first.
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
         self.base.iter().chain(&self.changes)
+    }
+
+    /// Whether a manifest has a checksum for every input.
+    pub fn is_vouched_for(&self) -> bool {
+        self.layers().all(|layer| layer.input.has_checksum())
     }
 
     /// The input that the output is an exact copy of, if there is one.
@@ -288,6 +302,15 @@ pub(super) struct Reader {
 impl Reader {
     pub fn is_done(&self) -> bool {
         self.position == self.size
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Steps over bytes that no input supplies.
+    pub fn skip(&mut self, length: u64) {
+        self.position += length;
     }
 
     /// Fills as much of `buffer` as the file has left, and says how much that is.

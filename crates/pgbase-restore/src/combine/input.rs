@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use astreamer::{Hasher, ReadBuffer};
 use pgbase_core::{CancelToken, Error, Result, checksum};
@@ -11,6 +12,7 @@ use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
 
 use super::CombineError;
 use super::hints::ReadAhead;
+use super::spool::{Spool, SpooledFile};
 use crate::stored::open_regular;
 
 const SKIP_BUFFER: u64 = 128 << 10;
@@ -47,6 +49,8 @@ impl Checksummer {
 pub(super) struct Input {
     pub path: PathBuf,
     pub file: File,
+    /// Set if `file` is a spool, from which nothing can be cloned.
+    spooled: Option<(Arc<Spool>, SpooledFile)>,
     pub size: u64,
     pub device: u64,
     pub mode: u32,
@@ -74,7 +78,29 @@ impl Input {
             opened => opened?,
         };
         let metadata = file.metadata().map_err(|cause| Error::file("inspect", &path, cause))?;
-        let size = metadata.len();
+        let input = Self::new(path, file, metadata.len(), metadata.mode(), listed, cancel)?;
+        Ok(Self { device: metadata.dev(), ..input })
+    }
+
+    /// The same for a file in a spool. `path` is what messages call it.
+    pub fn spooled(
+        path: PathBuf,
+        (spool, file): (Arc<Spool>, SpooledFile),
+        listed: Option<ListedFile<'_>>,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
+        let input = Self::new(path, spool.descriptor()?, file.size, file.mode, listed, cancel)?;
+        Ok(Self { spooled: Some((spool, file)), ahead: ReadAhead::new(0), ..input })
+    }
+
+    fn new(
+        path: PathBuf,
+        file: File,
+        size: u64,
+        mode: u32,
+        listed: Option<ListedFile<'_>>,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
         if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
             return Err(CombineError::Size { path, expected, actual: size }.into());
         }
@@ -83,8 +109,9 @@ impl Input {
             path,
             file,
             size,
-            device: metadata.dev(),
-            mode: metadata.mode(),
+            spooled: None,
+            device: 0,
+            mode,
             expected,
             checksummer: Checksummer::new(expected.algorithm()),
             position: 0,
@@ -98,6 +125,7 @@ impl Input {
     pub fn reopen(&self) -> Result<Self> {
         Ok(Self {
             path: self.path.clone(),
+            spooled: self.spooled.clone(),
             file: self.file.try_clone().map_err(|cause| Error::file("open", &self.path, cause))?,
             checksummer: Checksummer::new(self.expected.algorithm()),
             position: 0,
@@ -123,7 +151,7 @@ impl Input {
         self.cancel.check()?;
         self.skip_to(offset)?;
         self.ahead.reach(&self.file, offset);
-        read_exact(&self.file, &self.path, offset, buffer)?;
+        self.read_exact(offset, buffer)?;
         self.checksummer.update(buffer);
         self.position = offset + buffer.len() as u64;
         Ok(())
@@ -147,7 +175,19 @@ impl Input {
     /// Reads anywhere, with no effect on the check.
     pub fn peek(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.cancel.check()?;
-        read_exact(&self.file, &self.path, offset, buffer)
+        self.read_exact(offset, buffer)
+    }
+
+    fn read_exact(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        if let Some((spool, file)) = &self.spooled {
+            return spool.read(*file, offset, buffer);
+        }
+        self.file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::UnexpectedEof => {
+                CombineError::invalid(&self.path, "it became shorter while it was read")
+            }
+            _ => Error::file("read", &self.path, cause),
+        })
     }
 
     fn skip_to(&mut self, offset: u64) -> Result<()> {
@@ -185,13 +225,4 @@ pub(super) fn pieces(range: Range<u64>, size: usize) -> impl Iterator<Item = Ran
 
 pub(super) fn is_not_found(error: &Error) -> bool {
     matches!(error, Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound)
-}
-
-fn read_exact(file: &File, path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
-    file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
-        std::io::ErrorKind::UnexpectedEof => {
-            CombineError::invalid(path, "it became shorter while it was read")
-        }
-        _ => Error::file("read", path, cause),
-    })
 }

@@ -13,6 +13,7 @@ use pgbase_core::{
 use super::CombineError;
 use super::chain::{ChainBackup, newest};
 use super::tree::{SCRATCH, Tablespace};
+use crate::StoredBackup;
 
 pub(super) struct Layout {
     root: PathBuf,
@@ -123,6 +124,12 @@ impl Modes {
         Ok(modes.within(root.join(names::CONTROL_FILE).metadata().map_or(0, |it| it.mode())))
     }
 
+    /// Those of the cluster in an archive whose first member has `mode`. What is open to all was
+    /// not made by a server, and so shows nothing.
+    pub fn of_archive(mode: u32) -> Self {
+        Self { group_access: mode & 0o044 == 0o040 }
+    }
+
     /// Those for the copy of something with `mode`. What is private, such as a TLS key, stays so.
     pub fn within(self, mode: u32) -> Self {
         Self { group_access: self.group_access && mode & 0o040 != 0 }
@@ -184,13 +191,8 @@ pub(super) fn check_outside<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
     backups: &[ChainBackup],
 ) -> Result<()> {
-    let mut inputs = Vec::new();
-    for root in backups.iter().flat_map(|backup| backup.stored.directories()) {
-        let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
-        let links = links.flatten().map(|entry| entry.path()).filter(|it| !it.ends_with(SCRATCH));
-        let parts = [root.clone(), root.join(names::WAL_DIRECTORY)].into_iter().chain(links);
-        inputs.extend(parts.filter_map(|part| Some((part.canonicalize().ok()?, part))));
-    }
+    let parts = input_directories(backups.iter().map(|backup| &backup.stored));
+    let inputs: Vec<_> = parts.filter_map(|part| Some((part.canonicalize().ok()?, part))).collect();
     for output in outputs {
         let real = resolve_path(output)?;
         if let Some((_, input)) = inputs.iter().find(|(input, _)| real.starts_with(input)) {
@@ -199,6 +201,17 @@ pub(super) fn check_outside<'a>(
         }
     }
     Ok(())
+}
+
+/// The local directories that `backups` lie in, with those that their links lead to.
+pub(super) fn input_directories<'a>(
+    backups: impl IntoIterator<Item = &'a StoredBackup>,
+) -> impl Iterator<Item = PathBuf> {
+    backups.into_iter().flat_map(StoredBackup::directories).flat_map(|root| {
+        let links = fs::read_dir(root.join(names::TABLESPACE_DIRECTORY)).into_iter().flatten();
+        let links = links.flatten().map(|entry| entry.path()).filter(|it| !it.ends_with(SCRATCH));
+        [root.join(names::WAL_DIRECTORY), root].into_iter().rev().chain(links)
+    })
 }
 
 /// Fails unless the directory is absent or empty.

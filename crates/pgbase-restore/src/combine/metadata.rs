@@ -146,7 +146,9 @@ impl ChainMetadata {
 impl PartialMetadata {
     fn read(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
         let mut known = Self::default();
-        for (name, limit) in ChainMetadata::FILES.into_iter().filter(|_| backup.is_plain) {
+        for (name, limit) in
+            ChainMetadata::FILES.into_iter().filter(|_| backup.has_metadata_at_hand())
+        {
             known.learn(backup, name, backup.read(name, limit, cancel)?)?;
         }
         Ok(known)

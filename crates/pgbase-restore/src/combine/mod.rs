@@ -19,6 +19,8 @@ mod plain;
 mod plan;
 mod report;
 mod skeleton;
+mod source;
+mod spool;
 mod stream;
 mod tree;
 mod visibility;
@@ -38,6 +40,7 @@ pub use error::CombineError;
 pub use in_place::fuzzing;
 pub(crate) use in_place::is_under_way;
 pub use report::{CombineReport, CombinedBytes, CombinedFile};
+pub use source::ChainSource;
 
 use crate::StoredBackup;
 

@@ -92,17 +92,12 @@ impl<'a> PlainCombine<'a> {
     }
 
     pub fn needed_wal(&self) -> NeededWal<'_> {
-        NeededWal {
-            combine: self.combine,
-            newest: self.chain.newest(),
-            metadata: &self.chain.metadata,
-        }
+        NeededWal::of(self.combine, self.chain.newest(), &self.chain.metadata)
     }
 
     /// Lets page checksums stand in where a manifest has no checksum for an input of `plan`.
     pub fn check_pages(&self, plan: &FilePlan, buffer: &mut [u8]) -> Result<()> {
-        let is_vouched_for = plan.layers().all(|layer| layer.input.has_checksum());
-        if is_vouched_for || self.combine.skip_check || !self.chain.has_page_checksums {
+        if plan.is_vouched_for() || self.combine.skip_check || !self.chain.has_page_checksums {
             return Ok(());
         }
         pages::check(&plan.path, plan, &self.chain.metadata, buffer)

@@ -15,6 +15,7 @@ use super::chain::{ChainBackup, is_exempt, is_wal, newest};
 use super::input::Input;
 use super::layout::Modes;
 use super::metadata::Metadata;
+use super::spool::Index;
 use super::wal::{OwnWal, is_segment};
 use super::{CombineError, skeleton};
 
@@ -69,48 +70,22 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Walks the newest of `backups`, which is plain and has `metadata`.
+    /// Walks the newest of `backups`, which is plain or spooled, and has `metadata`.
     pub fn scan(backups: &[ChainBackup], metadata: &Metadata, context: &Context) -> Result<Self> {
         let newest = newest(backups);
         let mut tree = Self {
             directories: Vec::new(),
             tablespaces: Vec::new(),
             files: FileList::new(),
-            modes: Modes::of_backup(&newest.root)?,
+            modes: Modes { group_access: false },
             directory_modes: HashMap::new(),
         };
         let mut seen = vec![false; newest.manifest.as_ref().map_or(0, |it| it.files().len())];
-        let mut next = Some(PathBuf::new());
-        let mut visited = 0;
-        while let Some(directory) = next {
-            let absolute = newest.root.join(&directory);
-            let unreadable = |cause| Error::file("read directory", &absolute, cause);
-            for entry in fs::read_dir(&absolute).map_err(unreadable)? {
-                context.cancel_token().check()?;
-                let entry = entry.map_err(unreadable)?;
-                let kind = entry.file_type().map_err(unreadable)?;
-                let path = directory.join(entry.file_name());
-                // The WAL check follows a link to a segment, so the output must have that segment.
-                if kind.is_file() || (is_wal(path.as_os_str().as_bytes()) && entry.path().is_file())
-                {
-                    tree.add_file(path.as_os_str().as_bytes(), backups, &mut seen, context)?;
-                } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
-                    // A backup cannot recover without its WAL, wherever that was put.
-                    tree.directories.push(path);
-                } else if kind.is_symlink() && is_tablespace_link(&path) {
-                    let location = fs::read_link(entry.path())
-                        .map_err(|cause| Error::file("read the link", entry.path(), cause))?;
-                    tree.tablespaces.push(Tablespace { link: path.clone(), location });
-                    tree.directories.push(path);
-                } else {
-                    let what = if kind.is_symlink() { "symbolic link" } else { "special file" };
-                    context.warn(format_args!("skipping the {what} {:?}", entry.path()));
-                }
+        match &newest.spool {
+            Some(spool) => {
+                spool.with_index(|it| tree.add_spooled(it, backups, &mut seen, context))?
             }
-            let mode = fs::metadata(&absolute).map_err(unreadable)?.mode();
-            tree.directory_modes.insert(directory, mode);
-            next = tree.directories.get(visited).cloned();
-            visited += 1;
+            None => tree.walk(backups, &mut seen, context)?,
         }
         let repeated =
             |path| CombineError::invalid(newest.path(path), "it is listed twice by its directory");
@@ -126,6 +101,73 @@ impl Tree {
             }
         }
         check_complete(newest, &seen).map(|()| tree)
+    }
+
+    fn walk(
+        &mut self,
+        backups: &[ChainBackup],
+        seen: &mut [bool],
+        context: &Context,
+    ) -> Result<()> {
+        let newest = newest(backups);
+        self.modes = Modes::of_backup(&newest.root)?;
+        let mut next = Some(PathBuf::new());
+        let mut visited = 0;
+        while let Some(directory) = next {
+            let absolute = newest.root.join(&directory);
+            let unreadable = |cause| Error::file("read directory", &absolute, cause);
+            for entry in fs::read_dir(&absolute).map_err(unreadable)? {
+                context.cancel_token().check()?;
+                let entry = entry.map_err(unreadable)?;
+                let kind = entry.file_type().map_err(unreadable)?;
+                let path = directory.join(entry.file_name());
+                // The WAL check follows a link to a segment, so the output must have that segment.
+                if kind.is_file() || (is_wal(path.as_os_str().as_bytes()) && entry.path().is_file())
+                {
+                    self.add_file(path.as_os_str().as_bytes(), backups, seen, context)?;
+                } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
+                    // A backup cannot recover without its WAL, wherever that was put.
+                    self.directories.push(path);
+                } else if kind.is_symlink() && is_tablespace_link(&path) {
+                    let location = fs::read_link(entry.path())
+                        .map_err(|cause| Error::file("read the link", entry.path(), cause))?;
+                    self.tablespaces.push(Tablespace { link: path.clone(), location });
+                    self.directories.push(path);
+                } else {
+                    let what = if kind.is_symlink() { "symbolic link" } else { "special file" };
+                    context.warn(format_args!("skipping the {what} {:?}", entry.path()));
+                }
+            }
+            let mode = fs::metadata(&absolute).map_err(unreadable)?.mode();
+            self.directory_modes.insert(directory, mode);
+            next = self.directories.get(visited).cloned();
+            visited += 1;
+        }
+        Ok(())
+    }
+
+    fn add_spooled(
+        &mut self,
+        index: &Index,
+        backups: &[ChainBackup],
+        seen: &mut [bool],
+        context: &Context,
+    ) -> Result<()> {
+        self.modes = Modes::of_archive(index.first_mode.unwrap_or(0));
+        for (directory, mode) in &index.directories {
+            self.directories.push(directory.clone());
+            self.directory_modes.insert(directory.clone(), *mode);
+        }
+        for space in newest(backups).stored.open(context.cancel_token())?.tablespaces()? {
+            let link = Path::new(names::TABLESPACE_DIRECTORY).join(space.oid().to_string());
+            if !space.is_in_place() {
+                self.tablespaces
+                    .push(Tablespace { link: link.clone(), location: space.location().into() });
+            }
+            self.directory_modes.insert(link.clone(), self.modes.directory());
+            self.directories.push(link);
+        }
+        index.files.keys().try_for_each(|path| self.add_file(path, backups, seen, context))
     }
 
     fn add_file(
@@ -159,7 +201,7 @@ impl Tree {
     ) -> Result<()> {
         let cancel = context.cancel_token();
         let path = newest.root.join(names::TABLESPACE_MAP);
-        if !exists(&path)? {
+        if !newest.is_plain || !exists(&path)? {
             return Ok(());
         }
         // Not checked, since editing the map is how a tar backup is moved.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use pgbase_core::{Result, names};
+use pgbase_core::{Context, Result, names};
 use pgbase_format::{WalRange, WalSegment};
 
 use super::chain::ChainBackup;
@@ -34,17 +34,24 @@ pub(super) enum OwnWal<'a> {
 
 /// The WAL that the output needs, which is the newest backup's.
 pub(super) struct NeededWal<'a> {
-    pub combine: &'a Combine,
+    pub context: &'a Context,
+    pub skip_check: bool,
+    pub wal_directory: Option<&'a Path>,
     pub newest: &'a ChainBackup,
     pub metadata: &'a Metadata,
 }
 
-impl NeededWal<'_> {
+impl<'a> NeededWal<'a> {
+    pub fn of(combine: &'a Combine, newest: &'a ChainBackup, metadata: &'a Metadata) -> Self {
+        let (context, wal_directory) = (&combine.context, combine.wal_directory.as_deref());
+        Self { context, skip_check: combine.skip_check, wal_directory, newest, metadata }
+    }
+
     /// Checks it as far as the combine asks for that, and names it if the output will lack it.
     pub fn check(&self, own: OwnWal<'_>) -> Result<()> {
         match own {
             OwnWal::Absent => self.check_elsewhere(),
-            _ if self.combine.skip_check => Ok(()),
+            _ if self.skip_check => Ok(()),
             OwnWal::Below(root) => self.check_below(root),
             OwnWal::Archived => self.check_archived(),
         }
@@ -52,7 +59,7 @@ impl NeededWal<'_> {
 
     /// The same, before a backup that can start is given up for the output.
     pub fn insist(&self, own: OwnWal<'_>) -> Result<()> {
-        let Combine { skip_check, wal_directory, .. } = self.combine;
+        let Self { skip_check, wal_directory, .. } = self;
         match own {
             OwnWal::Absent if !skip_check && wal_directory.is_none() => {
                 let (backup, needed) = (self.newest.root.clone(), self.ranges().into());
@@ -73,7 +80,7 @@ impl NeededWal<'_> {
     }
 
     fn check_elsewhere(&self) -> Result<()> {
-        if let Some(directory) = &self.combine.wal_directory {
+        if let Some(directory) = self.wal_directory {
             self.check_in(WalDirectory::Elsewhere(directory), directory)?;
         }
         let needed = match self.ranges() {
@@ -83,7 +90,7 @@ impl NeededWal<'_> {
         let (backup, size) = (&self.newest.root, self.metadata.control.wal_segment_size());
         let label = &self.metadata.label;
         let first = WalSegment::containing(label.start_timeline(), label.start_lsn(), size);
-        self.combine.context.warn(format_args!(
+        self.context.warn(format_args!(
             "{backup:?} has no WAL, so recovery will need a restore_command for the WAL {needed}, \
              which begins in segment {first}"
         ));
@@ -94,8 +101,7 @@ impl NeededWal<'_> {
         if !self.is_known() {
             return Ok(());
         }
-        let (origin, cancel) =
-            ((&self.metadata.control).into(), self.combine.context.cancel_token());
+        let (origin, cancel) = ((&self.metadata.control).into(), self.context.cancel_token());
         let problem = match check_directory(directory, self.ranges(), origin, cancel)? {
             WalVerdict::Sound => return Ok(()),
             WalVerdict::Absent(problem) => problem,
@@ -117,7 +123,7 @@ impl NeededWal<'_> {
             }
         };
         let verify = Verify::new(self.newest.stored.clone()).skip_checksums(true).on_problem(note);
-        if let Err(error) = verify.cancel_token(self.combine.context.cancel_token()).run()
+        if let Err(error) = verify.cancel_token(self.context.cancel_token()).run()
             && error.downcast_ref::<VerifyError>().is_none()
         {
             return Err(error);
@@ -130,7 +136,7 @@ impl NeededWal<'_> {
     /// Only a manifest says where a backup ends.
     fn is_known(&self) -> bool {
         if self.newest.manifest.is_none() {
-            self.combine.context.warn(format_args!(
+            self.context.warn(format_args!(
                 "{:?} has no manifest to say which WAL it needs, so that is not checked",
                 self.newest.root
             ));

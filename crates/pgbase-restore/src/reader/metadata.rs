@@ -103,6 +103,12 @@ impl BackupReader {
         Ok(mode & 0o044 == 0o040)
     }
 
+    /// The user and group of a tar backup's first member.
+    pub(crate) fn owner(&self) -> Result<(u64, u64)> {
+        let first = self.find_member(Archive::Base, |_| true)?;
+        Ok(first.map_or((0, 0), |(member, _)| (member.uid(), member.gid())))
+    }
+
     /// The tablespaces, by OID. Each one's location is where a plain backup's link leads, or where
     /// it was on a tar backup's server.
     pub fn tablespaces(&self) -> Result<Vec<Tablespace>> {

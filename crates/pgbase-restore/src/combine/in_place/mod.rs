@@ -51,7 +51,7 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
     let metadata = Metadata::read(newest(&backups), cancel)?;
     let chain = match &earlier {
         Some(journal) if journal.incrementals == incrementals => {
-            Chain { backups, metadata, has_page_checksums: false }
+            Chain { backups: backups.into(), metadata, has_page_checksums: false }
         }
         Some(journal) => {
             let starts = journal.incrementals.iter().map(|it| it.start).collect();
@@ -113,13 +113,8 @@ fn check_request(combine: &Combine) -> Result<()> {
 fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
     let (touched, whole) = combine.backups.split_at(is_touched.into());
     let mut backups = Vec::new();
-    for stored in touched.iter().cloned() {
-        backups.push(ChainBackup {
-            root: stored.name().into(),
-            stored,
-            is_plain: true,
-            manifest: None,
-        });
+    for stored in touched {
+        backups.push(ChainBackup::new(stored, true, None));
     }
     for stored in whole {
         backups.push(ChainBackup::load(stored, combine.context.cancel_token())?);
@@ -154,7 +149,7 @@ fn confirm(
         workers::for_each(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
         let metadata = Metadata::read(full, cancel)?;
         let tree = Tree::scan(std::slice::from_ref(full), &metadata, &combine.context)?;
-        NeededWal { combine, newest: full, metadata: &metadata }.check(tree.wal(full))?;
+        NeededWal::of(combine, full, &metadata).check(tree.wal(full))?;
     }
     let meter = Meter::new(combine, 0);
     for file in full.manifest.iter().flat_map(|manifest| manifest.files().iter()) {

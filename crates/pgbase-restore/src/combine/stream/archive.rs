@@ -31,7 +31,7 @@ const DECODED_BUFFERS: (usize, usize) = (4, 1 << 20);
 type Object = (Archive, String);
 
 /// The archives of one backup, the data directory's first.
-pub(super) struct Archives(Vec<Object>);
+pub(in crate::combine) struct Archives(Vec<Object>);
 
 /// For each file of the newest backup's manifest, whether it has passed.
 type Seen = Arc<Mutex<Vec<bool>>>;
@@ -53,7 +53,11 @@ impl Archives {
         Ok(Self(objects))
     }
 
-    pub fn apply(&self, restore: &Arc<Restore>, index: usize) -> Result<()> {
+    pub fn iter(&self) -> impl Iterator<Item = &Object> {
+        self.0.iter()
+    }
+
+    pub(super) fn apply(&self, restore: &Arc<Restore>, index: usize) -> Result<()> {
         let backup = &restore.backups[index];
         if !restore.is_newest(index) {
             let wanted = lock(&restore.wanted);
@@ -112,7 +116,7 @@ impl Archives {
 }
 
 /// The stages that decode do not know what they are reading.
-fn name_archive(error: Error, archive: PathBuf) -> Error {
+pub(in crate::combine) fn name_archive(error: Error, archive: PathBuf) -> Error {
     match error {
         Error::Io { path: None, cause, .. } => Error::file("read", archive, cause),
         Error::CorruptStream { .. }
@@ -210,10 +214,7 @@ impl MemberSink for Applier {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.restore.cancel_token().check()?;
         if std::mem::take(&mut self.sets_modes) {
-            // What is open to all was not made by a server, and so shows nothing.
-            self.restore
-                .output
-                .set_modes(Modes { group_access: member.mode() & 0o044 == 0o040 })?;
+            self.restore.output.set_modes(Modes::of_archive(member.mode()))?;
         }
         if member.path() == b"." && member.kind() == MemberKind::Directory {
             return Ok(());

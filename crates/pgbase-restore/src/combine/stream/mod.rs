@@ -23,7 +23,7 @@ use pgbase_core::{CancelToken, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
-use self::archive::Archives;
+pub(super) use self::archive::{Archives, name_archive};
 use self::output::Output;
 use self::review::Review;
 use super::chain::{ChainBackup, newest};
@@ -217,7 +217,7 @@ impl Restore {
             None if newest.is_plain => OwnWal::Below(&newest.root),
             None => OwnWal::Archived,
         };
-        NeededWal { combine: &self.combine, newest, metadata }.check(own)
+        NeededWal::of(&self.combine, newest, metadata).check(own)
     }
 
     fn check_inferred(&self, geometry: Geometry) -> Result<()> {
