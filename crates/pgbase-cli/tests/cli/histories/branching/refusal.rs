@@ -8,6 +8,8 @@ pub enum Cause {
     SummariesWereLost,
     /// A server that was once restored has crashed since the parent, and then been restarted.
     CrashLooksLikeARestore,
+    /// A promotion's checkpoint is slow, so the next backup learns of a truncation only once it runs.
+    TruncationNearPromotion,
     DatabaseMovedMeanwhile,
     TemplateChangedMeanwhile,
     TablespaceCreatedMeanwhile,
@@ -51,6 +53,7 @@ impl Cause {
             }
             Self::SummariesWereLost => &["WAL summaries"],
             Self::CrashLooksLikeARestore => &["was restored from another backup"],
+            Self::TruncationNearPromotion => &["near a promotion", "written after a truncation"],
             Self::DatabaseMovedMeanwhile => &["was moved to another tablespace"],
             Self::TemplateChangedMeanwhile => &["and its template"],
             Self::TablespaceCreatedMeanwhile => &["a tablespace was created"],

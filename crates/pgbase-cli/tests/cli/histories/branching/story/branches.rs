@@ -31,9 +31,10 @@ impl Story<'_> {
         self.note_new_timeline();
     }
 
-    /// A server never summarizes the header of the WAL page with which a timeline starts, and takes
-    /// that for a gap.
     fn note_new_timeline(&mut self) {
+        self.is_newly_promoted = true;
+        // A server never summarizes the header of the WAL page with which a timeline starts, and
+        // takes that for a gap.
         if self.primary.timeline_starts_a_page() {
             self.primary.unsummarized = self.past.len();
         }

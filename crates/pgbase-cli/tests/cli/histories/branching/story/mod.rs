@@ -57,6 +57,10 @@ pub struct Story<'a> {
     /// Every backup that succeeded, on any branch.
     backups: Vec<Rc<Backup>>,
     attempts: usize,
+    /// How many attempts came before the last vacuum.
+    before_vacuum: usize,
+    /// Whether the primary has been promoted, and no backup has succeeded since.
+    is_newly_promoted: bool,
     steps: Steps,
 }
 
@@ -119,6 +123,8 @@ impl<'a> Story<'a> {
             past,
             backups,
             attempts: 0,
+            before_vacuum: 0,
+            is_newly_promoted: false,
             steps,
         };
         for (percent, change) in
@@ -147,6 +153,9 @@ impl<'a> Story<'a> {
         let mut effects = Vec::new();
         for _ in 0..1 + self.dice.below(5) {
             effects.extend(self.workload.apply(&self.primary.cluster, *self.dice.pick(&choices)));
+        }
+        if effects.contains(&Effect::Vacuumed) {
+            self.before_vacuum = self.attempts;
         }
         effects
     }

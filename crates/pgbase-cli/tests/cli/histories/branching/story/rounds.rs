@@ -47,6 +47,10 @@ impl Story<'_> {
             }
         }
         let attempt = Attempt::choose(&mut self.dice, source, parent);
+        let was_vacuumed = attempt.parent.as_ref().is_some_and(|it| it.number < self.before_vacuum);
+        if self.is_newly_promoted && was_vacuumed && !attempt.is_local {
+            causes.push(Cause::TruncationNearPromotion);
+        }
         self.announce(number, &attempt, from_standby);
         self.past.push(number);
 
@@ -75,6 +79,7 @@ impl Story<'_> {
             assert!(!attempt.directory().exists(), "a refused backup has left files");
             return;
         }
+        self.is_newly_promoted = false;
         let contents = Contents::of(&self.primary.cluster);
         let mut backup = attempt.keep(self.past.clone(), contents, &self.steps);
         // Combine has the labels of the whole chain, and so may know more than the backup could.
