@@ -6,6 +6,8 @@ use pgbase_testkit::Effect;
 pub enum Cause {
     ParentIsNoAncestor,
     SummariesWereLost,
+    /// The server was restored from a later backup. Its summaries seldom reach back to the parent.
+    ParentPredatesTheRestore,
     /// A server that was once restored has crashed since the parent, and then been restarted.
     CrashLooksLikeARestore,
     /// A promotion's checkpoint is slow, so the next backup learns of a truncation only once it runs.
@@ -52,6 +54,7 @@ impl Cause {
                 &["history", "manifest requires WAL", "WAL summaries", "after this one starts"]
             }
             Self::SummariesWereLost => &["WAL summaries"],
+            Self::ParentPredatesTheRestore => &["backup_label.old", "restored from another backup"],
             Self::CrashLooksLikeARestore => &["was restored from another backup"],
             Self::TruncationNearPromotion => &["near a promotion", "written after a truncation"],
             Self::DatabaseMovedMeanwhile => &["was moved to another tablespace"],

@@ -84,7 +84,7 @@ impl Story<'_> {
         self.workload.apply(&self.primary.cluster, Change::Update);
         if self.advance_wal_to(Lsn(start.0 - (1 << SEGMENT_BITS))) {
             match self.dice.below(4) {
-                0 => self.back_up(Some(self.newest_ancestor())),
+                0 => self.back_up(self.newest_ancestor()),
                 1 | 2 => {
                     self.happens("a checkpoint where an abandoned backup starts");
                     self.advance_wal_to(start);

@@ -11,8 +11,8 @@ use super::super::restores::{Method, Restore};
 use super::{Backup, Server, Story};
 
 impl Story<'_> {
-    pub(super) fn newest_ancestor(&self) -> Rc<Backup> {
-        Rc::clone(self.backups.iter().rfind(|it| self.past.contains(&it.number)).unwrap())
+    pub(super) fn newest_ancestor(&self) -> Option<Rc<Backup>> {
+        self.backups.iter().rfind(|it| self.past.contains(&it.number)).cloned()
     }
 
     pub(super) fn choose_parent(&mut self) -> Option<Rc<Backup>> {
@@ -22,7 +22,7 @@ impl Story<'_> {
         match self.dice.below(10) {
             0 => None,
             1..4 => Some(Rc::clone(self.dice.pick(&self.backups))),
-            _ => Some(self.newest_ancestor()),
+            _ => self.newest_ancestor(),
         }
     }
 
@@ -39,7 +39,12 @@ impl Story<'_> {
         if let Some(parent) = &parent {
             match self.past.iter().position(|number| *number == parent.number) {
                 None => causes.push(Cause::ParentIsNoAncestor),
-                Some(place) if place < source.unsummarized => causes.push(Cause::SummariesWereLost),
+                Some(place) if place < source.unsummarized => {
+                    causes.push(Cause::SummariesWereLost);
+                    if source.was_restored() {
+                        causes.push(Cause::ParentPredatesTheRestore);
+                    }
+                }
                 Some(place) if place < source.before_forgotten_crash && source.was_restored() => {
                     causes.push(Cause::CrashLooksLikeARestore);
                 }
