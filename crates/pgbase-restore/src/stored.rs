@@ -182,15 +182,28 @@ impl StoredBackup {
         self.path().filter(|_| codec_of(name).is_none()).map(|directory| directory.join(name))
     }
 
-    /// Whether the members of the archive called `name` can be skipped without reading them.
-    pub(crate) fn can_seek(&self, name: &str) -> bool {
-        self.local_archive(name).is_some()
+    /// Opens the archive called `name` so that members are skipped unread, if its place allows that.
+    pub(crate) fn seeking_reader(
+        &self,
+        name: &str,
+        cancel: &CancelToken,
+    ) -> Result<Option<TarReader>> {
+        let reader = match &self.place {
+            _ if codec_of(name).is_some() => None,
+            Place::Directory(_) => {
+                Some(TarReader::seeking(open_regular(&self.name.join(name))?, cancel))
+            }
+            Place::Store(store) => {
+                store.open_seekable(name, cancel)?.map(|input| TarReader::seeking(input, cancel))
+            }
+        };
+        reader.transpose()
     }
 
     /// Opens the archive called `name`, to read some of its members.
     pub(crate) fn tar_reader(&self, name: &str, cancel: &CancelToken) -> Result<TarReader> {
-        match self.local_archive(name) {
-            Some(path) => TarReader::seeking(open_regular(&path)?, cancel),
+        match self.seeking_reader(name, cancel)? {
+            Some(reader) => Ok(reader),
             None => TarReader::new(self.open_object(name, cancel)?, codec_of(name), cancel),
         }
     }

@@ -1,8 +1,20 @@
 //! Compares files with a manifest.
 
-use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, FileList, ListedFile};
 
 use crate::checksum::Checksummer;
+use crate::names;
+
+/// Whether tools change the file at `path` after a backup is taken, so that what a manifest says of
+/// it may be stale. `pg_verifybackup` ignores the same files.
+pub fn is_exempt(path: &[u8]) -> bool {
+    let settings = [names::AUTO_CONFIGURATION, names::RECOVERY_SIGNAL, names::STANDBY_SIGNAL];
+    settings.iter().any(|name| name.as_bytes() == path)
+        || names::below(names::WAL_DIRECTORY, path).is_some()
+}
 
 /// How a file differs from what a manifest says. The caller knows which file it is.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -37,6 +49,27 @@ impl Mismatch {
             return Ok(());
         }
         Err(Self::Checksum { expected: expected.into(), actual: actual.into() })
+    }
+}
+
+/// Which files of one [`FileList`] have been met. Threads may share it.
+#[derive(Debug, Default)]
+pub struct Checklist(Vec<AtomicBool>);
+
+impl Checklist {
+    /// One on which none of `files` is ticked.
+    pub fn new(files: &FileList) -> Self {
+        Self(files.iter().map(|_| AtomicBool::new(false)).collect())
+    }
+
+    /// Ticks a file, and fails if it was ticked before. Panics if it is of another, longer list.
+    pub fn tick(&self, file: ListedFile<'_>) -> Result<(), Mismatch> {
+        if self.0[file.position()].swap(true, Relaxed) { Err(Mismatch::Duplicate) } else { Ok(()) }
+    }
+
+    /// Those of the list's `files` that were never ticked.
+    pub fn unticked<'a>(&self, files: &'a FileList) -> impl Iterator<Item = ListedFile<'a>> {
+        files.iter().zip(&self.0).filter(|(_, ticked)| !ticked.load(Relaxed)).map(|(file, _)| file)
     }
 }
 

@@ -2,5 +2,9 @@
 //! of the WAL that recovery needs.
 
 mod files;
+mod recorded;
+mod wal;
 
-pub use files::{FileCheck, Mismatch};
+pub use files::{Checklist, FileCheck, Mismatch, is_exempt};
+pub(crate) use recorded::{RecordedFiles, Recorder};
+pub use wal::{RecoveryCheck, WalProblem};

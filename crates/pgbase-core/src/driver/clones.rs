@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use astreamer::{CancelToken, Hasher, Member, MemberSink, Result, read_range};
 use pgbase_format::manifest::Checksum;
 
-use super::ledger::Ledger;
+use crate::check::RecordedFiles;
 use crate::{Archive, CheckError, Target, checksum, lock};
 
 /// All that a manifest needs of a member, in half the memory.
@@ -20,14 +20,14 @@ struct Pending {
 }
 
 pub(super) struct Clones {
-    ledger: Option<Arc<Mutex<Ledger>>>,
+    recorded: Option<Arc<Mutex<RecordedFiles>>>,
     /// The largest is last.
     pending: Mutex<Vec<Pending>>,
 }
 
 impl Clones {
-    pub fn new(ledger: Option<Arc<Mutex<Ledger>>>) -> Self {
-        Self { ledger, pending: Mutex::default() }
+    pub fn new(recorded: Option<Arc<Mutex<RecordedFiles>>>) -> Self {
+        Self { recorded, pending: Mutex::default() }
     }
 
     /// Passes everything to `next`, and to `recorder` the members that are not cloned.
@@ -47,11 +47,11 @@ impl Clones {
         };
         let member = Member::file(path, size).with_mtime(mtime);
         let file = target.read_back(archive, member.as_path())?;
-        let ledger = self.ledger.as_deref();
+        let recorded = self.recorded.as_deref();
         let algorithm =
-            ledger.and_then(|ledger| checksum::digest_algorithm(lock(ledger).algorithm()));
+            recorded.and_then(|recorded| checksum::digest_algorithm(lock(recorded).algorithm()));
         let (file, hasher) = (Arc::new(file), algorithm.map(Hasher::new));
-        Ok(Some(ClonedFile { ledger, archive, member, file, hasher, seen: 0 }))
+        Ok(Some(ClonedFile { recorded, archive, member, file, hasher, seen: 0 }))
     }
 
     pub fn digest_the_rest(&self, target: &dyn Target, cancel: &CancelToken) -> Result<()> {
@@ -72,7 +72,7 @@ impl Clones {
 /// [`finish`](Self::finish) it; a source that drops one must fail the backup.
 #[must_use = "the file is missing from the manifest until it is finished"]
 pub struct ClonedFile<'a> {
-    ledger: Option<&'a Mutex<Ledger>>,
+    recorded: Option<&'a Mutex<RecordedFiles>>,
     archive: Archive,
     member: Member,
     file: Arc<File>,
@@ -121,8 +121,8 @@ impl ClonedFile<'_> {
                 return Err(CheckError::Size { path, expected, actual: self.seen }.into());
             }
         };
-        if let Some(ledger) = self.ledger {
-            lock(ledger).add(&self.archive.path_prefix(), &self.member, &checksum)?;
+        if let Some(recorded) = self.recorded {
+            lock(recorded).add(&self.archive.path_prefix(), &self.member, &checksum)?;
         }
         Ok(())
     }

@@ -9,10 +9,10 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use super::clones::ClonedFile;
 use super::manifest::ManifestKeeper;
 use super::meter::{Meter, Totals};
-use super::parent::ParentAudit;
+use super::parent::ParentCheck;
 use super::tablespaces::{self, EmptyTablespaces};
 use super::tracked::{ArchiveState, ArchiveStates, Tracked};
-use super::wal::WalAudit;
+use super::wal::WalWatcher;
 use super::{Settings, StageContext, guard};
 use crate::stage::{Excluder, Inherited};
 use crate::{
@@ -39,8 +39,8 @@ pub struct Intake<'a> {
     excluder: Excluder,
     inherited: Inherited,
     manifest: ManifestKeeper,
-    wal: Option<WalAudit>,
-    parent: Option<ParentAudit>,
+    wal: Option<WalWatcher>,
+    parent: Option<ParentCheck>,
     empty_tablespaces: EmptyTablespaces,
     side_effects: Mutex<Vec<Box<dyn SideEffect>>>,
 }
@@ -62,8 +62,8 @@ impl<'a> Intake<'a> {
             excluder: Excluder::new(&settings.exclusions),
             inherited: Inherited::default(),
             manifest: ManifestKeeper::new(info, settings),
-            wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalAudit::new(info)),
-            parent: parent.map(ParentAudit::new),
+            wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalWatcher::new(info)),
+            parent: parent.map(ParentCheck::new),
             empty_tablespaces: EmptyTablespaces::default(),
             side_effects: Mutex::default(),
         }
@@ -187,7 +187,7 @@ impl<'a> Intake<'a> {
         Tracked { archive, first_sink, archives: Arc::clone(&self.archives), chain }
     }
 
-    /// Builds, from its end: meter, digests, the stages, the audits, digests again, `last`.
+    /// Builds, from its end: meter, digests, the stages, the checks, digests again, `last`.
     fn chain(
         &self,
         archive: Archive,

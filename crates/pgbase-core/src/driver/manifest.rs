@@ -4,25 +4,24 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use astreamer::{ByteSink, CancelToken, Flush, MemberSink, Result, Tee};
+use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileEntry};
-use pgbase_format::{WalRange, WalSegmentSize};
 
 use super::Settings;
 use super::clones::Clones;
-use super::ledger::{Ledger, Recorder};
 use super::spool::{self, Spool, SpoolWriter};
+use crate::check::{RecordedFiles, Recorder};
 use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
 
-type SharedLedger = Arc<Mutex<Ledger>>;
+type SharedFiles = Arc<Mutex<RecordedFiles>>;
 
 pub(super) struct ManifestKeeper {
     cancel: CancelToken,
-    segment_size: WalSegmentSize,
     original: Arc<Mutex<Option<Spool>>>,
     /// What the source sent. Kept when there is a manifest to check it against.
-    received: Option<SharedLedger>,
+    received: Option<SharedFiles>,
     /// What the target got. Kept when the source's manifest might not describe it.
-    stored: Option<SharedLedger>,
+    stored: Option<SharedFiles>,
     dropped_map: Arc<OnceLock<()>>,
     pub clones: Option<Arc<Clones>>,
 }
@@ -42,16 +41,15 @@ impl CheckedManifest {
 
 impl ManifestKeeper {
     pub fn new(info: &BackupInfo, settings: &Settings) -> Self {
-        let ledger = |algorithm| Arc::new(Mutex::new(Ledger::new(algorithm)));
+        let record = |algorithm| Arc::new(Mutex::new(RecordedFiles::new(algorithm)));
         let wanted = settings.manifest.as_ref().map(|options| options.algorithm());
         let may_differ = settings.has_stages() || info.manifest_algorithm() != wanted;
-        let stored = wanted.filter(|_| may_differ).map(ledger);
+        let stored = wanted.filter(|_| may_differ).map(record);
         Self {
             clones: info.clones().then(|| Arc::new(Clones::new(stored.clone()))),
             cancel: settings.context.cancel_token().clone(),
-            segment_size: info.wal_segment_size(),
             original: Arc::default(),
-            received: info.manifest_algorithm().filter(|_| settings.check).map(ledger),
+            received: info.manifest_algorithm().filter(|_| settings.check).map(record),
             stored,
             dropped_map: Arc::default(),
         }
@@ -84,13 +82,12 @@ impl ManifestKeeper {
 
     fn record(
         &self,
-        ledger: Option<&SharedLedger>,
+        files: Option<&SharedFiles>,
         archive: Archive,
         next: Box<dyn MemberSink>,
     ) -> Box<dyn MemberSink> {
-        let Some(ledger) = ledger.filter(|_| archive != Archive::Wal) else { return next };
-        let recorder: Box<dyn MemberSink> =
-            Box::new(Recorder::new(ledger, archive, self.segment_size));
+        let Some(files) = files.filter(|_| archive != Archive::Wal) else { return next };
+        let recorder: Box<dyn MemberSink> = Box::new(Recorder::new(files, archive));
         Box::new(Tee::new(recorder, next))
     }
 
@@ -110,23 +107,14 @@ impl ManifestKeeper {
             });
         }
         let original = lock(&self.original).take().ok_or(CheckError::NoManifest)?;
-        let mut received = self.received.as_deref().map(lock);
-        if let Some(ledger) = &mut received {
-            ledger.sort()?;
-        }
-        // A damaged manifest shows only at its end, and is then the cause of any mismatch before.
-        let mut comparison = Ok(());
-        let summary = manifest::read(original.reader(), |entry| {
-            if let (Some(ledger), Ok(())) = (&mut received, &comparison) {
-                comparison = ledger.tick_off(entry);
+        let summary = match &self.received {
+            Some(received) => {
+                let summary = lock(received).compare(original.reader(), |_| true)?;
+                require_same_ends(summary.wal_ranges(), info, end)?;
+                summary
             }
-            Ok::<(), CheckError>(())
-        })?;
-        comparison?;
-        if let Some(ledger) = &received {
-            ledger.require_all_ticked_off()?;
-            require_same_ends(summary.wal_ranges(), info, end)?;
-        }
+            None => manifest::read(original.reader(), |_| Ok::<(), CheckError>(()))?,
+        };
         Ok(CheckedManifest {
             original: Some(original),
             system_identifier: summary.system_identifier(),

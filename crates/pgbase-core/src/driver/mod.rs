@@ -3,7 +3,6 @@
 mod clones;
 mod guard;
 mod intake;
-pub(crate) mod ledger;
 mod manifest;
 mod meter;
 mod overlap;

@@ -4,16 +4,15 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Hasher, Member, MemberKind, MemberSink, Result, Tee, read_range};
-use pgbase_format::manifest::{Checksum, ListedFile};
+use astreamer::{Member, MemberKind, MemberSink, Result, Tee, read_range};
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
 use pgbase_format::{BackupLabel, RelationFile};
 
-use crate::{
-    Archive, CheckError, Divergence, Lineage, ParentBackup, RestoredFrom, checksum, lock, names,
-};
+use crate::checksum::Checksummer;
+use crate::{Archive, CheckError, Divergence, Lineage, ParentBackup, RestoredFrom, lock, names};
 
 #[derive(Clone)]
-pub(super) struct ParentAudit {
+pub(super) struct ParentCheck {
     parent: Arc<ParentBackup>,
     seen: Arc<Mutex<Seen>>,
 }
@@ -25,7 +24,7 @@ struct Seen {
     old_label: Vec<u8>,
 }
 
-impl ParentAudit {
+impl ParentCheck {
     pub fn new(parent: Arc<ParentBackup>) -> Self {
         Self { parent, seen: Arc::default() }
     }
@@ -34,7 +33,7 @@ impl ParentAudit {
         if archive == Archive::Wal {
             return next;
         }
-        let watcher = Watcher { audit: self.clone(), prefix: archive.path_prefix(), label: None };
+        let watcher = Watcher { check: self.clone(), prefix: archive.path_prefix(), label: None };
         Box::new(Tee::new(Box::new(watcher) as Box<dyn MemberSink>, next))
     }
 
@@ -46,13 +45,13 @@ impl ParentAudit {
             return Ok(());
         }
         let restored_from = match BackupLabel::parse(&seen.old_label) {
-            Ok(old) if self.is_parents_label(&old)? => RestoredFrom::Parent,
+            Ok(old) if self.is_parents_label(&old) => RestoredFrom::Parent,
             Ok(old) if old.start_timeline() == label.start_timeline() => RestoredFrom::ThisTimeline,
             _ => RestoredFrom::Unknown,
         };
         let signals = [names::STANDBY_SIGNAL, names::RECOVERY_SIGNAL];
         let of_primary = signals.iter().all(|name| files.find(name.as_bytes()).is_none());
-        let checksum = checksum_like(files.find(names::OLD_LABEL.as_bytes()), &seen.old_label)?;
+        let checksum = checksum_like(files.find(names::OLD_LABEL.as_bytes()), &seen.old_label);
         let outcome = seen.lineage.check(files, of_primary, restored_from, &checksum);
         outcome.map_err(CheckError::ForeignParent)?;
 
@@ -70,31 +69,31 @@ impl ParentAudit {
     }
 
     /// Backups of a standby, or of two copies, can start at one position, so the text must match too.
-    fn is_parents_label(&self, old: &BackupLabel) -> Result<bool> {
+    fn is_parents_label(&self, old: &BackupLabel) -> bool {
         let (files, first) = (self.parent.files(), self.parent.first_range());
         if (old.start_timeline(), old.start_lsn()) != (first.timeline, first.start) {
-            return Ok(false);
+            return false;
         }
-        let Some(listed) = files.find(names::LABEL.as_bytes()) else { return Ok(true) };
+        let Some(listed) = files.find(names::LABEL.as_bytes()) else { return true };
         let text = old.as_bytes();
         if listed.size() == text.len() as u64 {
-            return Ok(checksum_like(Some(listed), text)? == listed.checksum());
+            return checksum_like(Some(listed), text) == listed.checksum();
         }
         // Combining takes two lines out of an incremental backup's label.
-        Ok(files.iter().any(|file| RelationFile::parse_incremental(file.path()).is_some()))
+        files.iter().any(|file| RelationFile::parse_incremental(file.path()).is_some())
     }
 }
 
 /// The checksum of `bytes` under the algorithm that `listed` has.
-fn checksum_like(listed: Option<ListedFile<'_>>, bytes: &[u8]) -> Result<Checksum> {
-    let algorithm = listed.and_then(|file| checksum::digest_algorithm(file.checksum().algorithm()));
-    let Some(mut hasher) = algorithm.map(Hasher::new) else { return Ok(Checksum::NONE) };
-    hasher.update(bytes);
-    checksum::from_digest(&hasher.finish())
+fn checksum_like(listed: Option<ListedFile<'_>>, bytes: &[u8]) -> Checksum {
+    Checksummer::of(
+        listed.map_or(ChecksumAlgorithm::None, |file| file.checksum().algorithm()),
+        bytes,
+    )
 }
 
 struct Watcher {
-    audit: ParentAudit,
+    check: ParentCheck,
     prefix: String,
     /// Where the open member's contents are kept, if it is one of the labels.
     label: Option<fn(&mut Seen) -> &mut Vec<u8>>,
@@ -107,7 +106,7 @@ impl MemberSink for Watcher {
             return Ok(());
         }
         let path = [self.prefix.as_bytes(), member.path()].concat();
-        let ParentAudit { parent, seen } = &self.audit;
+        let ParentCheck { parent, seen } = &self.check;
         lock(seen).lineage.observe(parent.files(), &path, member.size(), member.mtime());
         if member.size() <= BackupLabel::MAX_SIZE as u64 {
             if path == names::LABEL.as_bytes() {
@@ -124,7 +123,7 @@ impl MemberSink for Watcher {
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
         if let Some(label) = self.label {
-            label(&mut lock(&self.audit.seen)).extend_from_slice(bytes);
+            label(&mut lock(&self.check.seen)).extend_from_slice(bytes);
         }
         Ok(())
     }

@@ -33,7 +33,6 @@ pub(crate) enum EntryKind {
 }
 
 /// Where a file's bytes are.
-#[expect(dead_code, reason = "verify is about to read by position through this")]
 pub(crate) enum Contents {
     /// They are all of a local file.
     File(Arc<Path>),

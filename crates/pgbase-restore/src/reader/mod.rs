@@ -11,13 +11,13 @@ use std::sync::OnceLock;
 use std::{fmt, io};
 
 use astreamer::{ErrorKind, Member, MemberKind, MemberSink, TarReader, read_range};
-use pgbase_core::check::{FileCheck, Mismatch};
+use pgbase_core::check::{FileCheck, Mismatch, is_exempt};
 use pgbase_core::names::{self, as_path};
 use pgbase_core::{Archive, BackupFormat, CancelToken, Error, Result};
 use pgbase_format::manifest::{Checksum, FileList};
 use pgbase_format::{BackupLabel, ControlFile};
 
-pub(crate) use entries::{Entry, EntryKind, Walk};
+pub(crate) use entries::{Contents, Entry, EntryKind, Walk};
 
 use crate::StoredBackup;
 use crate::index::{MAX_MEMORY, ManifestIndex};
@@ -94,8 +94,13 @@ impl BackupReader {
     /// Whether any file can be reached without reading those before it. If not, looking for a file
     /// costs a pass over its archive, so read each archive once with
     /// [`read_archive`](Self::read_archive).
-    pub fn can_seek(&self) -> bool {
-        self.listing.archives.iter().all(|(_, name)| self.stored.can_seek(name))
+    pub fn can_seek(&self) -> Result<bool> {
+        for (_, name) in &self.listing.archives {
+            if self.stored.seeking_reader(name, &self.cancel)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The manifest, if the backup has one.
@@ -208,7 +213,7 @@ impl BackupReader {
         limit: u64,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let manifest = self.manifest.as_ref().filter(|_| !may_change(path));
+        let manifest = self.manifest.as_ref().filter(|_| !is_exempt(path));
         let listed = manifest.and_then(|manifest| manifest.find(path));
         let mut check;
         let begin = |size| {
@@ -280,6 +285,10 @@ impl BackupReader {
         })
     }
 
+    pub(crate) fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
     /// The directory of a plain backup.
     pub(crate) fn root(&self) -> Option<&Path> {
         (self.format == BackupFormat::Plain).then(|| self.stored.name())
@@ -296,14 +305,6 @@ impl BackupReader {
     fn mismatch(&self, mismatch: Mismatch, path: &[u8]) -> Error {
         invalid(&self.path_of(path), mismatch)
     }
-}
-
-/// Whether `path` is among the files that tools change after a backup is taken, so that what a
-/// manifest says of it may be stale. `pg_verifybackup` ignores the same ones.
-pub(crate) fn may_change(path: &[u8]) -> bool {
-    let settings = [names::AUTO_CONFIGURATION, names::RECOVERY_SIGNAL, names::STANDBY_SIGNAL];
-    settings.iter().any(|name| name.as_bytes() == path)
-        || names::below(names::WAL_DIRECTORY, path).is_some()
 }
 
 impl fmt::Debug for BackupReader {

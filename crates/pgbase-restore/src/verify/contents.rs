@@ -7,15 +7,17 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{DigestAlgorithm, Hasher, ReadBuffer};
+use astreamer::ReadBuffer;
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::names::as_path;
-use pgbase_core::{CancelToken, Error, Result, checksum};
-use pgbase_format::manifest::{Checksum, ListedFile};
+use pgbase_core::{CancelToken, Error, Result};
+use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
 
-use super::audit::Audit;
+use super::verification::Verification;
 use super::{Problem, outage};
 use crate::lock;
+use crate::reader::Contents;
 use crate::stored::open_regular;
 
 /// Small enough that the checksum finds the bytes in the second-level cache.
@@ -37,7 +39,7 @@ impl Buffer {
         file: &File,
         range: Range<u64>,
         cancel: &CancelToken,
-        mut consume: impl FnMut(&[u8]) -> Result<()>,
+        mut consume: impl FnMut(&[u8]),
     ) -> Result<()> {
         let mut offset = range.start;
         while offset < range.end {
@@ -46,7 +48,7 @@ impl Buffer {
             match file.read_at(buffer, offset) {
                 Ok(0) => return Err(Error::short_source(offset, range.end)),
                 Ok(length) => {
-                    consume(&buffer[..length])?;
+                    consume(&buffer[..length]);
                     offset += length as u64;
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -58,7 +60,7 @@ impl Buffer {
 }
 
 /// One thread's means of reading pieces.
-pub(super) struct Reader {
+pub(super) struct PieceReader {
     buffer: Buffer,
     /// Threads share no descriptor, since the kernel keeps one read-ahead window for each.
     open: Option<(Arc<Path>, File)>,
@@ -67,7 +69,6 @@ pub(super) struct Reader {
 /// A file of the manifest whose size is right, and where its contents are.
 struct Extent<'a> {
     listed: ListedFile<'a>,
-    algorithm: DigestAlgorithm,
     holder: Arc<Path>,
     start: u64,
     sum: Mutex<Sum>,
@@ -86,48 +87,50 @@ pub(super) struct Piece<'a> {
     range: Range<u64>,
 }
 
-/// The pieces of `listed`, whose contents are in `holder` from `start` on. There are none if the
-/// contents are not to be checked, and one unless the checksum is a CRC.
-pub(super) fn pieces<'a>(
-    audit: &Audit,
-    listed: ListedFile<'a>,
-    holder: Arc<Path>,
-    start: u64,
-) -> impl Iterator<Item = Piece<'a>> + Send + use<'a> {
-    audit.algorithm_for(listed).into_iter().flat_map(move |algorithm| {
-        let size = listed.size();
-        let step = if algorithm == DigestAlgorithm::Crc32c { PIECE_SIZE } else { u64::MAX };
-        let count = size.div_ceil(step).max(1);
-        let sum = Mutex::new(Sum { crc: 0, pieces_left: count, failed: false });
-        let extent =
-            Arc::new(Extent { listed, algorithm, holder: Arc::clone(&holder), start, sum });
-        (0..count).map(move |index| Piece {
-            extent: Arc::clone(&extent),
-            range: index * step..(index * step).saturating_add(step).min(size),
-        })
+/// The pieces of `listed`, whose `contents` are in a local file. There is only one unless the
+/// checksum is a CRC.
+pub(super) fn pieces(
+    listed: ListedFile<'_>,
+    contents: Contents,
+) -> impl Iterator<Item = Piece<'_>> + Send {
+    let (holder, start) = match contents {
+        Contents::File(holder) => (holder, 0),
+        Contents::Range(holder, range) => (holder, range.start),
+        Contents::Streamed { .. } => unreachable!("a stream's files are checked as they pass"),
+    };
+    let is_crc = listed.checksum().algorithm() == ChecksumAlgorithm::Crc32c;
+    let (size, step) = (listed.size(), if is_crc { PIECE_SIZE } else { u64::MAX });
+    let count = size.div_ceil(step).max(1);
+    let sum = Mutex::new(Sum { crc: 0, pieces_left: count, failed: false });
+    let extent = Arc::new(Extent { listed, holder, start, sum });
+    (0..count).map(move |index| Piece {
+        extent: Arc::clone(&extent),
+        range: index * step..(index * step).saturating_add(step).min(size),
     })
 }
 
-impl Reader {
+impl PieceReader {
     pub fn new() -> Self {
         Self { buffer: Buffer::new(), open: None }
     }
 
     /// Checksums `piece`, and compares the file's checksum if no other piece of it is left.
-    pub fn check(&mut self, audit: &Audit, piece: Piece<'_>) -> Result<()> {
+    pub fn check(&mut self, verification: &Verification, piece: Piece<'_>) -> Result<()> {
         let Extent { listed, holder, sum, .. } = &*piece.extent;
-        let checksum = match self.checksum(audit, &piece) {
+        let checksum = match self.checksum(verification, &piece) {
             Ok(checksum) => checksum,
             Err(error) => {
                 let reason = outage::damage(holder, error)?;
                 if std::mem::replace(&mut lock(sum).failed, true) {
                     return Ok(());
                 }
-                return audit
+                return verification
                     .report(Problem::Unreadable { path: as_path(listed.path()).into(), reason });
             }
         };
-        let Some(crc) = checksum.crc32c() else { return audit.check_checksum(*listed, checksum) };
+        let Some(crc) = checksum.crc32c() else {
+            return verification.check_checksum(*listed, checksum);
+        };
         let shifted = match listed.size() - piece.range.end {
             0 => crc,
             following => crc_fast::checksum_combine(Crc32Iscsi, crc.into(), 0, following) as u32,
@@ -138,22 +141,25 @@ impl Reader {
         if sum.pieces_left > 0 {
             return Ok(());
         }
-        audit.check_checksum(*listed, Checksum::from_crc32c(sum.crc))
+        verification.check_checksum(*listed, Checksum::from_crc32c(sum.crc))
     }
 
-    fn checksum(&mut self, audit: &Audit, Piece { extent, range }: &Piece<'_>) -> Result<Checksum> {
+    fn checksum(
+        &mut self,
+        verification: &Verification,
+        Piece { extent, range }: &Piece<'_>,
+    ) -> Result<Checksum> {
         let open = match self.open.take().filter(|(path, _)| Arc::ptr_eq(path, &extent.holder)) {
             Some(open) => open,
             None => (Arc::clone(&extent.holder), open_regular(&extent.holder)?),
         };
         let (_, file) = self.open.insert(open);
-        let mut hasher = Hasher::new(extent.algorithm);
+        let mut checksummer = Checksummer::new(extent.listed.checksum().algorithm());
         let range = extent.start + range.start..extent.start + range.end;
-        self.buffer.read(file, range, audit.cancel_token(), |bytes| {
-            hasher.update(bytes);
-            audit.advance(bytes.len());
-            Ok(())
+        self.buffer.read(file, range, verification.cancel_token(), |bytes| {
+            checksummer.update(bytes);
+            verification.progress.add(bytes.len() as u64, 0);
         })?;
-        checksum::from_digest(&hasher.finish())
+        Ok(checksummer.finish())
     }
 }

@@ -1,127 +1,94 @@
-//! The stage that checks the members of one archive.
+//! The end of a chain that checks the members of one archive and keeps nothing.
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use astreamer::{Hasher, Member, MemberKind, MemberSink, read_range};
-use pgbase_core::names::as_path;
-use pgbase_core::{Archive, Result, checksum, names};
+use astreamer::{Member, MemberKind, MemberSink, read_range};
+use pgbase_core::checksum::Checksummer;
+use pgbase_core::{Archive, Result, names};
 use pgbase_format::ControlFile;
 
-use super::Problem;
-use super::archived_wal::{self, Passing};
-use super::audit::Audit;
+use super::verification::Verification;
 use crate::lock;
+use crate::reader::{Contents, Entry};
 
-/// What an [`Inspector`] wants done with the contents of the member that has just begun.
-#[derive(Clone, Copy)]
-pub(super) enum Wish {
-    /// Pass them on.
-    Read,
-    /// Any bytes will do in their place.
-    Skip,
-    /// The same, but check them as those of the manifest's file at this position.
-    Delegate(usize),
+pub(super) struct MemberCheck {
+    verification: Arc<Verification>,
+    prefix: String,
+    carries_wal: bool,
+    /// The current file's position in the manifest, if its checksum is to be compared.
+    checksummer: Option<(usize, Checksummer)>,
+    special: Option<SpecialFile>,
 }
 
-/// Where an inspector leaves a member's size and its wish, for a reader that can seek.
-pub(super) type Wishes = Arc<Mutex<Option<(u64, Wish)>>>;
-
-pub(super) struct Inspector {
-    audit: Arc<Audit>,
-    archive: Archive,
-    /// The archive's prefix, and then the current member's path.
-    path: Vec<u8>,
-    prefix_length: usize,
-    /// Set if this archive carries the WAL.
-    wal: Option<Arc<Mutex<Passing>>>,
-    wishes: Option<Wishes>,
-    hashing: Option<(usize, Hasher)>,
-    control_file: Option<Vec<u8>>,
-    in_segment: bool,
+/// A file whose contents are checked for what they mean, whatever the manifest says of it.
+enum SpecialFile {
+    Control(Vec<u8>),
+    Segment,
 }
 
-impl Inspector {
-    pub fn new(
-        audit: &Arc<Audit>,
-        archive: Archive,
-        wal: Option<Arc<Mutex<Passing>>>,
-        wishes: Option<Wishes>,
-    ) -> Box<Self> {
-        let path = archive.path_prefix().into_bytes();
-        Box::new(Self {
-            audit: Arc::clone(audit),
-            archive,
-            prefix_length: path.len(),
-            path,
-            wal,
-            wishes,
-            hashing: None,
-            control_file: None,
-            in_segment: false,
-        })
+impl MemberCheck {
+    pub fn new(verification: &Arc<Verification>, archive: Archive, carries_wal: bool) -> Self {
+        let (verification, prefix) = (Arc::clone(verification), archive.path_prefix());
+        Self { verification, prefix, carries_wal, checksummer: None, special: None }
     }
 
-    /// Compares all but the contents, and prepares for those.
-    fn examine(&mut self, member: &Member) -> Result<Wish> {
-        let (audit, path) = (&*self.audit, &self.path[..]);
-        if let (Some(wal), Some(name)) = (&self.wal, archived_wal::name_in(self.archive, member)) {
-            self.in_segment = lock(wal).begin(audit, name, member.size());
+    /// Says whether the file at `path` in the data directory is the control file or a needed segment.
+    pub fn begin_special(&mut self, path: &[u8], size: u64) -> bool {
+        let verification = &*self.verification;
+        if path == names::CONTROL_FILE.as_bytes() {
+            self.special = Some(SpecialFile::Control(Vec::new()));
+        } else if let Some(name) = Archive::Base.segment_name(path).filter(|_| self.carries_wal)
+            && lock(&verification.archived_wal).begin(verification, name, size)
+        {
+            self.special = Some(SpecialFile::Segment);
         }
-        if member.kind() == MemberKind::File && path == names::CONTROL_FILE.as_bytes() {
-            self.control_file = Some(Vec::new());
-        }
-        let needed = self.in_segment || self.control_file.is_some();
-        let otherwise = if needed { Wish::Read } else { Wish::Skip };
-        if audit.ignores(path) {
-            return Ok(otherwise);
-        }
-        if member.kind() != MemberKind::File {
-            // Unpacked, it would take the file's place.
-            if audit.manifest.find(path).is_some() {
-                audit.excuse_file(path);
-                audit.report(Problem::NotAFile { path: as_path(path).into() })?;
+        self.special.is_some()
+    }
+
+    pub fn feed_special(&mut self, bytes: &[u8]) {
+        match &mut self.special {
+            Some(SpecialFile::Control(start)) => {
+                start.extend_from_slice(&bytes[..bytes.len().min(ControlFile::SIZE - start.len())]);
             }
-            return Ok(otherwise);
+            Some(SpecialFile::Segment) => lock(&self.verification.archived_wal).feed(bytes),
+            None => {}
         }
-        let Some(listed) = audit.sight(path)? else { return Ok(otherwise) };
-        if !audit.check_size(listed, member.size())? {
-            return Ok(otherwise);
+    }
+
+    pub fn end_special(&mut self) -> Result<()> {
+        match self.special.take() {
+            Some(SpecialFile::Control(start)) => self.verification.check_control_file(&start),
+            _ => Ok(()),
         }
-        let Some(algorithm) = audit.algorithm_for(listed) else { return Ok(otherwise) };
-        if self.wishes.is_some() && !needed {
-            return Ok(Wish::Delegate(listed.position()));
-        }
-        self.hashing = Some((listed.position(), Hasher::new(algorithm)));
-        Ok(Wish::Read)
     }
 }
 
-impl MemberSink for Inspector {
+impl MemberSink for MemberCheck {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        self.path.truncate(self.prefix_length);
-        self.path.extend_from_slice(member.path());
-        let wish = self.examine(member)?;
-        if let Some(wishes) = &self.wishes {
-            *lock(wishes) = Some((member.size(), wish));
+        let size = member.size();
+        let entry = Entry::of_member(&self.prefix, member, Contents::Streamed { size });
+        if member.kind() == MemberKind::File {
+            self.begin_special(&entry.path, size);
+        }
+        if let Some((listed, contents)) = self.verification.tick_off(entry)?
+            && self.verification.check_size(listed, &contents)?
+        {
+            let checksummer = Checksummer::new(listed.checksum().algorithm());
+            self.checksummer = Some((listed.position(), checksummer));
         }
         Ok(())
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
         // A few compressed bytes can stand for very many of these.
-        self.audit.cancel_token().check()?;
-        if let Some((_, hasher)) = &mut self.hashing {
-            hasher.update(bytes);
-            self.audit.advance(bytes.len());
+        self.verification.cancel_token().check()?;
+        if let Some((_, checksummer)) = &mut self.checksummer {
+            checksummer.update(bytes);
+            self.verification.progress.add(bytes.len() as u64, 0);
         }
-        if let Some(start) = &mut self.control_file {
-            start.extend_from_slice(&bytes[..bytes.len().min(ControlFile::SIZE - start.len())]);
-        }
-        if let Some(wal) = self.wal.as_ref().filter(|_| self.in_segment) {
-            lock(wal).feed(bytes);
-        }
+        self.feed_special(bytes);
         Ok(())
     }
 
@@ -130,13 +97,11 @@ impl MemberSink for Inspector {
     }
 
     fn end(&mut self) -> Result<()> {
-        self.in_segment = false;
-        if let Some(start) = self.control_file.take() {
-            self.audit.check_control_file(&start)?;
-        }
-        let Some((position, hasher)) = self.hashing.take() else { return Ok(()) };
-        let checksum = checksum::from_digest(&hasher.finish())?;
-        self.audit.check_checksum(self.audit.listed(position), checksum)
+        self.end_special()?;
+        let Some((position, checksummer)) = self.checksummer.take() else { return Ok(()) };
+        let listed = self.verification.manifest.files().get(position);
+        let listed = listed.expect("the position is of this manifest");
+        self.verification.check_checksum(listed, checksummer.finish())
     }
 
     fn finish(self: Box<Self>) -> Result<()> {

@@ -1,14 +1,13 @@
 //! Compares a stored backup with its manifest, and checks the WAL that it needs.
 
 mod archived_wal;
-mod archives;
-mod audit;
 mod contents;
+mod jobs;
 mod members;
 mod outage;
-mod plain;
 mod problem;
 mod report;
+mod verification;
 pub(crate) mod wal;
 
 use std::fmt;
@@ -20,20 +19,20 @@ use std::sync::Arc;
 
 use pgbase_core::{CancelToken, Context, Error, Event, Phase, Result, Task, names, workers};
 
-use audit::Audit;
 pub use problem::Problem;
 pub use report::{VerifyError, VerifyReport};
+use verification::Verification;
 
 use crate::index::ManifestIndex;
-use crate::{BackupFormat, StoredBackup};
+use crate::{BackupReader, StoredBackup};
 
 /// What tools add or change after the server has written the manifest.
 const ALWAYS_IGNORED: [&str; 5] = [
     names::MANIFEST,
     names::WAL_DIRECTORY,
-    "postgresql.auto.conf",
-    "recovery.signal",
-    "standby.signal",
+    names::AUTO_CONFIGURATION,
+    names::RECOVERY_SIGNAL,
+    names::STANDBY_SIGNAL,
 ];
 
 type ProblemHandler = dyn Fn(&Problem) + Send + Sync;
@@ -189,12 +188,10 @@ impl Verify {
             None => backup.manifest(cancel)?,
         };
         settings.context.emit(Event::Phase(Phase::Check));
-        let audit = Arc::new(Audit::new(manifest, settings));
-        let outcome = match backup.path().filter(|_| format == BackupFormat::Plain) {
-            Some(root) => plain::check(&audit, root),
-            None => archives::check(&audit, &backup),
-        };
-        audit.conclude(outcome.and_then(|()| audit.report_missing()), format)
+        let backup = BackupReader::new(&backup, format, None, cancel)?;
+        let verification = Arc::new(Verification::new(backup, manifest, settings));
+        let outcome = jobs::run(&verification).and_then(|()| verification.report_missing());
+        verification.conclude(outcome)
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.

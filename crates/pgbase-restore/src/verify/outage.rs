@@ -7,6 +7,7 @@ use pgbase_core::{Error, Result};
 use rustix::io::Errno;
 
 use super::archived_wal::SPOOLING;
+use super::verification::Verification;
 use super::{Problem, VerifyError};
 use crate::ManifestError;
 
@@ -30,6 +31,12 @@ pub(super) fn damage(path: &Path, error: Error) -> Result<String> {
         Error::ShortSource { .. } => Err(Error::file("read", path, error)),
         error => Err(error),
     }
+}
+
+/// Reports the archive called `name` as damaged, if that is what `error` shows.
+pub(super) fn report_archive(verification: &Verification, name: &str, error: Error) -> Result<()> {
+    let reason = damage(&verification.backup.stored().name().join(name), error)?;
+    verification.report(Problem::Archive { path: name.into(), reason })
 }
 
 /// As [`damage`], for a failure to find or list `path`, which the problem calls `name`.

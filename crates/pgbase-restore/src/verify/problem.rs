@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use pgbase_core::check::{Mismatch, WalProblem};
 use pgbase_core::names;
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{WalFault, WalHazard};
@@ -72,6 +73,28 @@ pub enum Problem {
 }
 
 impl Problem {
+    pub(super) fn of_file(path: &[u8], mismatch: Mismatch) -> Self {
+        let path = names::as_path(path).into();
+        match mismatch {
+            Mismatch::Missing => Self::Missing { path },
+            Mismatch::Extra => Self::Extra { path },
+            Mismatch::Duplicate => Self::Duplicate { path },
+            Mismatch::Size { expected, actual } => Self::Size { path, expected, actual },
+            Mismatch::Checksum { expected, actual } => Self::Checksum { path, expected, actual },
+        }
+    }
+
+    pub(super) fn of_wal(problem: WalProblem) -> Self {
+        match problem {
+            WalProblem::Fault(fault) => Self::Wal(fault),
+            WalProblem::WrongSize(fault, actual) => {
+                let (segment, expected) = (fault.segment().to_string(), fault.segment().size());
+                Self::WalSize { segment, expected: expected.bytes(), actual }
+            }
+            WalProblem::Hazard(hazard) => Self::Hazard(hazard),
+        }
+    }
+
     /// The file or archive that it is about. `None` for the WAL's contents.
     pub fn path(&self) -> Option<&Path> {
         match self {

@@ -1,19 +1,15 @@
-//! Finds the segments that a backup needs, and has their records checked.
+//! Checks the WAL in a directory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::ops::Range;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use pgbase_core::{CancelToken, Error, Result};
-use pgbase_format::{
-    ControlFile, WalCheck, WalFaultKind, WalHazard, WalRange, WalSegment, WalSegmentSize,
-};
+use pgbase_core::check::RecoveryCheck;
+use pgbase_core::{Archive, CancelToken, Error, Result};
+use pgbase_format::{ControlFile, WalRange, WalSegmentSize};
 
-use super::audit::Audit;
-use super::contents::Buffer;
+use super::verification::Verification;
 use super::{Problem, outage};
 use crate::stored::open_regular;
 
@@ -22,25 +18,8 @@ use crate::stored::open_regular;
 pub(crate) enum WalDirectory<'a> {
     /// The backup's `pg_wal`. A restored server replays all of it, even past the backup's end.
     Own(&'a Path),
-    /// One that the user named, such as a WAL archive. What follows the backup is not its concern.
+    /// A directory that the user named, such as a WAL archive. What follows the backup does not count.
     Elsewhere(&'a Path),
-}
-
-impl<'a> WalDirectory<'a> {
-    fn path(self) -> &'a Path {
-        let (Self::Own(path) | Self::Elsewhere(path)) = self;
-        path
-    }
-}
-
-/// Whether a backup can be restored with the WAL in a directory.
-#[derive(Debug)]
-pub(crate) enum WalVerdict {
-    Sound,
-    /// There is no segment at all, or no `pg_wal`. The problem is the first thing missed.
-    Absent(Problem),
-    /// Every problem, oldest first. There is at least one.
-    Faulty(Vec<Problem>),
 }
 
 /// What must be known of a cluster before its WAL can be read.
@@ -60,203 +39,108 @@ impl From<&ControlFile> for WalOrigin {
 }
 
 impl WalOrigin {
-    /// As the control file says. Without one, the manifest and a segment's size must do.
-    pub(super) fn of(audit: &Audit, size_of_a_segment: impl FnOnce() -> Option<u64>) -> Self {
-        match audit.control_file() {
-            Some(control) => control.into(),
-            None => Self {
-                segment_size: size_of_a_segment()
-                    .and_then(|bytes| WalSegmentSize::new(bytes).ok())
-                    .unwrap_or_default(),
-                system_identifier: audit.manifest.system_identifier(),
-            },
+    /// What the control file says. Where that is lost or yet to come, the manifest and the size of a
+    /// segment stand in.
+    pub(super) fn of(
+        verification: &Verification,
+        size_of_a_segment: impl FnOnce() -> Option<u64>,
+    ) -> Self {
+        if let Some(control) = verification.control_file() {
+            return control.into();
         }
+        let size = size_of_a_segment().and_then(|bytes| WalSegmentSize::new(bytes).ok());
+        let system_identifier = verification.manifest.system_identifier();
+        Self { segment_size: size.unwrap_or_default(), system_identifier }
+    }
+
+    pub(super) fn check(self, ranges: &[WalRange]) -> RecoveryCheck {
+        RecoveryCheck::new(self.segment_size, self.system_identifier, ranges)
     }
 }
 
-/// Checks that `directory` has the WAL for a manifest's `ranges`, and that recovery can replay it.
-///
-/// Fails only if it is cancelled or the WAL cannot be read.
+/// The problems that recovery would have with the WAL in `directory` for a manifest's `ranges`,
+/// oldest first. Fails only if it is cancelled or the WAL cannot be read.
 ///
 /// The records form one chain, so this takes one thread. Run it as one job beside others.
+fn directory_problems(
+    directory: WalDirectory<'_>,
+    ranges: &[WalRange],
+    origin: WalOrigin,
+    cancel: &CancelToken,
+) -> Result<Vec<Problem>> {
+    let is_own = matches!(directory, WalDirectory::Own(_));
+    let (WalDirectory::Own(directory) | WalDirectory::Elsewhere(directory)) = directory;
+    let mut check = origin.check(ranges).replays_past_end(is_own);
+    let (mut needed, mut has_segments) = (BTreeSet::new(), false);
+    let listed = fs::read_dir(directory).and_then(|entries| {
+        for entry in entries {
+            let name = entry?.file_name();
+            has_segments |= Archive::Wal.segment_name(name.as_bytes()).is_some();
+            needed.extend(check.needed_segment(name.as_bytes()));
+        }
+        Ok(())
+    });
+    match listed {
+        Ok(()) => {}
+        Err(cause) if is_own => return Ok(vec![outage::dead_end(directory, directory, cause)?]),
+        Err(cause) => return Err(Error::file("read directory", directory, cause)),
+    }
+    // A segment that cannot be read counts only if no other timeline's copy stands in for it.
+    let mut unreadable = BTreeMap::new();
+    for segment in needed {
+        let name = segment.to_string();
+        let path = directory.join(&name);
+        let outcome = open_regular(&path).and_then(|file| {
+            let length = file.metadata().map_err(|cause| Error::io("examine", cause))?.len();
+            check.read(name.as_bytes(), &file, 0..length, cancel)
+        });
+        if let Err(error) = outcome {
+            let reason = outage::damage(&path, error)?;
+            unreadable.insert(segment, Problem::Unreadable { path, reason });
+        }
+    }
+    let problems = check.problems().into_iter().map(|problem| {
+        let cause = problem.missing_segment().and_then(|segment| unreadable.remove(&segment));
+        cause.unwrap_or_else(|| Problem::of_wal(problem))
+    });
+    // Where there is no WAL at all, the first segment that is missed says enough.
+    Ok(problems.take(if has_segments { usize::MAX } else { 1 }).collect())
+}
+
+/// Whether a backup can be restored with the WAL in a directory.
+pub(crate) enum WalVerdict {
+    Sound,
+    Absent(Problem),
+    Faulty(Vec<Problem>),
+}
+
 pub(crate) fn check_directory(
     directory: WalDirectory<'_>,
     ranges: &[WalRange],
     origin: WalOrigin,
     cancel: &CancelToken,
 ) -> Result<WalVerdict> {
-    let is_own = matches!(directory, WalDirectory::Own(_));
-    let (directory, need) = (directory.path(), Need { ranges: ranges.to_vec(), origin, is_own });
-    let (segments, has_any) = match list(directory, &need) {
-        Ok(listing) => listing,
-        Err(cause) if !is_own => return Err(Error::file("read directory", directory, cause)),
-        Err(cause) => {
-            // A link that leads nowhere stands for WAL that the backup once had.
-            let is_absent = cause.kind() == ErrorKind::NotFound && !directory.is_symlink();
-            let problem = outage::dead_end(directory, directory, cause)?;
-            if is_absent {
-                return Ok(WalVerdict::Absent(problem));
-            }
-            return Ok(WalVerdict::Faulty(vec![problem]));
-        }
-    };
-    let (mut replay, mut buffer) = (Replay::new(need), Buffer::new());
-    for segment in segments {
-        let path = directory.join(segment.to_string());
-        let outcome = open_regular(&path).and_then(|file| {
-            let length = file.metadata().map_err(|cause| Error::io("examine", cause))?.len();
-            replay.read(segment, (&file, 0..length), &mut buffer, cancel)
-        });
-        if let Err(error) = outcome {
-            let reason = outage::damage(&path, error)?;
-            replay.unusable.insert(segment, Problem::Unreadable { path, reason });
-        }
-    }
-    let mut problems = replay.conclude();
-    Ok(if problems.is_empty() {
-        WalVerdict::Sound
-    } else if has_any {
-        WalVerdict::Faulty(problems)
-    } else {
-        WalVerdict::Absent(problems.swap_remove(0))
+    let mut problems = directory_problems(directory, ranges, origin, cancel)?;
+    Ok(match problems.len() {
+        0 => WalVerdict::Sound,
+        1 => WalVerdict::Absent(problems.remove(0)),
+        _ => WalVerdict::Faulty(problems),
     })
 }
 
-/// The segments to read, and whether there is any segment at all.
-fn list(directory: &Path, need: &Need) -> io::Result<(BTreeSet<WalSegment>, bool)> {
-    let (mut segments, mut has_any) = (BTreeSet::new(), false);
-    for entry in fs::read_dir(directory)? {
-        let name = entry?.file_name();
-        has_any |= is_segment_name(name.as_bytes());
-        segments.extend(need.segment(name.as_bytes()));
-    }
-    Ok((segments, has_any))
-}
-
-/// Reports what [`check_directory`] finds.
-pub(super) fn audit_directory(audit: &Audit, directory: WalDirectory<'_>) -> Result<()> {
-    let origin = WalOrigin::of(audit, || {
-        let mut entries = fs::read_dir(directory.path()).ok()?.flatten();
-        let segment = entries.find(|entry| is_segment_name(entry.file_name().as_bytes()))?;
-        Some(fs::metadata(segment.path()).ok()?.len())
+/// Reports what [`directory_problems`] finds.
+pub(super) fn verify_directory(
+    verification: &Verification,
+    directory: WalDirectory<'_>,
+) -> Result<()> {
+    let origin = WalOrigin::of(verification, || {
+        let (WalDirectory::Own(path) | WalDirectory::Elsewhere(path)) = directory;
+        let mut entries = fs::read_dir(path).ok()?.flatten();
+        let segment =
+            entries.find(|it| Archive::Wal.segment_name(it.file_name().as_bytes()).is_some());
+        Some(fs::metadata(segment?.path()).ok()?.len())
     });
-    match check_directory(directory, audit.manifest.wal_ranges(), origin, audit.cancel_token())? {
-        WalVerdict::Sound => Ok(()),
-        WalVerdict::Absent(problem) => audit.report(problem),
-        WalVerdict::Faulty(problems) => problems.into_iter().try_for_each(|it| audit.report(it)),
-    }
-}
-
-pub(super) fn is_segment_name(name: &[u8]) -> bool {
-    name.len() == 24 && name.iter().all(u8::is_ascii_hexdigit)
-}
-
-/// Which WAL is to be checked.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Need {
-    /// As the manifest lists them, newest first.
-    pub ranges: Vec<WalRange>,
-    pub origin: WalOrigin,
-    /// Whether the WAL is part of the backup.
-    pub is_own: bool,
-}
-
-impl Need {
-    /// The segment called `name`, if a restored server would read it.
-    pub fn segment(&self, name: &[u8]) -> Option<WalSegment> {
-        let segment = WalSegment::parse(name, self.origin.segment_size)?;
-        let is_needed = self.ranges.iter().any(|range| {
-            // Even for an empty range, a timeline's first segment holds the end of its parent.
-            range.timeline == segment.timeline()
-                && range.start < segment.end()
-                && (segment.start() < range.end || segment.start() <= range.start)
-        });
-        let newest = self.newest()?;
-        let follows = newest.timeline <= segment.timeline() && newest.end < segment.end();
-        (is_needed || (self.is_own && follows)).then_some(segment)
-    }
-
-    fn oldest(&self) -> Option<&WalRange> {
-        self.ranges.iter().min_by_key(|range| range.timeline)
-    }
-
-    fn newest(&self) -> Option<&WalRange> {
-        self.ranges.iter().max_by_key(|range| range.timeline)
-    }
-}
-
-/// A check that is given segments in order.
-pub(super) struct Replay {
-    pub need: Need,
-    check: WalCheck,
-    /// Why segments that are there could not be used. It counts only if no other copy stands in.
-    unusable: BTreeMap<WalSegment, Problem>,
-}
-
-impl Replay {
-    pub fn new(need: Need) -> Self {
-        let mut check = WalCheck::new(need.origin.segment_size, need.origin.system_identifier);
-        if let Some((oldest, newest)) = need.oldest().zip(need.newest()) {
-            check = check.with_backup(oldest.timeline, oldest.start, Some(newest.end));
-        }
-        Self { need, check, unusable: BTreeMap::new() }
-    }
-
-    /// Whether the segment's contents are wanted. A server refuses one of the wrong size.
-    pub fn begin(&mut self, segment: WalSegment, actual: u64) -> bool {
-        let expected = segment.size().bytes();
-        if actual == expected {
-            self.check.begin_segment(segment);
-        } else {
-            let problem = Problem::WalSize { segment: segment.to_string(), expected, actual };
-            self.unusable.insert(segment, problem);
-        }
-        actual == expected
-    }
-
-    pub fn feed(&mut self, bytes: &[u8]) {
-        self.check.feed(bytes);
-    }
-
-    pub fn read(
-        &mut self,
-        segment: WalSegment,
-        (file, range): (&File, Range<u64>),
-        buffer: &mut Buffer,
-        cancel: &CancelToken,
-    ) -> Result<()> {
-        if !self.begin(segment, range.end - range.start) {
-            return Ok(());
-        }
-        buffer.read(file, range, cancel, |bytes| {
-            self.feed(bytes);
-            Ok(())
-        })
-    }
-
-    /// The first fault on each timeline, oldest first, and then any hazard.
-    pub fn conclude(mut self) -> Vec<Problem> {
-        let (mut problems, mut reported) = (Vec::new(), None);
-        for range in self.need.ranges.iter().rev() {
-            let Err(fault) = self.check.verdict(range) else { continue };
-            // Two timelines can fail at one fault in the segment that they share.
-            if reported.replace(fault) == Some(fault) {
-                continue;
-            }
-            let is_absent =
-                matches!(fault.kind(), WalFaultKind::MissingSegment | WalFaultKind::Truncated);
-            let reason = self.unusable.remove(&fault.segment()).filter(|_| is_absent);
-            problems.push(reason.unwrap_or(Problem::Wal(fault)));
-        }
-        problems.extend(self.hazard().map(Problem::Hazard));
-        problems
-    }
-
-    fn hazard(&self) -> Option<WalHazard> {
-        let end = self.need.newest()?.end;
-        match self.check.hazard(end)? {
-            WalHazard::NewTablespace { lsn, .. } if lsn >= end && !self.need.is_own => None,
-            hazard => Some(hazard),
-        }
-    }
+    let (ranges, cancel) = (verification.manifest.wal_ranges(), verification.cancel_token());
+    let problems = directory_problems(directory, ranges, origin, cancel)?;
+    problems.into_iter().try_for_each(|problem| verification.report(problem))
 }

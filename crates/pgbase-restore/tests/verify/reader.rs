@@ -36,7 +36,7 @@ fn every_layout_tells_the_same_with_or_without_a_manifest() {
         let (segment, _) = original.first_record();
         assert!(listed.created().unwrap().elapsed().unwrap().as_secs() < 3600);
         for backup in [&listed, &open(&bare)] {
-            assert_eq!(backup.can_seek(), can_seek);
+            assert_eq!(backup.can_seek().unwrap(), can_seek);
             assert_eq!(backup.wal_segment_size().unwrap().bytes(), SEGMENT);
             let label = backup.label().unwrap();
             assert_eq!(label.start_lsn(), listed.wal_ranges()[0].start);
@@ -93,6 +93,15 @@ fn metadata_needs_only_the_start_of_a_compressed_archive() {
         assert_eq!(error.kind(), ErrorKind::Corrupt);
         assert!(error.to_string().contains(name), "{error}");
     }
+}
+
+#[test]
+fn a_store_that_can_seek_is_asked_to() {
+    let Some(shared) = shared() else { return };
+    let stored = StoredBackup::in_store(DirectoryStore::new(&shared.tar.path));
+    let backup = stored.open(&CancelToken::new()).unwrap();
+    assert!(backup.can_seek().unwrap());
+    assert_eq!(backup.control_file().unwrap().wal_segment_size().bytes(), SEGMENT);
 }
 
 #[test]

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::{CancelToken, Error, Member, MemberKind, MemberSink, Result, send_bytes};
-use pgbase_format::WalSegmentSize;
+use pgbase_format::ControlFile;
 use pgbase_format::manifest::ChecksumAlgorithm;
 
 use super::links::Link;
 use super::manifest::{Manifest, is_standby_file};
 use super::wal::Segments;
-use crate::driver::ledger::{Ledger, Recorder};
+use crate::check::{RecordedFiles, Recorder};
 use crate::names::as_path;
 use crate::{Archive, CheckError, lock, names};
 
@@ -37,6 +38,20 @@ pub(super) struct Output<'a> {
     pub map: Option<&'a [u8]>,
 }
 
+impl Output<'_> {
+    /// The control file, if the archive had one of a version that is known here.
+    fn read_control_file(&self) -> Result<Option<ControlFile>> {
+        let Some(path) = self.control_file.map(|name| self.root.join(name)) else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        File::open(&path)
+            .and_then(|file| file.take(ControlFile::SIZE as u64).read_to_end(&mut bytes))
+            .map_err(|cause| Error::file("read", path, cause))?;
+        Ok(ControlFile::parse(&bytes).ok())
+    }
+}
+
 pub(super) struct Check {
     part: Archive,
     files: Files,
@@ -52,17 +67,17 @@ pub(super) struct Check {
 
 impl Check {
     /// Without a `given` manifest, this takes the checksum that nearly all manifests have.
-    pub fn new(part: Archive, given: Option<&Manifest>) -> Result<Self> {
+    pub fn new(part: Archive, given: Option<&Manifest>) -> Self {
         let algorithm = given.map_or(ChecksumAlgorithm::Crc32c, |manifest| manifest.algorithm);
-        Ok(Self {
+        Self {
             part,
-            files: Files::new(part, algorithm)?,
+            files: Files::new(part, algorithm),
             is_recording: false,
             seen: BTreeSet::new(),
             standby_files: Vec::new(),
             tablespaces: BTreeSet::new(),
             segments: Segments::new(part),
-        })
+        }
     }
 
     pub fn begin(&mut self, member: &Member) -> Result<()> {
@@ -107,10 +122,10 @@ impl Check {
         output: &Output<'_>,
         cancel: &CancelToken,
     ) -> Result<()> {
-        if manifest.algorithm != lock(&self.files.ledger).algorithm() {
-            let again = Files::new(self.part, manifest.algorithm)?;
+        if manifest.algorithm != lock(&self.files.recorded).algorithm() {
+            let again = Files::new(self.part, manifest.algorithm);
             let first = std::mem::replace(&mut self.files, again);
-            for entry in lock(&first.ledger).entries() {
+            for entry in lock(&first.recorded).entries() {
                 cancel.check()?;
                 self.files.read_back(entry.path(), entry.size(), output)?;
             }
@@ -121,7 +136,8 @@ impl Check {
             self.tablespaces.insert(path.clone());
         }
         self.compare(manifest, output).map_err(|error| blame_location(error, output))?;
-        self.segments.check(&manifest.summary, output.root, cancel)
+        let segment_size = output.read_control_file()?.map(|control| control.wal_segment_size());
+        self.segments.check(&manifest.summary, segment_size, output.root, cancel)
     }
 
     /// `pg_basebackup -R` adds the signal file and appends to the settings, but not to the manifest.
@@ -150,12 +166,7 @@ impl Check {
             }
             _ => path.starts_with(prefix.as_bytes()),
         };
-        let mut ledger = lock(&self.files.ledger);
-        ledger.sort()?;
-        manifest.for_each(|entry| {
-            if is_expected(entry.path()) { ledger.tick_off(entry) } else { Ok(()) }
-        })?;
-        ledger.require_all_ticked_off()
+        lock(&self.files.recorded).compare(manifest.as_it_came().reader(), is_expected).map(drop)
     }
 }
 
@@ -182,18 +193,16 @@ fn blame_location(error: CheckError, output: &Output<'_>) -> Error {
     }
 }
 
-/// A ledger, and the way into it.
+/// The recorded files, and the sink that records them.
 struct Files {
-    ledger: Arc<Mutex<Ledger>>,
+    recorded: Arc<Mutex<RecordedFiles>>,
     recorder: Recorder,
 }
 
 impl Files {
-    fn new(part: Archive, algorithm: ChecksumAlgorithm) -> Result<Self> {
-        // Any size will do, since the recorder is shown no segment.
-        let segment_size = WalSegmentSize::new(16 << 20).map_err(Error::other)?;
-        let ledger = Arc::new(Mutex::new(Ledger::new(algorithm)));
-        Ok(Self { recorder: Recorder::new(&ledger, part, segment_size), ledger })
+    fn new(part: Archive, algorithm: ChecksumAlgorithm) -> Self {
+        let recorded = Arc::new(Mutex::new(RecordedFiles::new(algorithm)));
+        Self { recorder: Recorder::new(&recorded, part), recorded }
     }
 
     /// Records the first `size` bytes of the file at `path` of a base archive's output.

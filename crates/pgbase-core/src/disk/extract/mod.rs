@@ -128,7 +128,7 @@ impl Extract {
             }
             given => given?,
         };
-        let check = check.then(|| Check::new(part, given.as_ref())).transpose()?;
+        let check = check.then(|| Check::new(part, given.as_ref()));
         let links = Links::new(root, mappings)?;
 
         let staged = StagedDirectory::new(root, Sharing::Shared, &disk, &context)?;
