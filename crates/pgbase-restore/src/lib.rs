@@ -9,7 +9,6 @@ mod stored;
 mod verify;
 
 #[cfg(any(fuzzing, clippy))]
-#[doc(hidden)]
 pub use combine::fuzzing;
 pub use combine::{
     ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,

@@ -14,6 +14,8 @@ pub use fileclone;
 /// Encryption in the age format.
 #[cfg(feature = "age")]
 pub use pgbase_age as age;
+/// Connections and WAL streaming, for a source of your own.
+pub use pgbase_client as client;
 pub use pgbase_client::{
     BackupSlot, Checkpoint, ClientError, Config, ConnectorStream, Endpoint, PriorManifest,
     PromptWhen, ReceiveWal, ReplicationSlot, ServerError, ServerSource, ServerTarget,
@@ -21,12 +23,16 @@ pub use pgbase_client::{
 };
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,
-    BlackholeTarget, CancelToken, CheckError, Checked, Cipher, Context, DirectoryStore,
-    DirectoryTarget, DiskOptions, Divergence, Error, ErrorKind, Event, Exclusion, Extract, Intake,
-    ManifestOptions, NewObject, ParentBackup, Phase, Progress, Receipt, Result, SideEffect, Source,
-    SourceRequest, StageContext, StageError, StandbyConfig, Store, StreamTarget, Tablespace,
-    TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery, names,
+    BlackholeTarget, CancelToken, CheckError, Checked, Cipher, ClonedFile, Context, DirectoryLock,
+    DirectoryStore, DirectoryTarget, DiskOptions, Divergence, Error, ErrorKind, Event, Exclusion,
+    Extract, Intake, Lineage, ManifestOptions, NewObject, ParentBackup, Phase, Progress,
+    ProgressMeter, Receipt, RestoredFrom, Result, SideEffect, Source, SourceRequest, StageContext,
+    StageError, StageFactory, StagedDirectory, StandbyConfig, Store, StreamTarget, Tablespace,
+    TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery, check,
+    checksum, names, needed, resolve_path, workers,
 };
+/// The formats that errors mention, and that a source of your own may have to read.
+pub use pgbase_format as format;
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_local::{LocalError, LocalSource};
@@ -37,11 +43,3 @@ pub use pgbase_restore::{
     CopyMethod, ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError,
     VerifyReport,
 };
-
-/// The formats that errors mention, and that a source of your own may have to read.
-pub mod format {
-    pub use pgbase_format::{
-        BackupLabel, ControlFile, Error, WalFault, WalFaultKind, WalHazard, WalSegment, manifest,
-        tablespace_map,
-    };
-}
