@@ -1,4 +1,4 @@
-//! The server that a session reached, for short errands beside that session or after it.
+//! The server that a session reached, for further sessions beside that session or after it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -28,6 +28,14 @@ impl Endpoint {
         let lacks_database = mode == Mode::Sql && settings.values.bytes("dbname").is_none();
         let database = if lacks_database { b"postgres" } else { settings.database(mode) };
         Login { settings, address, mode, context }.run_until(database, Some(deadline))
+    }
+
+    /// Logs in without asking for a password, for a session that only the stall timeout limits.
+    pub fn open_without_deadline(&self, mode: Mode, context: &Context) -> Result<Connection> {
+        let Self { settings, address } = self;
+        let mut connection = Login { settings, address, mode, context }.run()?;
+        connection.wire.set_deadline(None);
+        Ok(connection)
     }
 }
 

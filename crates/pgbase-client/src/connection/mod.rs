@@ -28,6 +28,7 @@ pub(crate) use endpoint::Endpoint;
 pub(crate) use query::only_row;
 pub use row::Row;
 pub use stream::ConnectorStream;
+pub(crate) use transport::TICK;
 #[cfg(feature = "tls")]
 pub(crate) use transport::{Patience, Transport};
 pub(crate) use watch::is_timeout;

@@ -1,17 +1,15 @@
 //! Streaming WAL from a server.
 
+mod archive_sink;
 mod backup;
-mod continuity;
-mod finish_line;
-mod follow;
 #[cfg(any(fuzzing, clippy))]
 pub(crate) mod fuzzing;
 mod new_slot;
 mod receive;
-mod screen;
-mod segments;
 mod server_wal;
 mod slot;
+mod stream;
+mod threads;
 
 use std::time::Duration;
 

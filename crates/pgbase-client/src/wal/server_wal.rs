@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use pgbase_core::{Error, Result};
 use pgbase_format::{Lsn, TimelineHistory, WalSegment, WalSegmentSize};
-use pgwire_copy::Event;
 use pgwire_copy::wal::{Decoder, Message, Status, Timestamp};
+use pgwire_copy::{Event, encode};
 
-use super::follow::{Position, send_done};
+use super::stream::Position;
 use crate::connection::Reply;
 use crate::error::from_wire;
 use crate::replication::quote_slot;
@@ -91,9 +91,7 @@ impl ServerWal {
             reply => return Err(reply.unexpected("the start of the WAL stream")),
         }
         if slot.is_some() {
-            let mut status = Vec::new();
-            Status::new(start.lsn.0, start.lsn.0, 0, Timestamp::now()).encode(&mut status);
-            connection.wire.send(&status)?;
+            send_status(connection, start.lsn, start.lsn, false)?;
         }
         if start.lsn < self.end.lsn {
             let mut decoder = Decoder::new();
@@ -115,6 +113,24 @@ pub(super) fn start_replication(slot: Option<&str>, start: Position) -> Result<S
     let slot = slot.map(quote_slot).transpose()?.map(|name| format!("SLOT {name} "));
     let Position { timeline, lsn } = start;
     Ok(format!("START_REPLICATION {}{lsn} TIMELINE {timeline}", slot.unwrap_or_default()))
+}
+
+pub(super) fn send_status(
+    connection: &mut Connection,
+    written: Lsn,
+    flushed: Lsn,
+    requests_reply: bool,
+) -> Result<()> {
+    let mut message = Vec::new();
+    let status = Status::new(written.0, flushed.0, 0, Timestamp::now());
+    status.with_reply_requested(requests_reply).encode(&mut message);
+    connection.wire.send(&message)
+}
+
+pub(super) fn send_done(connection: &mut Connection) -> Result<()> {
+    let mut message = Vec::new();
+    encode::done(&mut message);
+    connection.wire.send(&message)
 }
 
 /// The SQLSTATE of `error`, if the server reported it.

@@ -6,14 +6,14 @@ use astreamer::ErrorKind;
 use pgbase_core::{CancelToken, Context, Error, Event, Result};
 use pgbase_format::{Lsn, WalSegmentSize};
 
-use super::follow::Position;
 use super::server_wal::{ServerWal, sqlstate};
+use super::stream::Position;
 use crate::connection::Endpoint;
 use crate::replication::quote_slot;
 use crate::{ClientError, Config, Connection, Mode};
 
 pub(super) const DUPLICATE_OBJECT: &str = "42710";
-const SQL_PATIENCE: Duration = Duration::from_secs(10);
+const SQL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A physical replication slot on a server. Each action connects, blocks, and fails with a
 /// [`ClientError`].
@@ -93,7 +93,7 @@ pub(super) fn position(
 
 /// Before PostgreSQL 15, no replication command reads a slot. `name` must be a valid one.
 fn restart_lsn_by_sql(peer: &Connection, name: &str) -> Result<Option<Lsn>> {
-    let deadline = Instant::now() + SQL_PATIENCE;
+    let deadline = Instant::now() + SQL_TIMEOUT;
     let mut connection = Endpoint::of(peer).open(Mode::Sql, peer.wire.context(), deadline)?;
     let slot = connection.query_one(format!(
         "SELECT restart_lsn FROM pg_catalog.pg_replication_slots

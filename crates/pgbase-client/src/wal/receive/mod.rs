@@ -1,14 +1,12 @@
 //! Keeps a directory filled with a server's WAL, for point-in-time recovery.
 
 mod directory;
-mod earlier;
-mod feed;
-mod handover;
+mod existing;
 mod partial;
 mod report;
 mod resume;
 mod session;
-mod store;
+mod sink;
 mod stored;
 
 use std::fmt;

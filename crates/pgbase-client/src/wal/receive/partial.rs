@@ -10,26 +10,26 @@ use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::WalSegment;
 
 use super::directory::{SegmentFile, WalDirectory};
-use super::earlier::Earlier;
+use super::existing::ExistingFiles;
 use super::{ReceiveWal, WalSync};
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// A `.partial` file that is open for writing.
-pub(super) struct Partial {
+pub(super) struct PartialFile {
     name: SegmentFile,
     path: PathBuf,
     file: Arc<File>,
     sink: Box<dyn ByteSink>,
 }
 
-impl Partial {
-    /// Makes the file, with what `earlier` absorbed and then `next`, in `earlier`'s place.
+impl PartialFile {
+    /// Makes the file, with what `existing` absorbed and then `next`, in `existing`'s place.
     pub fn create(
         directory: &mut WalDirectory,
         options: &ReceiveWal,
         segment: WalSegment,
-        earlier: &Earlier,
+        existing: &ExistingFiles,
         next: &[u8],
     ) -> Result<Self> {
         let codec = options.compression.as_ref().map(Compression::codec);
@@ -51,13 +51,13 @@ impl Partial {
             Some(settings) => compress(settings, output)?,
         };
         let mut partial = Self { name, path, file, sink };
-        partial.write(earlier.received())?;
+        partial.write(existing.received())?;
         partial.write(next)?;
-        if earlier.paths().next().is_none() {
+        if existing.paths().next().is_none() {
             directory.publish_draft(&partial.path)?;
             return Ok(partial);
         }
-        if let Some(torn) = earlier.torn_file() {
+        if let Some(torn) = existing.torn_file() {
             options.context.warn(format_args!(
                 "replacing {torn:?}, whose torn or damaged part differs from the server's WAL"
             ));
@@ -65,7 +65,7 @@ impl Partial {
         partial.sync(directory)?;
         directory.publish_draft(&partial.path)?;
         directory.sync_names()?;
-        for other in earlier.paths().filter(|path| *path != partial.path) {
+        for other in existing.paths().filter(|path| *path != partial.path) {
             directory.remove(other)?;
         }
         Ok(partial)

@@ -11,28 +11,27 @@ use super::WalDirectoryError;
 use super::directory::{SegmentFile, WalDirectory};
 use super::stored::StoredFile;
 use crate::ClientError;
-use crate::wal::continuity::{OVERLAP_BYTES, Seam};
-use crate::wal::follow::Position;
 use crate::wal::server_wal::ServerWal;
+use crate::wal::stream::{BoundaryCheck, OVERLAP_BYTES, Position};
 
 /// A segment at which a stream may start.
 pub(super) struct Start {
     pub position: Position,
-    /// The proof, where the segment has no stored record to compare.
-    pub seam: Option<Seam>,
-    /// Its file, if that lacks WAL though later ones follow or its name says otherwise.
+    /// Proves continuity where the segment has no stored record to compare.
+    pub boundary: Option<BoundaryCheck>,
+    /// The segment's file, if it lacks WAL although later files follow or its name says it is whole.
     pub defective: Option<PathBuf>,
 }
 
-pub(super) struct Resumption {
-    /// The oldest first. A later one is used if the server has removed the segment of an earlier.
+pub(super) struct ResumePlan {
+    /// The starts are tried in order, oldest first, until the server still has the segment of one.
     pub starts: VecDeque<Start>,
     /// The segment boundary up to which the directory has its WAL, if it has any.
     pub stored: Option<Position>,
 }
 
-impl Resumption {
-    /// For a directory that has nothing to compare. `position` is at the start of a segment.
+impl ResumePlan {
+    /// Starts at the segment boundary `position`, in a directory that has nothing to compare.
     pub fn afresh(position: Position, server: &ServerWal, size: WalSegmentSize) -> Self {
         let position = match server.fork_from(position.timeline) {
             Some(fork) if fork.lsn < position.lsn => {
@@ -40,7 +39,7 @@ impl Resumption {
             }
             _ => position,
         };
-        Self { starts: [Start { position, seam: None, defective: None }].into(), stored: None }
+        Self { starts: [Start { position, boundary: None, defective: None }].into(), stored: None }
     }
 
     /// Reads the end of the directory's WAL, if it has any. Fails if that is of another cluster, or
@@ -54,7 +53,7 @@ impl Resumption {
         let segments = list(directory, size)?;
         // By timeline first: an abandoned one can reach further than its successor.
         let Some(&(mut last)) = segments.last() else { return Ok(None) };
-        let tail = Tail { directory, server, context };
+        let tail = TailReader { directory, server, context };
         let end = tail.identify(&segments, last)?;
         require_timeline(server, last.timeline())?;
 
@@ -76,9 +75,9 @@ impl Resumption {
             }
         }
         let may_pass_last = fork.is_none_or(|fork| fork.lsn >= last.end());
-        let resumption = tail.walk_back(last, may_pass_last)?;
+        let plan = tail.walk_back(last, may_pass_last)?;
         directory.sync_names()?;
-        Ok(Some(resumption))
+        Ok(Some(plan))
     }
 }
 
@@ -109,13 +108,13 @@ fn segment_before(like: WalSegment, lsn: Lsn) -> Option<WalSegment> {
 }
 
 /// Reads the directory's last segments.
-struct Tail<'a> {
+struct TailReader<'a> {
     directory: &'a WalDirectory,
     server: &'a ServerWal,
     context: &'a Context,
 }
 
-impl Tail<'_> {
+impl TailReader<'_> {
     /// The best file of `segment`. Fails if it is of another cluster than the server.
     fn read(&self, segment: WalSegment) -> Result<Option<StoredFile>> {
         self.context.cancel_token().check()?;
@@ -147,7 +146,7 @@ impl Tail<'_> {
     }
 
     /// Goes back from `last` over files that lack WAL, and until there is enough to compare.
-    fn walk_back(&self, last: WalSegment, may_pass_last: bool) -> Result<Resumption> {
+    fn walk_back(&self, last: WalSegment, may_pass_last: bool) -> Result<ResumePlan> {
         let position = |lsn| Position { timeline: last.timeline(), lsn };
         let mut starts = VecDeque::<Start>::new();
         let (mut stored, mut evidence, mut complete_files) = (last.start(), 0, 0);
@@ -161,7 +160,7 @@ impl Tail<'_> {
                     stored = last.end();
                     starts.push_front(Start {
                         position: position(stored),
-                        seam: None,
+                        boundary: None,
                         defective: None,
                     });
                 }
@@ -169,7 +168,7 @@ impl Tail<'_> {
             if evidence == 0 {
                 match starts.front_mut() {
                     Some(next) if file.is_complete => {
-                        next.seam = Some(Seam::after(segment, &file.bytes));
+                        next.boundary = Some(BoundaryCheck::after(segment, &file.bytes));
                     }
                     // Starting after this file would leave a gap, and nothing would vouch for it.
                     _ => {
@@ -191,7 +190,11 @@ impl Tail<'_> {
             evidence += file.sound_end.min(file.unpadded);
             complete_files += usize::from(file.is_complete);
             let defective = is_defective.then_some(file.path);
-            starts.push_front(Start { position: position(segment.start()), seam: None, defective });
+            starts.push_front(Start {
+                position: position(segment.start()),
+                boundary: None,
+                defective,
+            });
             if file.is_complete && (evidence >= OVERLAP_BYTES || complete_files > 1) {
                 break;
             }
@@ -199,8 +202,12 @@ impl Tail<'_> {
         }
         if starts.is_empty() {
             // The file was removed after it was listed.
-            starts.push_front(Start { position: position(stored), seam: None, defective: None });
+            starts.push_front(Start {
+                position: position(stored),
+                boundary: None,
+                defective: None,
+            });
         }
-        Ok(Resumption { starts, stored: Some(position(stored)) })
+        Ok(ResumePlan { starts, stored: Some(position(stored)) })
     }
 }

@@ -3,12 +3,12 @@
 use pgbase_core::{Error, Result};
 use pgbase_format::{Lsn, WalCheck, WalSegment, WalSegmentSize};
 
-use super::follow::{Item, Position};
+use super::{Item, Position};
 
 /// A longer record goes on unchecked in parts of this size, and is checked at its end.
 const HOLD_LIMIT: usize = 16 << 20;
 
-pub(super) struct Screen {
+pub(super) struct RecordValidator {
     segment_size: WalSegmentSize,
     system_identifier: u64,
     check: WalCheck,
@@ -16,22 +16,22 @@ pub(super) struct Screen {
     held: Option<(Position, Vec<u8>)>,
 }
 
-impl Screen {
+impl RecordValidator {
     pub fn new(segment_size: WalSegmentSize, system_identifier: u64) -> Self {
         let check = WalCheck::new(segment_size, Some(system_identifier));
         Self { segment_size, system_identifier, check, held: None }
     }
 
-    /// Forgets the timeline so far.
-    pub fn restart(&mut self) {
-        *self = Self::new(self.segment_size, self.system_identifier);
+    /// Forgets the timeline so far, and returns the bytes that were held back.
+    pub fn restart(&mut self) -> Option<Item> {
+        std::mem::replace(self, Self::new(self.segment_size, self.system_identifier)).release()
     }
 
     pub fn held_from(&self) -> Option<Position> {
         self.held.as_ref().map(|(start, _)| *start)
     }
 
-    /// Gives up what is held, unchecked.
+    /// Returns the bytes that are held back, although they are unchecked.
     pub fn release(&mut self) -> Option<Item> {
         self.held.take().map(|(start, bytes)| Item::Wal { start, bytes })
     }

@@ -14,14 +14,14 @@ use super::stored::StoredFile;
 /// A segment is always streamed from its start, but these may be the only copy of commits that were
 /// acknowledged. So they stay in place until the stream has repeated all their sound records, and
 /// a stream that differs from one of those is refused.
-pub(super) struct Earlier {
+pub(super) struct ExistingFiles {
     /// The first is durable, and its bytes in memory are overwritten with the stream's.
     files: Vec<StoredFile>,
     received: usize,
     differs: bool,
 }
 
-impl Earlier {
+impl ExistingFiles {
     pub fn find(directory: &mut WalDirectory, segment: WalSegment) -> Result<Self> {
         let files = StoredFile::all(directory, segment)?;
         match files.first() {

@@ -1,39 +1,27 @@
 //! Cuts a stream of WAL into the members of a backup's WAL archive.
 
 use astreamer::{Member, MemberSink};
-use pgbase_core::{BackupInfo, Result};
-use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
+use pgbase_core::{BackupInfo, CancelToken, Result};
+use pgbase_format::{WalSegment, WalSegmentSize};
 
-use super::follow::{Item, Position};
+use super::stream::{Item, Position, Progress, Sink};
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
-pub(super) struct Segments {
+pub(super) struct ArchiveSink<'a> {
     sink: Box<dyn MemberSink>,
+    cancel: &'a CancelToken,
     size: WalSegmentSize,
     mode: u32,
     /// The segment being written, and how many of its bytes are still to come.
     open: Option<(WalSegment, u64)>,
-    complete_through: Lsn,
+    written: Position,
+    /// The end of the last whole segment, if there is a slot to advance.
+    complete_through: Option<Position>,
 }
 
-impl Segments {
-    pub fn new(sink: Box<dyn MemberSink>, info: &BackupInfo) -> Self {
-        Self {
-            sink,
-            size: info.wal_segment_size(),
-            mode: info.file_mode(),
-            open: None,
-            complete_through: Lsn(0),
-        }
-    }
-
-    /// The end of the last whole segment, or zero.
-    pub fn complete_through(&self) -> Lsn {
-        self.complete_through
-    }
-
-    pub fn take(&mut self, item: Item) -> Result<()> {
+impl Sink for ArchiveSink<'_> {
+    fn write(&mut self, item: Item) -> Result<()> {
         match item {
             Item::History { timeline, contents } => {
                 self.pad_open_segment()?;
@@ -45,9 +33,32 @@ impl Segments {
         }
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    /// Whole segments count as flushed, although they are durable only at the commit. A backup
+    /// that fails needs none of its WAL, and a long one must not fill the server's disk.
+    fn progress(&self) -> Progress {
+        Progress { written: Some(self.written), flushed: self.complete_through }
+    }
+
+    fn finish(mut self) -> Result<Progress> {
+        // The archive of a stream that failed must not look complete.
+        self.cancel.check()?;
         self.pad_open_segment()?;
-        self.sink.finish()
+        let progress = self.progress();
+        self.sink.finish().map(|()| progress)
+    }
+}
+
+impl<'a> ArchiveSink<'a> {
+    pub fn new(
+        sink: Box<dyn MemberSink>,
+        cancel: &'a CancelToken,
+        info: &BackupInfo,
+        start: Position,
+        has_slot: bool,
+    ) -> Self {
+        let (size, mode) = (info.wal_segment_size(), info.file_mode());
+        let complete_through = has_slot.then_some(start);
+        Self { sink, cancel, size, mode, open: None, written: start, complete_through }
     }
 
     fn wal(&mut self, mut at: Position, mut bytes: &[u8]) -> Result<()> {
@@ -69,9 +80,10 @@ impl Segments {
             } else {
                 self.sink.end()?;
                 self.mark_archived(&segment.to_string())?;
-                self.complete_through = at.lsn;
+                self.complete_through = self.complete_through.and(Some(at));
             }
         }
+        self.written = at;
         Ok(())
     }
 

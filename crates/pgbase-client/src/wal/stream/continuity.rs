@@ -9,7 +9,7 @@ use pgbase_core::{Error, Result};
 use pgbase_format::{Lsn, WalCheck, WalRange, WalSegment, WalSegmentSize};
 
 /// How much WAL, not counting padding, a server is asked to repeat.
-pub(super) const OVERLAP_BYTES: usize = 128 << 10;
+pub(crate) const OVERLAP_BYTES: usize = 128 << 10;
 /// Padding is recognised in pieces of this size.
 const PIECE_BYTES: usize = 8 << 10;
 /// The first byte after the header of a segment's first page.
@@ -17,21 +17,30 @@ const FIRST_PAYLOAD_BYTE: u64 = 40;
 
 /// A stream does not carry on from the WAL before it.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Discontinuity {
+pub(crate) enum Discontinuity {
     #[error("the server's WAL at {0} differs from what was received before")]
     Overlap(Lsn),
     #[error("the server's WAL at {0} does not follow from the record before it")]
-    Seam(Lsn),
+    Boundary(Lsn),
+    /// Only the stored files can show whether it does.
+    #[error("too little WAL is in memory to show that the new connection continues it")]
+    Unproven,
+}
+
+impl From<Discontinuity> for Error {
+    fn from(error: Discontinuity) -> Self {
+        Self::other(error)
+    }
 }
 
 /// The latest WAL of a timeline, without the zeros that follow a segment switch.
 #[derive(Default)]
-pub(super) struct Recent {
+pub(super) struct RecentWal {
     pieces: VecDeque<(Lsn, Vec<u8>)>,
     bytes: usize,
 }
 
-impl Recent {
+impl RecentWal {
     pub fn push(&mut self, start: Lsn, bytes: &[u8]) {
         let (first_new, mut added) = (self.pieces.len(), 0);
         for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate().rev() {
@@ -50,7 +59,7 @@ impl Recent {
         }
     }
 
-    /// What a server must repeat before `next`. It reaches no further back than the previous segment.
+    /// Returns the WAL that a server must repeat before `next`, from the previous segment at most.
     pub fn overlap(&self, next: Lsn, size: WalSegmentSize) -> Option<Overlap> {
         let oldest = (next.0 - next.0 % size.bytes()).saturating_sub(size.bytes());
         let mut pieces = self.pieces.iter().skip_while(|(lsn, _)| lsn.0 < oldest).peekable();
@@ -79,11 +88,11 @@ impl Overlap {
         self.repeated == self.expected.len()
     }
 
-    /// Takes its share from the front of `bytes`, and fails if that differs.
+    /// Removes the repeated WAL from the front of `bytes`, and fails if it differs from the original.
     pub fn take(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
         let expected = &self.expected[self.repeated..];
         if let Some(offset) = expected.iter().zip(&*bytes).position(|(old, new)| old != new) {
-            return Err(Error::other(Discontinuity::Overlap(Lsn(self.next().0 + offset as u64))));
+            return Err(Discontinuity::Overlap(Lsn(self.next().0 + offset as u64)).into());
         }
         let share = expected.len().min(bytes.len());
         self.repeated += share;
@@ -92,19 +101,19 @@ impl Overlap {
     }
 }
 
-/// The boundary after a stored segment. The first record that ends beyond it must link back to that
-/// segment's last one, and pass its CRC if it began there.
-pub(super) struct Seam {
+/// Checks the boundary after a stored segment. The first record that ends beyond it must link back to
+/// that segment's last one, and pass its CRC if it began there.
+pub(crate) struct BoundaryCheck {
     check: WalCheck,
     segment: WalSegment,
     next: Lsn,
 }
 
-impl Seam {
+impl BoundaryCheck {
     /// The next segment may be of a later timeline, and the last one takes pages of all others.
     const ANY_TIMELINE: u32 = u32::MAX;
 
-    /// `bytes` is all of `previous`.
+    /// Prepares the check of what follows `previous`, whose whole contents are `bytes`.
     pub fn after(previous: WalSegment, bytes: &[u8]) -> Self {
         let segment_at = |lsn| WalSegment::containing(Self::ANY_TIMELINE, lsn, previous.size());
         let mut check = WalCheck::new(previous.size(), None);
@@ -115,7 +124,7 @@ impl Seam {
         Self { check, segment, next: segment.start() }
     }
 
-    /// Takes the stream's next bytes, and says whether the seam needs no more.
+    /// Takes the stream's next bytes, and says whether the check is complete.
     pub fn take(&mut self, start: Lsn, bytes: &[u8]) -> Result<bool> {
         // A timeline that ended before the first record did makes the stream start over.
         if start != self.next {
@@ -130,7 +139,7 @@ impl Seam {
         }
         match self.check.unfinished_record() {
             Ok(_) => Ok(self.next >= self.segment.end()),
-            Err(_) => Err(Error::other(Discontinuity::Seam(boundary))),
+            Err(_) => Err(Discontinuity::Boundary(boundary).into()),
         }
     }
 }
@@ -145,7 +154,7 @@ mod tests {
         let mut wal = vec![7; 300_000];
         wal.resize(1 << 20, 0);
         wal.extend([9; 100]);
-        let (mut recent, mut next) = (Recent::default(), start);
+        let (mut recent, mut next) = (RecentWal::default(), start);
         for batch in wal.chunks(70_001) {
             recent.push(next, batch);
             next.0 += batch.len() as u64;

@@ -1,4 +1,4 @@
-//! The thread that writes and syncs, and so may stall.
+//! Writes a stream into the WAL directory, and syncs it.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -8,72 +8,90 @@ use pgbase_core::{Error, Result};
 use pgbase_format::{TimelineHistory, WalSegment, WalSegmentSize};
 
 use super::directory::WalDirectory;
-use super::earlier::Earlier;
-use super::handover::Handover;
-use super::partial::Partial;
+use super::existing::ExistingFiles;
+use super::partial::PartialFile;
 use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
-use crate::wal::follow::{Item, Position};
+use crate::wal::stream::{Item, Position, Progress, Sink};
 
 enum Open {
     Nothing,
-    Repeating(Earlier),
-    Writing(Partial),
+    Repeating(ExistingFiles),
+    Writing(PartialFile),
 }
 
-pub(super) struct Store<'a> {
+pub(super) struct DirectorySink<'a> {
     options: &'a ReceiveWal,
-    handover: &'a Handover,
     directory: &'a mut WalDirectory,
+    report: &'a mut WalReport,
     segment_size: WalSegmentSize,
+    start: Position,
+    /// How far the directory had its WAL before this stream.
+    stored: Option<Position>,
     timeline: u32,
     open: Open,
     taken: Option<Position>,
     synced: Option<Position>,
-    segments: u64,
 }
 
-impl<'a> Store<'a> {
-    pub fn new(
-        options: &'a ReceiveWal,
-        handover: &'a Handover,
-        directory: &'a mut WalDirectory,
-        segment_size: WalSegmentSize,
-    ) -> Self {
-        Self {
-            options,
-            handover,
-            directory,
-            segment_size,
-            timeline: 1,
-            open: Open::Nothing,
-            taken: None,
-            synced: None,
-            segments: 0,
+impl Sink for DirectorySink<'_> {
+    fn write(&mut self, item: Item) -> Result<()> {
+        match item {
+            Item::History { timeline, contents } => self.history(timeline, &contents),
+            Item::Wal { start, bytes } => self.wal(start, &bytes),
         }
     }
 
-    /// Stores what is handed over, until that ends.
-    pub fn run(mut self) -> Result<WalReport> {
-        let mut items = Vec::new();
-        while let Some(sync_wanted) = self.handover.take(&mut items) {
-            for item in items.drain(..) {
-                match item {
-                    Item::History { timeline, contents } => self.history(timeline, &contents)?,
-                    Item::Wal { start, bytes } => self.wal(start, &bytes)?,
-                }
-            }
-            // A compressor holds bytes back until they are synced.
-            if self.options.compression.is_none() && self.taken.is_some() {
-                self.handover.note_written(self.taken);
-            }
-            // A new slot holds no WAL until the first report of a sync.
-            if sync_wanted || self.options.sync == WalSync::Immediate || self.synced.is_none() {
-                self.sync()?;
-            }
+    fn end_batch(&mut self, sync_requested: bool) -> Result<()> {
+        // A new slot holds no WAL until the first report of a sync.
+        if sync_requested || self.options.sync == WalSync::Immediate || self.synced.is_none() {
+            self.sync()?;
         }
+        Ok(())
+    }
+
+    fn progress(&self) -> Progress {
+        // A compressor holds bytes back until they are synced.
+        let written = if self.options.compression.is_none() { self.taken } else { self.synced };
+        // A flush position lets the server choose this client as its synchronous standby.
+        let reports_flush = self.options.slot.is_some() || self.options.sync == WalSync::Immediate;
+        Progress {
+            // A server that has nothing more to send cannot shut down until it hears of the start.
+            written: written.or(self.stored.and(Some(self.start))),
+            // Repeated WAL must not move a slot back, towards WAL that the server is about to remove.
+            flushed: self.synced.filter(|_| reports_flush && self.synced >= self.stored),
+        }
+    }
+
+    fn finish(mut self) -> Result<Progress> {
         self.close()?;
-        let end = self.synced.map(|end| (end.timeline, end.lsn));
-        Ok(WalReport { end, segments: self.segments })
+        self.report.end =
+            self.report.end.max(self.synced.max(self.stored).map(|it| (it.timeline, it.lsn)));
+        Ok(self.progress())
+    }
+}
+
+impl<'a> DirectorySink<'a> {
+    pub fn new(
+        options: &'a ReceiveWal,
+        directory: &'a mut WalDirectory,
+        report: &'a mut WalReport,
+        segment_size: WalSegmentSize,
+        start: Position,
+        stored: Option<Position>,
+    ) -> Self {
+        let (timeline, open, taken, synced) = (1, Open::Nothing, None, None);
+        Self {
+            options,
+            directory,
+            report,
+            segment_size,
+            start,
+            stored,
+            timeline,
+            open,
+            taken,
+            synced,
+        }
     }
 
     fn sync(&mut self) -> Result<()> {
@@ -85,7 +103,6 @@ impl<'a> Store<'a> {
         }
         self.directory.sync_names()?;
         self.synced = self.taken;
-        self.handover.note_synced(self.synced);
         Ok(())
     }
 
@@ -101,10 +118,10 @@ impl<'a> Store<'a> {
             let segment = WalSegment::containing(at.timeline, at.lsn, self.segment_size);
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min((segment.end().0 - at.lsn.0) as usize));
-            self.write(segment, part)?;
+            self.write_part(segment, part)?;
             at.lsn.0 += part.len() as u64;
             // What mends a torn file is only in memory until that file can be replaced.
-            if !matches!(&self.open, Open::Repeating(earlier) if earlier.torn_file().is_some()) {
+            if !matches!(&self.open, Open::Repeating(existing) if existing.torn_file().is_some()) {
                 self.taken = Some(at);
             }
             if at.lsn == segment.end() {
@@ -119,12 +136,12 @@ impl<'a> Store<'a> {
             Open::Writing(partial) => {
                 let path = partial.complete(self.directory)?;
                 self.sync()?;
-                self.segments += 1;
+                self.report.segments += 1;
                 let (timeline, end) = (segment.timeline(), segment.end());
                 self.options.emit(WalEvent::Segment { path: &path, timeline, end });
             }
-            Open::Repeating(earlier) => {
-                earlier.remove_incomplete(self.directory)?;
+            Open::Repeating(existing) => {
+                existing.remove_incomplete(self.directory)?;
                 self.sync()?;
             }
             Open::Nothing => {}
@@ -132,19 +149,19 @@ impl<'a> Store<'a> {
         Ok(())
     }
 
-    fn write(&mut self, segment: WalSegment, bytes: &[u8]) -> Result<()> {
-        let mut earlier = match &mut self.open {
+    fn write_part(&mut self, segment: WalSegment, bytes: &[u8]) -> Result<()> {
+        let mut existing = match &mut self.open {
             Open::Writing(partial) => return partial.write(bytes),
             open => match std::mem::replace(open, Open::Nothing) {
-                Open::Repeating(earlier) => earlier,
-                _ => Earlier::find(self.directory, segment)?,
+                Open::Repeating(existing) => existing,
+                _ => ExistingFiles::find(self.directory, segment)?,
             },
         };
-        self.open = if earlier.absorb(bytes)? {
-            Open::Repeating(earlier)
+        self.open = if existing.absorb(bytes)? {
+            Open::Repeating(existing)
         } else {
             let directory = &mut *self.directory;
-            Open::Writing(Partial::create(directory, self.options, segment, &earlier, bytes)?)
+            Open::Writing(PartialFile::create(directory, self.options, segment, &existing, bytes)?)
         };
         Ok(())
     }
