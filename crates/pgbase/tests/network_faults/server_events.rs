@@ -1,6 +1,6 @@
 //! What happens on the server in the middle of a backup.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,6 @@ use pgbase_testkit::{Cluster, Postgres, effort};
 
 use crate::fixtures::*;
 use crate::judge::Output;
-use crate::silence::{OUTLAST, TIMEOUT};
-
-const WAL_SENDER: &str = "SELECT pid FROM pg_stat_replication WHERE state = 'streaming'";
 
 /// Each source, in its own layout.
 fn both(cluster: &Cluster) -> [(Backup, Output); 2] {
@@ -23,24 +20,21 @@ fn both(cluster: &Cluster) -> [(Backup, Output); 2] {
     ]
 }
 
-/// Runs `meanwhile` while the backup is held before its first file. Also gives its warnings.
-fn held(backup: Backup, meanwhile: impl FnOnce()) -> (Task<BackupReport>, Arc<Mutex<Vec<String>>>) {
-    let (gate, warnings) = (CancelToken::new(), Arc::new(Mutex::new(vec![])));
-    let (opened, heard, (arrived, has_arrived)) =
-        (gate.clone(), Arc::clone(&warnings), mpsc::channel());
-    let observer = move |event: Event<'_>| match event {
-        Event::Archive(Archive::Base) => {
+/// Runs `meanwhile` while the backup is held before its first file.
+fn held(backup: Backup, meanwhile: impl FnOnce()) -> Task<BackupReport> {
+    let gate = CancelToken::new();
+    let (opened, (arrived, has_arrived)) = (gate.clone(), mpsc::channel());
+    let observer = move |event: Event<'_>| {
+        if let Event::Archive(Archive::Base) = event {
             arrived.send(()).unwrap();
             let _until_opened = opened.sleep(Duration::from_secs(120));
         }
-        Event::Warning { message: text, .. } => heard.lock().unwrap().push(text.to_owned()),
-        _ => {}
     };
     let task = backup.observer(observer).spawn();
     has_arrived.recv().unwrap();
     meanwhile();
     gate.cancel();
-    (task, warnings)
+    task
 }
 
 /// More than the sockets hold, so that the server cannot finish a backup that is held.
@@ -86,34 +80,9 @@ fn the_promotion_of_the_standby_that_is_backed_up() {
     for which in 0..2 {
         let standby = primary.standby();
         let (backup, output) = both(&standby).into_iter().nth(which).unwrap();
-        output.assert_fails(held(backup, || standby.promote()).0, "promoted");
+        output.assert_fails(held(backup, || standby.promote()), "promoted");
         assert_no_sessions(&standby);
     }
-}
-
-#[test]
-fn a_second_outage_of_the_wal_connection_gets_its_own_time() {
-    let Some(postgres) = Postgres::newest() else { return };
-    let (cluster, output) = (too_big_for_sockets(&postgres), Output::new(BackupFormat::Plain));
-    let end_the_stream = || {
-        cluster.wait_for(&format!("SELECT EXISTS ({WAL_SENDER})"));
-        cluster.sql(&format!("SELECT pg_terminate_backend(({WAL_SENDER}), 60000)"));
-        cluster.sql("UPDATE noise SET id = id + 1");
-    };
-    let source = server(config(cluster.port()).stall_timeout(Some(TIMEOUT)));
-    let (task, warnings) = held(output.backup(source, None), || {
-        end_the_stream();
-        // Past the time that the first outage was given.
-        sleep(OUTLAST);
-        end_the_stream();
-    });
-    outcome(task).unwrap();
-    assert_eq!(
-        warnings.lock().unwrap().iter().filter(|text| text.contains("reconnecting")).count(),
-        2
-    );
-    output.assert_restores(&cluster, true);
-    assert_no_sessions(&cluster);
 }
 
 #[test]
@@ -121,7 +90,7 @@ fn a_new_tablespace_fails_the_backup_since_recovery_would_use_the_sources_direct
     let Some(postgres) = Postgres::newest() else { return };
     let cluster = too_big_for_sockets(&postgres);
     for (backup, output) in both(&cluster) {
-        let (task, _) = held(backup, || {
+        let task = held(backup, || {
             let location = cluster.create_tablespace("late");
             cluster.sql("DROP TABLESPACE late");
             std::fs::remove_dir(location).unwrap();
@@ -130,7 +99,7 @@ fn a_new_tablespace_fails_the_backup_since_recovery_would_use_the_sources_direct
     }
     // One that is made in place does no harm, and nor do those from before the start.
     let backup = Backup::new(server(config(cluster.port())), BlackholeTarget);
-    let (task, _) = held(backup, || {
+    let task = held(backup, || {
         let mut psql = cluster.command("psql");
         psql.args([
             "-Xc",

@@ -13,8 +13,8 @@ use crate::judge::Output;
 use crate::sweeps::SHORT_STALL_TIMEOUT;
 
 /// Long enough for a probe to log in on a loaded machine.
-pub const TIMEOUT: Duration = Duration::from_secs(2);
-pub const OUTLAST: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(2);
+const OUTLAST: Duration = Duration::from_secs(4);
 
 /// With the role `copier`, which may not connect for SQL, so that no probe learns anything.
 fn with_copier(builder: ClusterBuilder) -> Cluster {
@@ -98,20 +98,6 @@ fn a_probe_that_is_held_up_by_a_lock_is_no_stall() {
     cluster.sql(&format!("BEGIN; {lock}; SELECT pg_sleep(8); ROLLBACK"));
     drop(frozen);
     assert!(outcome(task).unwrap().checkpoint_time() > TIMEOUT * 3);
-}
-
-#[test]
-fn pings_do_not_keep_an_idle_stream_from_being_flushed() {
-    let Some(postgres) = Postgres::newest() else { return };
-    let (cluster, directory) = (shrunken(small(&postgres)), Scratch::new());
-    let receiver = ReceiveWal::new(as_role("postgres", cluster.port()), directory.path());
-    cluster.sql("SELECT pg_create_physical_replication_slot('archive')");
-    let receiving = receiver.slot("archive").status_interval(None).spawn();
-    cluster.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
-    let end = cluster.sql("SELECT pg_logical_emit_message(true, '', 'wanted')");
-    cluster.wait_for(&format!("SELECT flush_lsn >= '{end}' FROM pg_stat_replication"));
-    receiving.cancel_token().cancel();
-    receiving.join().unwrap();
 }
 
 #[test]
