@@ -196,6 +196,27 @@ fn a_reconnection_to_an_older_backup_ends_the_run() {
 }
 
 #[test]
+fn so_it_does_if_only_files_from_before_that_backup_are_left() {
+    let Some(mut cluster) = cluster() else { return };
+    let (sunday, archive) = (base_backup(&cluster), Scratch::new());
+    let restored = cluster.postgres().boot(sunday.join("data"));
+    write_wal(&restored, 3000);
+    let common = names(restored.data_dir().join("pg_wal"));
+    let common = common.iter().find(|name| name.len() == 24).unwrap();
+    fs::write(archive.join(format!("{common}.partial")), "").unwrap();
+    let flags = format!("-s 1 -E {}", write_wal(&restored, 1));
+    let mut running = either(&cluster, &restored, &archive, &flags).launch();
+    write_wal(&cluster, 1);
+    await_written(&mut running, &cluster, &switch_wal(&cluster));
+    for name in names(&archive).iter().filter(|name| *name != common) {
+        fs::remove_file(archive.join(name)).unwrap();
+    }
+    cluster.crash();
+    running.fails_naming(&["does not continue"]);
+    assert_eq!(names(&archive), std::slice::from_ref(common));
+}
+
+#[test]
 fn a_reconnection_goes_on_without_the_previous_segment() {
     let Some(cluster) = cluster() else { return };
     let archive = Scratch::new();

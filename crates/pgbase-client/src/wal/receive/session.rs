@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use pgbase_core::{CancelToken, Context, Error, Result};
-use pgbase_format::{Lsn, WalSegmentSize};
+use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 
 use super::directory::WalDirectory;
 use super::resume::{ResumePlan, Start, require_timeline};
 use super::sink::DirectorySink;
+use super::stored::StoredFile;
 use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
 use crate::wal::slot;
 use crate::wal::stream::{
@@ -100,6 +101,14 @@ fn receive(
             }
             continue;
         };
+        if let Discontinuity::Overlap(lsn) = *discontinuity
+            && report.end.is_some_and(|end| end > (reached.timeline, lsn))
+            && StoredFile::all(directory, WalSegment::containing(reached.timeline, lsn, size))?
+                .is_empty()
+        {
+            // The WAL that differs was stored, and its file is no longer here to be compared.
+            return Err(session.diverged(lsn));
+        }
         // The files show whether the new connection continues what was acknowledged.
         let found = ResumePlan::find(directory, &server.wal, size, context)?;
         // Finished files may have been moved away, and the stream must still leave no gap.
