@@ -8,18 +8,19 @@ use std::time::{Duration, Instant};
 use pgbase_core::{BackupInfo, CancelToken, Context, Error, Result, SideEffect};
 use pgbase_format::{Lsn, WalSegmentSize};
 
-use super::server_wal::{ServerWal, sqlstate};
+use super::server_wal::sqlstate;
 use super::slot::DUPLICATE_OBJECT;
+use super::stream::Server;
 use crate::connection::Endpoint;
 use crate::{ClientError, Connection, Mode};
 
 const UNDEFINED_OBJECT: &str = "42704";
 /// The SQLSTATE for a server whose slots are all in use.
 const LIMIT_EXCEEDED: &str = "53400";
-/// A whole backup is lost if the slot cannot be made.
-const CREATE_PATIENCE: Duration = Duration::from_secs(60);
-/// Someone may be waiting for a cancelled backup to end.
-const DROP_PATIENCE: Duration = Duration::from_secs(15);
+/// This limit is long, because a whole backup is lost if the slot cannot be made.
+const CREATE_TIMEOUT: Duration = Duration::from_secs(60);
+/// This limit is short, because someone may be waiting for a cancelled backup to end.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 /// The session whose temporary slot holds the WAL until the permanent slot does.
@@ -62,15 +63,20 @@ impl NewSlot {
         }
     }
 
-    /// Uses a new connection, because any error in a session drops its temporary slots.
-    fn try_to_create(&mut self, deadline: Instant) -> Result<()> {
-        let mut connection = self.server.open(Mode::Replication, &self.context, deadline)?;
-        let wal = ServerWal::ask(&mut connection)?;
-        if self.system_identifier.is_some_and(|expected| expected != wal.system_identifier) {
+    /// Fails if the address now leads to another cluster, whose slots must not be touched.
+    fn connect(&self, context: &Context, deadline: Instant) -> Result<Server> {
+        let server = Server::identify(self.server.open(Mode::Replication, context, deadline)?)?;
+        if self.system_identifier.is_some_and(|it| it != server.wal.system_identifier) {
             return Err(ClientError::refused(
                 "the connection for the new slot reached another cluster than the backup's",
             ));
         }
+        Ok(server)
+    }
+
+    /// Uses a new connection, because any error in a session drops its temporary slots.
+    fn try_to_create(&mut self, deadline: Instant) -> Result<()> {
+        let Server { mut connection, wal } = self.connect(&self.context, deadline)?;
         // A command whose answer is lost may still have been carried out.
         let was_tried = std::mem::replace(&mut self.is_provisional, true);
         if let Err(error) = connection.create_slot(&self.name, false) {
@@ -94,14 +100,13 @@ impl NewSlot {
 
     fn remove_temporary(&mut self) {
         if let Some(TemporarySlot { mut connection, name }) = self.temporary.take() {
-            connection.wire.set_deadline(Some(Instant::now() + DROP_PATIENCE));
+            connection.wire.set_deadline(Some(Instant::now() + CLEANUP_TIMEOUT));
             let _dropped_with_the_session_otherwise = connection.drop_slot(&name);
         }
     }
 
     fn try_to_drop(&self, context: &Context, deadline: Instant) -> Result<()> {
-        let mut connection = self.server.open(Mode::Replication, context, deadline)?;
-        match connection.drop_slot(&self.name) {
+        match self.connect(context, deadline)?.connection.drop_slot(&self.name) {
             Err(error) if sqlstate(&error) == Some(UNDEFINED_OBJECT) => Ok(()),
             outcome => outcome,
         }
@@ -111,7 +116,7 @@ impl NewSlot {
 impl SideEffect for NewSlot {
     fn apply(&mut self) -> Result<()> {
         let cancel = self.context.cancel_token().clone();
-        persist(CREATE_PATIENCE, &cancel, |deadline| self.try_to_create(deadline))?;
+        retry(CREATE_TIMEOUT, &cancel, |deadline| self.try_to_create(deadline))?;
         self.remove_temporary();
         Ok(())
     }
@@ -129,7 +134,7 @@ impl Drop for NewSlot {
         // The backup's own token may be cancelled.
         let context = Context::new();
         let attempt = |deadline| self.try_to_drop(&context, deadline);
-        if let Err(error) = persist(DROP_PATIENCE, context.cancel_token(), attempt) {
+        if let Err(error) = retry(CLEANUP_TIMEOUT, context.cancel_token(), attempt) {
             self.context.warn(format_args!(
                 "could not drop the new replication slot {:?}, which holds WAL until it is \
                  dropped: {error}",
@@ -140,12 +145,12 @@ impl Drop for NewSlot {
 }
 
 /// Repeats `attempt`, which is given the deadline, for as long as waiting may help.
-fn persist(
-    patience: Duration,
+fn retry(
+    timeout: Duration,
     cancel: &CancelToken,
     mut attempt: impl FnMut(Instant) -> Result<()>,
 ) -> Result<()> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let may_pass = |error: &Error| {
         error.downcast_ref().is_some_and(ClientError::is_transient)
             || sqlstate(error) == Some(LIMIT_EXCEEDED)

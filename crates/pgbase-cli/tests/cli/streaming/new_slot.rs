@@ -1,7 +1,10 @@
 //! The slot of `backup -C` exists after a backup that succeeded, and after no other.
 
-use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{fs, thread};
 
 use pgbase::{
     Backup, BackupSlot, CancelToken, Checkpoint, DirectoryTarget, Error, Event, Phase,
@@ -33,6 +36,36 @@ fn creating(
             act(phase);
         }
     })
+}
+
+/// Relays each connection to the port that `route` names, and returns the relay's settings. The
+/// command that creates the permanent slot is delivered only if `before_create` returns true.
+fn relay(
+    route: impl Fn() -> u16 + Send + 'static,
+    before_create: impl Fn() -> bool + Clone + Send + 'static,
+) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let server = TcpStream::connect(("127.0.0.1", route())).unwrap();
+            let (mut from, mut to) = (server.try_clone().unwrap(), client.try_clone().unwrap());
+            thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
+            let before_create = before_create.clone();
+            thread::spawn(move || {
+                let mut buffer = [0; 8192];
+                while let Ok(length @ 1..) = (&client).read(&mut buffer) {
+                    let sent = &buffer[..length];
+                    let is_create = String::from_utf8_lossy(sent).contains("\"new\" PHYSICAL");
+                    if (is_create && !before_create()) || (&server).write_all(sent).is_err() {
+                        break;
+                    }
+                }
+                server.shutdown(Shutdown::Write)
+            });
+        }
+    });
+    format!("host=127.0.0.1 port={port} user=postgres sslmode=disable")
 }
 
 #[test]
@@ -92,6 +125,24 @@ fn a_commit_that_fails_or_is_cancelled_leaves_none() {
         assert!(matches!(backup.run(), Err(Error::Cancelled)));
         await_no_slot(&cluster);
     }
+}
+
+#[test]
+fn another_clusters_slot_of_that_name_is_never_dropped() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (cluster, scratch) = (roomy(&postgres).start(), Scratch::new());
+    let other = roomy(&postgres).own_system_identifier().start();
+    other.sql("SELECT pg_create_physical_replication_slot('new')");
+    let (ports, has_moved) = ([cluster.port(), other.port()], Arc::new(AtomicBool::new(false)));
+    let seen = Arc::clone(&has_moved);
+    let cut_and_move = move || {
+        has_moved.store(true, SeqCst);
+        false
+    };
+    let conninfo = relay(move || ports[usize::from(seen.load(SeqCst))], cut_and_move);
+    let error = creating(&conninfo, &scratch, drop).run().unwrap_err();
+    assert!(error.to_string().contains("another cluster"), "{error}");
+    assert_eq!(other.sql(SLOTS), "new|f");
 }
 
 #[test]
