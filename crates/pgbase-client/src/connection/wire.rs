@@ -82,6 +82,10 @@ impl Wire {
         &self.context
     }
 
+    pub fn set_context(&mut self, context: Context) {
+        self.context = context;
+    }
+
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name).map(String::as_str)
     }

@@ -74,12 +74,23 @@ impl NewSlot {
         Ok(server)
     }
 
+    /// Waits for the answer in spite of a cancellation. Until the server has answered, a `DROP` could
+    /// overtake this command and find no slot.
+    fn create(&self, connection: &mut Connection, deadline: Instant) -> Result<()> {
+        connection.wire.set_context(self.context.clone().with_cancel_token(&CancelToken::new()));
+        connection.wire.set_deadline(Some(deadline.min(Instant::now() + CLEANUP_TIMEOUT)));
+        let outcome = connection.create_slot(&self.name, false);
+        connection.wire.set_context(self.context.clone());
+        connection.wire.set_deadline(Some(deadline));
+        outcome
+    }
+
     /// Uses a new connection, because any error in a session drops its temporary slots.
     fn try_to_create(&mut self, deadline: Instant) -> Result<()> {
         let Server { mut connection, wal } = self.connect(&self.context, deadline)?;
         // A command whose answer is lost may still have been carried out.
         let was_tried = std::mem::replace(&mut self.is_provisional, true);
-        if let Err(error) = connection.create_slot(&self.name, false) {
+        if let Err(error) = self.create(&mut connection, deadline) {
             match sqlstate(&error) {
                 Some(DUPLICATE_OBJECT) if was_tried => {}
                 Some(DUPLICATE_OBJECT) => {

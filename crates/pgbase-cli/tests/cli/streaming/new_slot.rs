@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 use std::{fs, thread};
 
 use pgbase::{
@@ -125,6 +126,22 @@ fn a_commit_that_fails_or_is_cancelled_leaves_none() {
         assert!(matches!(backup.run(), Err(Error::Cancelled)));
         await_no_slot(&cluster);
     }
+}
+
+#[test]
+fn a_cancellation_while_the_server_is_slow_to_create_it_leaves_none() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (cluster, scratch, cancel) = (roomy(&postgres).start(), Scratch::new(), CancelToken::new());
+    let (port, token) = (cluster.port(), cancel.clone());
+    let cancel_and_delay = move || {
+        token.cancel();
+        thread::sleep(Duration::from_secs(1));
+        true
+    };
+    let backup = creating(&relay(move || port, cancel_and_delay), &scratch, drop);
+    assert!(matches!(backup.cancel_token(&cancel).run(), Err(Error::Cancelled)));
+    cluster.wait_for("SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'walsender'");
+    assert_eq!(cluster.sql(SLOTS), "");
 }
 
 #[test]
