@@ -12,7 +12,7 @@ use pgbase_format::{
 use crate::{ClientError, Connection};
 
 /// A summarizer that is idle wakes at least every 30 seconds.
-const SUMMARIZER_PATIENCE: Duration = Duration::from_secs(60);
+const SUMMARIZER_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// One is written for each checkpoint: this is one a second for 48 days.
 const MAX_SUMMARIES: usize = 4 << 20;
@@ -145,7 +145,7 @@ impl Connection {
             if pending > last_progress.0 {
                 last_progress = (pending, Instant::now());
             }
-            if state.bytes(2) != Some(b"on") || last_progress.1.elapsed() > SUMMARIZER_PATIENCE {
+            if state.bytes(2) != Some(b"on") || last_progress.1.elapsed() > SUMMARIZER_TIMEOUT {
                 return Err(ClientError::needs_full_backup(format_args!(
                     "the WAL summarizer has stopped at {summarized}, short of the backup's start at \
                      {wanted}; see the server's log"

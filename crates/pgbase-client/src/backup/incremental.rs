@@ -148,8 +148,8 @@ pub(super) fn upload(
     encode::done(&mut done);
     connection.wire.send(&done)?;
     // Megabytes may still be on their way over a slow link, which would look like a stall.
-    let patience = connection.stall_timeout().and_then(|it| it.checked_mul(DRAINING_TIMEOUTS));
-    connection.wire.set_deadline(patience.and_then(|it| Instant::now().checked_add(it)));
+    let limit = connection.stall_timeout().and_then(|it| it.checked_mul(DRAINING_TIMEOUTS));
+    connection.wire.set_deadline(limit.and_then(|it| Instant::now().checked_add(it)));
     connection.rows_until(b'Z')?;
     connection.wire.set_deadline(None);
     Ok(())

@@ -3,7 +3,7 @@
 use pgbase_core::{Context, Result};
 
 use super::dial::Address;
-use super::transport::{Patience, Transport};
+use super::transport::{Transport, WaitLimit};
 use crate::config::{Settings, SslMode};
 
 /// What the login needs to know about a connection's TLS.
@@ -34,13 +34,13 @@ pub(super) fn negotiate(
     address: &Address,
     settings: &Settings,
     context: &Context,
-    patience: Patience<'_>,
+    limit: WaitLimit<'_>,
 ) -> Result<Secured> {
     use crate::ClientError;
 
     let failed = |reason| ClientError::Tls { address: address.to_string(), reason };
     if !settings.direct_tls {
-        match ask(&mut *transport, patience)?.map_err(ClientError::lost)? {
+        match ask(&mut *transport, limit)?.map_err(ClientError::lost)? {
             b'S' => {}
             b'N' if settings.ssl_mode < SslMode::Require => return Ok((transport, None)),
             b'N' => {
@@ -57,7 +57,7 @@ pub(super) fn negotiate(
             }
         }
     }
-    let secured = crate::tls::connect(transport, &address.endpoint, settings, context, patience)?;
+    let secured = crate::tls::connect(transport, &address.endpoint, settings, context, limit)?;
     Ok(secured.map_err(failed)?)
 }
 
@@ -67,7 +67,7 @@ pub(super) fn negotiate(
     _: &Address,
     _: &Settings,
     _: &Context,
-    _: Patience<'_>,
+    _: WaitLimit<'_>,
 ) -> Result<Secured> {
     Err(crate::ClientError::refused_as(
         astreamer::ErrorKind::Unsupported,
@@ -77,9 +77,9 @@ pub(super) fn negotiate(
 
 /// Reads one byte and no more, so that nothing sent before the handshake can pass as encrypted.
 #[cfg(feature = "tls")]
-fn ask(transport: &mut dyn Transport, patience: Patience<'_>) -> Result<std::io::Result<u8>> {
+fn ask(transport: &mut dyn Transport, limit: WaitLimit<'_>) -> Result<std::io::Result<u8>> {
     let (mut request, mut answer) = (&b"\0\0\0\x08\x04\xd2\x16\x2f"[..], [0]);
-    patience.retry(|| {
+    limit.retry(|| {
         while !request.is_empty() {
             match transport.write(request)? {
                 0 => return Err(std::io::ErrorKind::WriteZero.into()),

@@ -9,8 +9,8 @@ use pgbase_core::{Context, Error, Result};
 
 use super::dial::{self, Address};
 use super::encryption::{self, Encryption};
-use super::transport::Patience;
-use super::watch::Watch;
+use super::stall::StallDetector;
+use super::transport::WaitLimit;
 use super::wire::Wire;
 use super::{Connection, Mode, Reply, auth};
 use crate::ClientError;
@@ -46,7 +46,7 @@ impl Login<'_> {
     pub fn run_in(&self, database: &[u8]) -> Result<Connection> {
         let deadline = self.settings.connect_timeout.and_then(|it| Instant::now().checked_add(it));
         let mut connection = self.run_until(database, deadline)?;
-        connection.wire.set_watch(Watch::new(self, connection.backend_pid));
+        connection.wire.set_stall_detector(StallDetector::new(self, connection.backend_pid));
         Ok(connection)
     }
 
@@ -112,8 +112,8 @@ impl Login<'_> {
         let cancel = context.cancel_token();
         let transport = dial::dial(address, settings, deadline, cancel)?;
         let (transport, encryption) = if ask_for_tls {
-            let patience = Patience { cancel, deadline };
-            encryption::negotiate(transport, address, settings, context, patience)?
+            let limit = WaitLimit { cancel, deadline };
+            encryption::negotiate(transport, address, settings, context, limit)?
         } else {
             (transport, None)
         };

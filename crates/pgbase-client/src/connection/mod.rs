@@ -9,10 +9,10 @@ mod login;
 mod query;
 mod row;
 mod search;
+mod stall;
 mod stream;
 mod sys;
 mod transport;
-mod watch;
 mod wire;
 
 use std::fmt;
@@ -27,11 +27,11 @@ pub(crate) use encryption::{Encryption, Secured};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use query::only_row;
 pub use row::Row;
+pub(crate) use stall::is_timeout;
 pub use stream::ConnectorStream;
 pub(crate) use transport::TICK;
 #[cfg(feature = "tls")]
-pub(crate) use transport::{Patience, Transport};
-pub(crate) use watch::is_timeout;
+pub(crate) use transport::{Transport, WaitLimit};
 pub(crate) use wire::Reply;
 
 use crate::config::Settings;

@@ -13,8 +13,8 @@ use crate::error::from_wire;
 const RESULT_LIMIT: usize = 16 << 20;
 
 /// Why a server has stopped sending rows.
-enum Pause {
-    End,
+enum ResultEnd {
+    Complete,
     WantsData,
 }
 
@@ -90,13 +90,13 @@ impl Connection {
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let mut handle = |event: Event<'_>| match event {
-            Event::Other { tag, .. } if tag == last => Ok(ControlFlow::Break(Pause::End)),
-            Event::CopyIn(_) => Ok(ControlFlow::Break(Pause::WantsData)),
+            Event::Other { tag, .. } if tag == last => Ok(ControlFlow::Break(ResultEnd::Complete)),
+            Event::CopyIn(_) => Ok(ControlFlow::Break(ResultEnd::WantsData)),
             Event::Other { tag: b'D', body } => consume(body).map(ControlFlow::Continue),
             Event::Other { tag: b'T' | b'C' | b'I', .. } => Ok(ControlFlow::Continue(())),
             event => Err(Reply::from_event(event)?.unexpected("a result")),
         };
-        while let Pause::WantsData = self.wire.receive(&mut handle)? {
+        while let ResultEnd::WantsData = self.wire.receive(&mut handle)? {
             // Unanswered, the server would wait for ever, and the next command with it.
             let mut refusal = Vec::new();
             encode::fail(&mut refusal, "this connection sends no COPY data");

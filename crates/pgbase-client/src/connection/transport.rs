@@ -71,14 +71,14 @@ pub(crate) fn is_tick(error: &io::Error) -> bool {
     }
 }
 
-/// How long to go on trying a call that ticks.
+/// The cancellation and the deadline that end the retries of a call that ticks.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience<'a> {
+pub(crate) struct WaitLimit<'a> {
     pub cancel: &'a CancelToken,
     pub deadline: Option<Instant>,
 }
 
-impl Patience<'_> {
+impl WaitLimit<'_> {
     pub fn check(self) -> Result<()> {
         self.cancel.check()?;
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {

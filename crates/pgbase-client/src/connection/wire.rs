@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use pgbase_core::{Context, Error, Result};
 use pgwire_copy::{Event, Fields, Reader};
 
-use super::transport::{Patience, Transport, is_tick};
-use super::watch::{Silence, Watch};
+use super::stall::{Silence, StallDetector};
+use super::transport::{Transport, WaitLimit, is_tick};
 use crate::error::from_wire;
 use crate::{ClientError, ServerError};
 
@@ -58,7 +58,7 @@ pub(crate) struct Wire {
     context: Context,
     parameters: HashMap<&'static str, String>,
     deadline: Option<Instant>,
-    watch: Option<Watch>,
+    stall_detector: Option<StallDetector>,
     check_notice: fn(&Fields<'_>) -> Result<()>,
     /// Begins with a read that brings nothing, so the time that a sink takes is never part of it.
     silence: Option<Silence>,
@@ -72,7 +72,7 @@ impl Wire {
             context: context.clone(),
             parameters: HashMap::new(),
             deadline: None,
-            watch: None,
+            stall_detector: None,
             check_notice: |_| Ok(()),
             silence: None,
         }
@@ -96,8 +96,8 @@ impl Wire {
     }
 
     /// Makes a wait that has no deadline fail when the connection stalls.
-    pub(super) fn set_watch(&mut self, watch: Option<Watch>) {
-        self.watch = watch;
+    pub(super) fn set_stall_detector(&mut self, detector: Option<StallDetector>) {
+        self.stall_detector = detector;
     }
 
     /// Makes a notice that `check` refuses fail the command, as an error would.
@@ -107,8 +107,8 @@ impl Wire {
 
     /// Says whether the present command may keep a sound connection silent for long.
     pub fn expect_silence(&mut self, is_usual: bool) {
-        if let Some(watch) = &mut self.watch {
-            watch.silence_is_usual = is_usual;
+        if let Some(detector) = &mut self.stall_detector {
+            detector.silence_is_usual = is_usual;
         }
     }
 
@@ -124,30 +124,30 @@ impl Wire {
     }
 
     fn may_go_on(&self) -> Result<()> {
-        Patience { cancel: self.context.cancel_token(), deadline: self.deadline }.check()
+        WaitLimit { cancel: self.context.cancel_token(), deadline: self.deadline }.check()
     }
 
     /// Notes a tick in which nothing moved, and fails if the connection has stalled.
     #[cold]
-    fn endure(&mut self, silence: &mut Silence) -> Result<()> {
-        match (&mut self.watch, self.deadline) {
-            (Some(watch), None) => watch.check(silence, &self.context),
+    fn check_for_stall(&mut self, silence: &mut Silence) -> Result<()> {
+        match (&mut self.stall_detector, self.deadline) {
+            (Some(detector), None) => detector.check(silence, &self.context),
             _ => Ok(()),
         }
     }
 
     pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let written = self.patiently(|transport| match transport.write(bytes) {
+            let written = self.retry_ticks(|transport| match transport.write(bytes) {
                 Ok(0) => Err(ErrorKind::WriteZero.into()),
                 outcome => outcome,
             })?;
             bytes = &bytes[written..];
         }
-        self.patiently(|transport| transport.flush())
+        self.retry_ticks(|transport| transport.flush())
     }
 
-    fn patiently<T>(
+    fn retry_ticks<T>(
         &mut self,
         mut call: impl FnMut(&mut dyn Transport) -> io::Result<T>,
     ) -> Result<T> {
@@ -157,13 +157,13 @@ impl Wire {
                 Err(error) if is_tick(&error) => self.may_go_on()?,
                 outcome => break outcome,
             }
-            self.endure(silence.get_or_insert_with(Silence::begin))?;
+            self.check_for_stall(silence.get_or_insert_with(Silence::begin))?;
         };
-        outcome.map_err(|error| self.last_words().unwrap_or(ClientError::lost(error)))
+        outcome.map_err(|error| self.final_error().unwrap_or(ClientError::lost(error)))
     }
 
     /// The error that a server sent before it hung up, which says more than a broken pipe.
-    fn last_words(&mut self) -> Option<Error> {
+    fn final_error(&mut self) -> Option<Error> {
         let error = self.poll(|_| Ok(ControlFlow::<()>::Continue(()))).err()?;
         matches!(error.downcast_ref(), Some(ClientError::Server(_))).then_some(error)
     }
@@ -211,9 +211,9 @@ impl Wire {
                 Ok(_) => self.silence = None,
                 Err(error) if error.is_timeout() => {
                     let mut silence = self.silence.take().unwrap_or_else(Silence::begin);
-                    let endured = self.endure(&mut silence);
+                    let checked = self.check_for_stall(&mut silence);
                     self.silence = Some(silence);
-                    endured?;
+                    checked?;
                 }
                 Err(error) => return Err(from_wire(error)),
             }

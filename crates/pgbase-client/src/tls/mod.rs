@@ -21,7 +21,7 @@ use rustls::{CipherSuite, ClientConfig, version};
 
 use crate::Endpoint;
 use crate::config::{Settings, SslMode, TlsVersion};
-use crate::connection::{Encryption, Patience, Secured, Transport};
+use crate::connection::{Encryption, Secured, Transport, WaitLimit};
 use identity::Identity;
 use session::Session;
 use verifier::Verifier;
@@ -37,14 +37,14 @@ pub(crate) fn connect(
     endpoint: &Endpoint,
     settings: &Settings,
     context: &Context,
-    patience: Patience<'_>,
+    limit: WaitLimit<'_>,
 ) -> Result<Outcome<Secured>> {
     let (connection, identity) = match prepare(endpoint, settings, context) {
         Ok(prepared) => prepared,
         Err(reason) => return Ok(Err(reason)),
     };
     let mut session = Session::new(transport, connection);
-    if let Err(cause) = patience.retry(|| session.shake_hands())? {
+    if let Err(cause) = limit.retry(|| session.shake_hands())? {
         return Ok(Err(match cause.kind() {
             std::io::ErrorKind::InvalidData => cause.to_string(),
             _ if settings.direct_tls => {

@@ -29,7 +29,7 @@ pub(super) struct Session {
     failure: Option<String>,
 }
 
-enum Goal<'a> {
+enum Operation<'a> {
     Read(&'a mut [u8]),
     Write(&'a [u8]),
     Close,
@@ -55,7 +55,7 @@ impl Session {
 
     /// Takes one step. Call it again for as long as it ticks.
     pub fn shake_hands(&mut self) -> io::Result<()> {
-        self.advance(Goal::Write(&[]))?;
+        self.advance(Operation::Write(&[]))?;
         self.flush()?;
         if !self.connection.is_handshaking() {
             return Ok(());
@@ -78,10 +78,10 @@ impl Session {
     }
 
     /// Works through what has arrived, without reading. Returns how much was read or written.
-    fn advance(&mut self, goal: Goal<'_>) -> io::Result<usize> {
+    fn advance(&mut self, operation: Operation<'_>) -> io::Result<usize> {
         let outcome = match &self.failure {
             Some(reason) => Err(reason.clone()),
-            None => self.process(goal).inspect_err(|_| self.send_alert()),
+            None => self.process(operation).inspect_err(|_| self.send_alert()),
         };
         outcome.map_err(|reason| {
             io::Error::new(ErrorKind::InvalidData, self.failure.insert(reason).clone())
@@ -99,7 +99,7 @@ impl Session {
         let _ = self.flush();
     }
 
-    fn process(&mut self, mut goal: Goal<'_>) -> Result<usize, String> {
+    fn process(&mut self, mut operation: Operation<'_>) -> Result<usize, String> {
         let mut count = 0;
         loop {
             let UnbufferedStatus { discard, state } =
@@ -107,7 +107,11 @@ impl Session {
             self.unread.start += discard;
             match state.map_err(describe)? {
                 ConnectionState::ReadTraffic(mut traffic) => {
-                    let room = if let Goal::Read(room) = &mut goal { &mut **room } else { &mut [] };
+                    let room = if let Operation::Read(room) = &mut operation {
+                        &mut **room
+                    } else {
+                        &mut []
+                    };
                     while let Some(record) = traffic.next_record() {
                         let record = record.map_err(describe)?;
                         self.unread.start += record.discard;
@@ -125,13 +129,13 @@ impl Session {
                 ConnectionState::PeerClosed => self.peer_closed = true,
                 ConnectionState::WriteTraffic(mut traffic) => {
                     let queue = &mut self.outgoing;
-                    match goal {
-                        Goal::Read(_) | Goal::Write([]) => {}
-                        Goal::Write(bytes) => {
+                    match operation {
+                        Operation::Read(_) | Operation::Write([]) => {}
+                        Operation::Write(bytes) => {
                             count = bytes.len();
                             append(queue, count + OVERHEAD, |room| traffic.encrypt(bytes, room))?;
                         }
-                        Goal::Close => {
+                        Operation::Close => {
                             append(queue, OVERHEAD, |room| traffic.queue_close_notify(room))?;
                         }
                     }
@@ -184,12 +188,12 @@ impl Read for Session {
         if count > 0 || buffer.is_empty() {
             return Ok(count);
         }
-        let count = self.advance(Goal::Read(buffer))?;
+        let count = self.advance(Operation::Read(buffer))?;
         // PostgreSQL's own framing shows a stream that was cut short.
         if count > 0 || self.peer_closed || self.receive()? == 0 {
             return Ok(count);
         }
-        match self.advance(Goal::Read(buffer))? {
+        match self.advance(Operation::Read(buffer))? {
             0 if !self.peer_closed => Err(ErrorKind::WouldBlock.into()),
             count => Ok(count),
         }
@@ -199,7 +203,7 @@ impl Read for Session {
 impl Write for Session {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.flush()?;
-        self.advance(Goal::Write(&bytes[..bytes.len().min(BATCH)]))
+        self.advance(Operation::Write(&bytes[..bytes.len().min(BATCH)]))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -219,7 +223,7 @@ impl Transport for Session {
     }
 
     fn close(&mut self) {
-        let _ = self.advance(Goal::Close).and_then(|_| self.flush());
+        let _ = self.advance(Operation::Close).and_then(|_| self.flush());
         self.transport.close();
     }
 }

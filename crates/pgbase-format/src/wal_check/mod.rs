@@ -2,11 +2,11 @@ mod action;
 mod boundary;
 mod fault;
 mod hazard;
+mod hazard_search;
 mod page;
 mod record;
 mod scanner;
 mod spans;
-mod watch;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -14,8 +14,8 @@ use std::fmt;
 use boundary::Tail;
 pub use fault::{WalFault, WalFaultKind};
 pub use hazard::WalHazard;
+use hazard_search::HazardSearch;
 use scanner::Scanner;
-use watch::Watch;
 
 use crate::{Lsn, WalRange, WalSegment, WalSegmentSize};
 
@@ -63,7 +63,7 @@ pub struct WalCheck {
     tails: VecDeque<Tail>,
     /// The highest timeline that there was no room for.
     dropped_timeline: Option<u32>,
-    watch: Option<Watch>,
+    search: Option<HazardSearch>,
 }
 
 impl WalCheck {
@@ -77,14 +77,14 @@ impl WalCheck {
             current: None,
             tails,
             dropped_timeline: None,
-            watch: None,
+            search: None,
         }
     }
 
     /// Also looks for a [`hazard`](Self::hazard) to the backup that begins at `start` on `timeline`. Call it before
     /// feeding. Unless its `end` is given here, a template that is changed after the end counts as changed.
     pub fn with_backup(self, timeline: u32, start: Lsn, end: Option<Lsn>) -> Self {
-        Self { watch: Some(Watch::new(timeline, start, end)), ..self }
+        Self { search: Some(HazardSearch::new(timeline, start, end)), ..self }
     }
 
     /// Says that the bytes to come are those of `segment`, from its start. The one before need not be complete.
@@ -110,8 +110,8 @@ impl WalCheck {
     pub fn feed(&mut self, bytes: &[u8]) {
         let Some(scanner) = self.current.map(|index| &mut self.scanners[index]) else { return };
         // An older timeline's records at the same positions are no part of the backup's history.
-        let watch = self.watch.as_mut().filter(|watch| watch.timeline <= scanner.timeline());
-        let Some(tail) = scanner.feed(bytes, watch) else { return };
+        let search = self.search.as_mut().filter(|search| search.timeline <= scanner.timeline());
+        let Some(tail) = scanner.feed(bytes, search) else { return };
         if self.tails.len() == MAX_TAILS {
             let starts_timeline = |tail: &Tail| {
                 self.scanners
@@ -178,7 +178,7 @@ impl WalCheck {
     /// A restored server replays all the WAL that it finds, so a new tablespace counts even after `end`. It is given
     /// only if there is no other hazard.
     pub fn hazard(&self, end: Lsn) -> Option<WalHazard> {
-        let mut watch = self.watch.clone()?;
+        let mut search = self.search.clone()?;
         // No scanner sees a record that ends in another timeline's file.
         for head in self.scanners.iter().filter_map(|scanner| scanner.head.as_ref()) {
             for tail in self.tails.iter().filter(|tail| tail.segment.end() == head.segment.start())
@@ -186,10 +186,10 @@ impl WalCheck {
                 let Some(record) = &tail.unfinished else { continue };
                 // If the two segments do not join, the verdict reports that.
                 let _ = head
-                    .join(tail, |front| watch.note(Lsn(record.start), front, tail.identity.magic));
+                    .join(tail, |front| search.note(Lsn(record.start), front, tail.identity.magic));
             }
         }
-        watch.hazard(end)
+        search.hazard(end)
     }
 
     fn cover_by_own(&self, range: &WalRange, end: u64) -> Result<(), WalFault> {

@@ -1,10 +1,10 @@
 //! Follows the chain of records through the files of one timeline.
 
 use super::boundary::{Head, Tail};
+use super::hazard_search::HazardSearch;
 use super::page::{Identity, LONG_HEADER, Opening, Page, SHORT_HEADER};
 use super::record::{Checked, Digested, Effect, HEADER, Record};
 use super::spans::{Span, Spans};
-use super::watch::Watch;
 use super::{WalFault, WalFaultKind};
 use crate::{Lsn, WalSegment};
 
@@ -93,7 +93,11 @@ impl Scanner {
     }
 
     /// Returns the state of the chain if these bytes bring it soundly to the end of the segment.
-    pub(super) fn feed(&mut self, mut bytes: &[u8], mut watch: Option<&mut Watch>) -> Option<Tail> {
+    pub(super) fn feed(
+        &mut self,
+        mut bytes: &[u8],
+        mut search: Option<&mut HazardSearch>,
+    ) -> Option<Tail> {
         let (start, end) = (self.segment.start().0, self.segment.end().0);
         if self.position == end {
             return None;
@@ -109,7 +113,7 @@ impl Scanner {
             let part;
             (part, bytes) = bytes.split_at(size);
             if offset >= header_size {
-                self.payload(part, watch.as_deref_mut());
+                self.payload(part, search.as_deref_mut());
                 continue;
             }
             self.header[offset..][..size].copy_from_slice(part);
@@ -215,7 +219,7 @@ impl Scanner {
     }
 
     /// Takes bytes that lie between one page's header and its end.
-    fn payload(&mut self, mut bytes: &[u8], mut watch: Option<&mut Watch>) {
+    fn payload(&mut self, mut bytes: &[u8], mut search: Option<&mut HazardSearch>) {
         let magic = self.identity.map_or(0, |identity| identity.magic);
         while !bytes.is_empty() {
             let taken = match self.state {
@@ -232,8 +236,8 @@ impl Scanner {
                 State::InRecord => {
                     let start = Lsn(self.record.start);
                     let (taken, outcome) = self.record.take(bytes, |front| {
-                        if let Some(watch) = &mut watch {
-                            watch.note(start, front, magic);
+                        if let Some(search) = &mut search {
+                            search.note(start, front, magic);
                         }
                     });
                     match outcome

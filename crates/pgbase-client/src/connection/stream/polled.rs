@@ -17,19 +17,19 @@ pub(super) struct Polled<S> {
     woken: Receiver<()>,
 }
 
-struct Bell(SyncSender<()>);
+struct ChannelWaker(SyncSender<()>);
 
-impl Wake for Bell {
+impl Wake for ChannelWaker {
     fn wake(self: Arc<Self>) {
-        // A full channel has been rung already.
+        // A full channel already holds a wake-up.
         let _ = self.0.try_send(());
     }
 }
 
 impl<S> Polled<S> {
     pub fn new(stream: S) -> Self {
-        let (bell, woken) = mpsc::sync_channel(1);
-        Self { stream: Box::pin(stream), waker: Arc::new(Bell(bell)).into(), woken }
+        let (sender, woken) = mpsc::sync_channel(1);
+        Self { stream: Box::pin(stream), waker: Arc::new(ChannelWaker(sender)).into(), woken }
     }
 
     fn for_a_tick<T>(

@@ -16,22 +16,22 @@ const PG_DATABASE: u32 = 1262;
 
 /// A record that copies a directory, and the database that gets the copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Copying {
+struct DirectoryCopy {
     lsn: Lsn,
     database: u32,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Watch {
+pub(super) struct HazardSearch {
     pub(super) timeline: u32,
     start: Lsn,
     /// Where the backup ends, if that was known in advance. It has no change that came later.
     end: Option<Lsn>,
 
     first_tablespace: Option<Lsn>,
-    first_move: Option<Copying>,
-    first_copy: Option<Copying>,
-    first_copy_of_template: BTreeMap<u32, Copying>,
+    first_move: Option<DirectoryCopy>,
+    first_copy: Option<DirectoryCopy>,
+    first_copy_of_template: BTreeMap<u32, DirectoryCopy>,
     last_change_of_database: BTreeMap<u32, Lsn>,
     /// For each transaction that has deleted a row of `pg_database` and has yet to log the removal
     /// of the files, where it did so.
@@ -43,7 +43,7 @@ pub(super) struct Watch {
     overflowed: bool,
 }
 
-impl Watch {
+impl HazardSearch {
     pub(super) fn new(timeline: u32, start: Lsn, end: Option<Lsn>) -> Self {
         Self { timeline, start, end, ..Self::default() }
     }
@@ -67,7 +67,9 @@ impl Watch {
             }
             _ if !is_during => {}
             Action::Change(database) => self.change(database, lsn),
-            Action::Copy { database, template } => self.copy(template, Copying { lsn, database }),
+            Action::Copy { database, template } => {
+                self.copy(template, DirectoryCopy { lsn, database })
+            }
             Action::OverwriteShared(file) => self.pg_database = Some(file),
             Action::DeleteShared(file) if file == PG_DATABASE || Some(file) == self.pg_database => {
                 if self.unfinished_drops.len() < MAX_DATABASES {
@@ -92,7 +94,7 @@ impl Watch {
         }
     }
 
-    fn copy(&mut self, template: u32, copy: Copying) {
+    fn copy(&mut self, template: u32, copy: DirectoryCopy) {
         if copy.database == template {
             return keep_first(&mut self.first_move, copy);
         }
@@ -108,7 +110,8 @@ impl Watch {
 
     /// What spoils a backup that ends at `end`. A new tablespace does so even after that.
     pub(super) fn hazard(&self, end: Lsn) -> Option<WalHazard> {
-        if let Some(Copying { lsn, database }) = self.first_move.filter(|copy| copy.lsn < end) {
+        if let Some(DirectoryCopy { lsn, database }) = self.first_move.filter(|copy| copy.lsn < end)
+        {
             return Some(WalHazard::MovedDatabase { lsn, database });
         }
         let tablespace = self.first_tablespace.map(|lsn| WalHazard::NewTablespace { lsn });
@@ -118,7 +121,7 @@ impl Watch {
     /// A copy after the end is harmless, since recovery has made the template right by then.
     fn spoilt_copy(&self, end: Lsn) -> Option<WalHazard> {
         let first = self.first_copy.filter(|copy| copy.lsn < end)?;
-        for (&template, &Copying { lsn, database }) in &self.first_copy_of_template {
+        for (&template, &DirectoryCopy { lsn, database }) in &self.first_copy_of_template {
             if let Some(&changed) = self.last_change_of_database.get(&template)
                 && lsn < changed
                 && lsn < end
@@ -126,7 +129,7 @@ impl Watch {
                 return Some(WalHazard::ChangedTemplate { lsn, database, template, changed });
             }
         }
-        let Copying { lsn, database } = first;
+        let DirectoryCopy { lsn, database } = first;
         for &dropped in self.unfinished_drops.values() {
             // The command waits for a checkpoint before it removes a file.
             if lsn < dropped && dropped < end && Some(dropped) < self.last_checkpoint {
@@ -147,14 +150,14 @@ mod tests {
 
     #[test]
     fn too_many_databases_fail_a_backup_with_a_copy_and_no_other() {
-        let mut watch = Watch::new(1, Lsn(0), None);
+        let mut search = HazardSearch::new(1, Lsn(0), None);
         let template = MAX_DATABASES as u32 + 1;
-        (1..=template).for_each(|database| watch.change(database, Lsn(200)));
-        assert_eq!(watch.last_change_of_database.len(), MAX_DATABASES);
-        assert_eq!(watch.hazard(Lsn(300)), None);
+        (1..=template).for_each(|database| search.change(database, Lsn(200)));
+        assert_eq!(search.last_change_of_database.len(), MAX_DATABASES);
+        assert_eq!(search.hazard(Lsn(300)), None);
 
-        watch.copy(template, Copying { lsn: Lsn(100), database: 1 });
+        search.copy(template, DirectoryCopy { lsn: Lsn(100), database: 1 });
         let expected = WalHazard::TooManyDatabases { lsn: Lsn(100), limit: MAX_DATABASES };
-        assert_eq!(watch.hazard(Lsn(300)), Some(expected));
+        assert_eq!(search.hazard(Lsn(300)), Some(expected));
     }
 }

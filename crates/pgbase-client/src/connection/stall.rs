@@ -22,7 +22,7 @@ const PROBES: u32 = 2;
 const UNEXPLAINED_TIMEOUTS: u32 = 1440;
 
 /// What the server says of a silent session.
-enum Finding {
+enum ProbeResult {
     Working,
     /// It waits for this client, or the server does not answer at all.
     Stalled,
@@ -48,7 +48,7 @@ impl Silence {
     }
 }
 
-pub(super) struct Watch {
+pub(super) struct StallDetector {
     timeout: Duration,
     settings: Arc<Settings>,
     address: Address,
@@ -60,7 +60,7 @@ pub(super) struct Watch {
     pub silence_is_usual: bool,
 }
 
-impl Watch {
+impl StallDetector {
     pub fn new(login: &Login<'_>, backend_pid: u32) -> Option<Self> {
         Some(Self {
             timeout: login.settings.stall_timeout?,
@@ -86,9 +86,9 @@ impl Watch {
             return Ok(());
         }
         let is_excused = match self.probe(context)? {
-            Finding::Working => true,
-            Finding::Stalled => false,
-            Finding::Unknown => {
+            ProbeResult::Working => true,
+            ProbeResult::Stalled => false,
+            ProbeResult::Unknown => {
                 self.silence_is_usual && silence.length() / UNEXPLAINED_TIMEOUTS < self.timeout
             }
         };
@@ -97,19 +97,19 @@ impl Watch {
         Ok(())
     }
 
-    fn probe(&mut self, context: &Context) -> Result<Finding> {
+    fn probe(&mut self, context: &Context) -> Result<ProbeResult> {
         // Without an observer: a probe's notices are not the operation's.
         let context = &Context::new().with_cancel_token(context.cancel_token());
-        let finding = self.find_out(context);
-        context.cancel_token().check().map(|()| finding)
+        let result = self.find_out(context);
+        context.cancel_token().check().map(|()| result)
     }
 
-    fn find_out(&mut self, context: &Context) -> Finding {
+    fn find_out(&mut self, context: &Context) -> ProbeResult {
         if !self.sql_is_refused {
             // A full pool or a lock can hold up SQL, login and all, on a server that is well.
             let (error, logged_in) = match self.log_in(Mode::Sql, context) {
                 Ok(mut connection) => match self.ask(&mut connection) {
-                    Ok(finding) => return finding,
+                    Ok(result) => return result,
                     Err(error) => (error, true),
                 },
                 Err(error) => (error, false),
@@ -117,14 +117,14 @@ impl Watch {
             let cause = error.downcast_ref::<ClientError>();
             self.sql_is_refused = !cause.is_some_and(ClientError::is_transient);
             if logged_in || !is_timeout(&error) {
-                return Finding::Unknown;
+                return ProbeResult::Unknown;
             } else if self.mode == Mode::Sql {
-                return Finding::Stalled;
+                return ProbeResult::Stalled;
             }
         }
         match self.log_in(self.mode, context) {
-            Err(error) if is_timeout(&error) => Finding::Stalled,
-            _ => Finding::Unknown,
+            Err(error) if is_timeout(&error) => ProbeResult::Stalled,
+            _ => ProbeResult::Unknown,
         }
     }
 
@@ -137,7 +137,7 @@ impl Watch {
         login.run_until(database, Instant::now().checked_add(self.timeout))
     }
 
-    fn ask(&self, connection: &mut Connection) -> Result<Finding> {
+    fn ask(&self, connection: &mut Connection) -> Result<ProbeResult> {
         let backend_pid = self.backend_pid;
         // A role sees the waits of its own sessions. Behind a pooler, the process is not found.
         let rows = connection.query(format!(
@@ -145,9 +145,9 @@ impl Watch {
              WHERE pid OPERATOR(pg_catalog.=) {backend_pid} AND state IS NOT NULL"
         ))?;
         Ok(match rows.first().map(|row| row.bytes(0)) {
-            None => Finding::Unknown,
-            Some(Some(b"Client" | b"Activity")) => Finding::Stalled,
-            Some(_) => Finding::Working,
+            None => ProbeResult::Unknown,
+            Some(Some(b"Client" | b"Activity")) => ProbeResult::Stalled,
+            Some(_) => ProbeResult::Working,
         })
     }
 }
