@@ -1,21 +1,24 @@
 //! A flag that stops work that is waiting.
 
+use std::convert::Infallible;
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, bounded, select_biased};
 
 use crate::{Error, Result};
 
 /// Asks an operation to stop. Clones share one flag, and it is never cleared.
 ///
 /// Every stage that waits takes one, and returns [`Error::Cancelled`] soon after it is set.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct CancelToken(Arc<Shared>);
 
-#[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    changed: Condvar,
+    /// Disconnects when the flag is set, which wakes all who wait on it.
+    signal: Receiver<Infallible>,
     /// Kept alive so that a cancellation passes through a token whose handles are all dropped.
     parent: Option<Arc<Shared>>,
 }
@@ -30,13 +33,25 @@ impl Drop for Shared {
     }
 }
 
-#[derive(Default)]
 struct State {
-    cancelled: bool,
+    /// The other end of the signal, until the token is cancelled.
+    live: Option<Sender<Infallible>>,
     children: Vec<Weak<Shared>>,
 }
 
+impl Default for CancelToken {
+    fn default() -> Self {
+        Self::with_parent(None)
+    }
+}
+
 impl CancelToken {
+    fn with_parent(parent: Option<Arc<Shared>>) -> Self {
+        let (live, signal) = bounded(1);
+        let state = Mutex::new(State { live: Some(live), children: Vec::new() });
+        Self(Arc::new(Shared { state, signal, parent }))
+    }
+
     /// A token that is not cancelled.
     pub fn new() -> Self {
         Self::default()
@@ -45,11 +60,11 @@ impl CancelToken {
     /// A token that is cancelled when this one or any of its ancestors is, even if this one has been
     /// dropped by then. It can also be cancelled alone.
     pub fn child(&self) -> Self {
-        let parent = Some(Arc::clone(&self.0));
-        let child =
-            Self(Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), parent }));
+        let child = Self::with_parent(Some(Arc::clone(&self.0)));
         let mut state = self.state();
-        child.state().cancelled = state.cancelled;
+        if state.live.is_none() {
+            child.cancel();
+        }
         state.children.retain(|child| child.strong_count() > 0);
         state.children.push(Arc::downgrade(&child.0));
         child
@@ -61,17 +76,16 @@ impl CancelToken {
         while let Some(token) = pending.pop() {
             let children = {
                 let mut state = token.state();
-                state.cancelled = true;
+                state.live = None;
                 std::mem::take(&mut state.children)
             };
-            token.0.changed.notify_all();
             pending.extend(children.iter().filter_map(Weak::upgrade).map(Self));
         }
     }
 
     /// Whether the flag is set.
     pub fn is_cancelled(&self) -> bool {
-        self.state().cancelled
+        self.state().live.is_none()
     }
 
     /// Fails with [`Error::Cancelled`] if the flag is set.
@@ -81,8 +95,20 @@ impl CancelToken {
 
     /// Blocks for `duration`, or fails with [`Error::Cancelled`] as soon as the flag is set.
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        drop(self.0.changed.wait_timeout_while(self.state(), duration, |state| !state.cancelled));
+        let _ = self.0.signal.recv_timeout(duration);
         self.check()
+    }
+
+    /// Blocks for the next message, or until the flag is set. `None` means that the sender is gone.
+    pub(crate) fn receive<T>(&self, receiver: &Receiver<T>) -> Result<Option<T>> {
+        select_biased! {
+            recv(receiver) -> message => Ok(message.ok()),
+            recv(self.signal()) -> _ => Err(Error::Cancelled),
+        }
+    }
+
+    pub(crate) fn signal(&self) -> &Receiver<Infallible> {
+        &self.0.signal
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

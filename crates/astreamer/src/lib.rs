@@ -11,6 +11,7 @@ mod codec;
 mod collect;
 #[cfg(feature = "checksum")]
 mod crc32c;
+mod detached;
 #[cfg(feature = "checksum")]
 mod digest;
 #[cfg(feature = "checksum")]
@@ -35,7 +36,6 @@ mod sink;
 mod tally;
 mod tee;
 mod throttle;
-mod wait;
 
 pub use adapters::{SinkWriter, WriteSink, pump};
 pub use archive::{TarParser, TarReader, TarWriter};
@@ -44,6 +44,7 @@ pub use byte_counter::ByteCounter;
 pub use cancel::CancelToken;
 pub use codec::{Codec, Compression, compress, decompress, decompress_any};
 pub use collect::{Collect, Collected};
+pub use detached::Detached;
 #[cfg(feature = "checksum")]
 pub use digest::{Digest, DigestAlgorithm, Hasher};
 #[cfg(feature = "checksum")]

@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::thread::{self, JoinHandle};
 use std::{fmt, mem, panic};
 
-use crate::wait::receive;
+use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
+
 use crate::{ByteSink, CancelToken, Error, Flush, Member, MemberSink, Result};
 
 /// What a call other than for data counts for in a buffer, which bounds the number of calls.
@@ -97,8 +97,8 @@ impl<S: Send + ?Sized + 'static> Offload<S> {
         finish: fn(Box<S>) -> Result<()>,
         apply: fn(&mut S, Call, &[u8]) -> Result<()>,
     ) -> Result<Self> {
-        let (send, batches) = channel::<Batch>();
-        let (give_back, returned) = channel();
+        let (send, batches) = unbounded::<Batch>();
+        let (give_back, returned) = unbounded();
         let stop = cancel.child();
         let far_stop = stop.clone();
         let far_side = move || {
@@ -182,7 +182,7 @@ impl<S: Send + ?Sized + 'static> Offload<S> {
             let batch = match self.returned.try_recv() {
                 Ok(batch) => Some(batch),
                 Err(TryRecvError::Empty) if self.in_flight <= allowed => break,
-                Err(_) => receive(&self.returned, &self.stop)?,
+                Err(_) => self.stop.receive(&self.returned)?,
             };
             let Some(batch) = batch else { return self.join() };
             self.spare.push(batch);

@@ -1,10 +1,11 @@
 //! Turns a pushed stream into one that another thread pulls.
 
 use std::io::{self, BufRead, Read};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, mem};
 
-use crate::wait::CANCEL_POLL;
+use crossbeam_channel::{Receiver, Sender, bounded};
+
 use crate::{ByteSink, CancelToken, Error, Flush, Result};
 
 const CAPACITY: usize = 256 << 10;
@@ -13,14 +14,18 @@ const CAPACITY: usize = 256 << 10;
 ///
 /// Each end blocks for the other, until `cancel` is set.
 pub fn pipe(cancel: &CancelToken) -> (PipeSink, PipeReader) {
-    let cancel = cancel.clone();
-    let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), cancel });
+    let (cancel, wake_sink, wake_reader) = (cancel.clone(), bounded(1), bounded(1));
+    let shared = Arc::new(Shared { state: Mutex::default(), wake_sink, wake_reader, cancel });
     (PipeSink(Arc::clone(&shared)), PipeReader { shared, buffer: Vec::new(), position: 0 })
 }
 
+/// Holds at most one call to look at the state again, so that none is lost and no sender waits.
+type Wakeup = (Sender<()>, Receiver<()>);
+
 struct Shared {
     state: Mutex<State>,
-    changed: Condvar,
+    wake_sink: Wakeup,
+    wake_reader: Wakeup,
     cancel: CancelToken,
 }
 
@@ -38,15 +43,19 @@ impl Shared {
         crate::lock(&self.state)
     }
 
-    fn wait_until(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
-        let mut state = self.lock();
+    fn wait_until(
+        &self,
+        wakeup: &Wakeup,
+        ready: impl Fn(&State) -> bool,
+    ) -> Result<MutexGuard<'_, State>> {
         loop {
             self.cancel.check()?;
+            let state = self.lock();
             if ready(&state) {
                 return Ok(state);
             }
-            let woken = self.changed.wait_timeout(state, CANCEL_POLL);
-            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            drop(state);
+            self.cancel.receive(&wakeup.1)?;
         }
     }
 }
@@ -59,7 +68,8 @@ pub struct PipeSink(Arc<Shared>);
 
 impl PipeSink {
     fn when(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
-        let state = self.0.wait_until(|state| state.reader_gone || ready(state))?;
+        let state =
+            self.0.wait_until(&self.0.wake_sink, |state| state.reader_gone || ready(state))?;
         if state.reader_gone { Err(Error::ReaderGone) } else { Ok(state) }
     }
 }
@@ -76,7 +86,7 @@ impl ByteSink for PipeSink {
             drop(state);
             // The reader waits only on an empty buffer.
             if room == CAPACITY {
-                self.0.changed.notify_all();
+                let _ = self.0.wake_reader.0.try_send(());
             }
         }
         Ok(())
@@ -95,7 +105,7 @@ impl ByteSink for PipeSink {
 impl Drop for PipeSink {
     fn drop(&mut self) {
         self.0.lock().sink_gone = true;
-        self.0.changed.notify_all();
+        let _ = self.0.wake_reader.0.try_send(());
     }
 }
 
@@ -118,8 +128,9 @@ pub struct PipeReader {
 impl BufRead for PipeReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.position == self.buffer.len() {
-            let mut state =
-                self.shared.wait_until(|state| !state.bytes.is_empty() || state.sink_gone)?;
+            let mut state = self.shared.wait_until(&self.shared.wake_reader, |state| {
+                !state.bytes.is_empty() || state.sink_gone
+            })?;
             if state.bytes.is_empty() && !state.finished {
                 return Err(Error::Aborted.into());
             }
@@ -129,7 +140,7 @@ impl BufRead for PipeReader {
             drop(state);
             // The sink waits only on a full buffer.
             if self.buffer.len() == CAPACITY {
-                self.shared.changed.notify_all();
+                let _ = self.shared.wake_sink.0.try_send(());
             }
         }
         Ok(&self.buffer[self.position..])
@@ -154,7 +165,7 @@ impl Read for PipeReader {
 impl Drop for PipeReader {
     fn drop(&mut self) {
         self.shared.lock().reader_gone = true;
-        self.shared.changed.notify_all();
+        let _ = self.shared.wake_sink.0.try_send(());
     }
 }
 

@@ -4,15 +4,14 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use pgbase::astreamer::Detached;
 use pgbase::{CancelToken, Config, Error, PromptWhen, Result};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
 /// The longest password that a server takes.
 const LINE_LIMIT: u64 = 64 << 10;
-const CANCEL_CHECK: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -84,21 +83,14 @@ fn ask_password(cancel: &CancelToken) -> Result<Vec<u8>> {
     let _ = output.write_all(b"Password: ");
 
     // On a thread that can be left behind, so that Ctrl-C ends the wait and the echo comes back.
-    let (sender, receiver) = mpsc::channel();
     let mut reader = BufReader::new(input.take(LINE_LIMIT));
     let read = move || {
         let mut line = Vec::new();
-        let _ = sender.send(reader.read_until(b'\n', &mut line).map(|_| line));
+        reader.read_until(b'\n', &mut line).map(|_| line)
     };
-    std::thread::Builder::new().name("password".into()).spawn(read).map_err(failed)?;
-    let line = loop {
-        match receiver.recv_timeout(CANCEL_CHECK) {
-            Err(RecvTimeoutError::Timeout) if !cancel.is_cancelled() => {}
-            outcome => break outcome,
-        }
-    };
+    let line = Detached::spawn("password", read)?.wait(cancel, None);
     let _ = output.write_all(b"\n");
-    let mut line = line.map_err(|_| Error::Cancelled)?.map_err(failed)?;
+    let mut line = line?.ok_or(Error::Cancelled)?.map_err(failed)?;
     while line.pop_if(|last| b"\r\n".contains(last)).is_some() {}
     Ok(line)
 }

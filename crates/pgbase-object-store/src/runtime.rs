@@ -1,9 +1,9 @@
 //! Runs requests on threads of our own, so that callers need no runtime and may be inside one.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use astreamer::Detached;
 use pgbase_core::{CancelToken, Error, Result};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::Semaphore;
@@ -11,8 +11,6 @@ use tokio::task::AbortHandle;
 
 use crate::buffer::Pool;
 use crate::{download, lock};
-
-const CANCEL_POLL: Duration = Duration::from_millis(20);
 
 /// How long a cancelled run waits for a request that changes the bucket. One that is cut off may
 /// still take effect, after the clean-up.
@@ -56,10 +54,8 @@ impl Runtime {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Job<T> {
-        let (sender, outcome) = mpsc::sync_channel(1);
-        let task = self.handle.spawn(async move {
-            let _nobody_may_be_waiting = sender.send(work.await);
-        });
+        let (deliver, outcome) = Detached::pending();
+        let task = self.handle.spawn(async move { deliver(work.await) });
         Job { outcome, task: task.abort_handle() }
     }
 }
@@ -75,18 +71,14 @@ impl Drop for Runtime {
 
 /// Work under way. Dropping it stops the work.
 pub(crate) struct Job<T> {
-    outcome: Receiver<Result<T>>,
+    outcome: Detached<Result<T>>,
     task: AbortHandle,
 }
 
 impl<T> Job<T> {
     pub fn wait(&self, cancel: &CancelToken) -> Result<T> {
-        loop {
-            cancel.check()?;
-            if let Some(outcome) = self.wait_until(Instant::now() + CANCEL_POLL) {
-                return outcome;
-            }
-        }
+        cancel.check()?;
+        self.outcome.wait(cancel, None)?.ok_or(Error::Cancelled)?
     }
 
     /// Does as `wait`, but allows [`GRACE`] after cancellation.
@@ -100,24 +92,13 @@ impl<T> Job<T> {
     }
 
     pub fn wait_until(&self, deadline: Instant) -> Option<Result<T>> {
-        match self.outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(outcome) => Some(outcome),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(Err(panicked())),
-        }
+        let outcome = self.outcome.wait(&CancelToken::new(), Some(deadline));
+        outcome.transpose().map(Result::flatten)
     }
 
     pub fn poll(&self) -> Option<Result<T>> {
-        match self.outcome.try_recv() {
-            Ok(outcome) => Some(outcome),
-            Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Disconnected) => Some(Err(panicked())),
-        }
+        self.wait_until(Instant::now())
     }
-}
-
-fn panicked() -> Error {
-    Error::other("a request to the object store panicked")
 }
 
 impl<T> Drop for Job<T> {

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use crate::wait::receive;
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+
 use crate::{CancelToken, Error, Result};
 
 pub(super) trait Job: Send + 'static {
@@ -20,7 +19,7 @@ pub(super) struct Pool<J> {
     max_threads: usize,
     threads: Vec<JoinHandle<()>>,
     submit: Option<Sender<Task<J>>>,
-    queue: Arc<Mutex<Receiver<Task<J>>>>,
+    queue: Receiver<Task<J>>,
     /// Oldest first.
     outcomes: VecDeque<Receiver<Outcome<J>>>,
     stop: CancelToken,
@@ -29,12 +28,12 @@ pub(super) struct Pool<J> {
 impl<J: Job> Pool<J> {
     /// Threads start as work arrives, so a short stream does not pay for all of them.
     pub(super) fn new(max_threads: usize, cancel: &CancelToken) -> Self {
-        let (submit, queue) = channel();
+        let (submit, queue) = unbounded();
         Self {
             max_threads,
             threads: Vec::new(),
             submit: Some(submit),
-            queue: Arc::new(Mutex::new(queue)),
+            queue,
             outcomes: VecDeque::new(),
             stop: cancel.child(),
         }
@@ -48,7 +47,7 @@ impl<J: Job> Pool<J> {
     /// With no threads, does the job before it returns.
     pub(super) fn submit(&mut self, mut job: J) -> Result<()> {
         self.stop.check()?;
-        let (done, outcome) = channel();
+        let (done, outcome) = bounded(1);
         self.outcomes.push_back(outcome);
         if self.threads.len() < self.max_threads.min(self.outcomes.len()) {
             self.spawn()?;
@@ -67,7 +66,7 @@ impl<J: Job> Pool<J> {
         let outcome = match oldest.try_recv() {
             Ok(outcome) => outcome,
             // A thread drops a job only when told to stop.
-            Err(_) if wait => receive(oldest, &self.stop)?.ok_or(Error::Cancelled)?,
+            Err(_) if wait => self.stop.receive(oldest)?.ok_or(Error::Cancelled)?,
             Err(_) => return Ok(None),
         };
         self.outcomes.pop_front();
@@ -75,10 +74,9 @@ impl<J: Job> Pool<J> {
     }
 
     fn spawn(&mut self) -> Result<()> {
-        let (queue, stop) = (Arc::clone(&self.queue), self.stop.clone());
+        let (queue, stop) = (self.queue.clone(), self.stop.clone());
         let work = move || {
-            let next = || crate::lock(&queue).recv();
-            while let Ok((mut job, done)) = next()
+            while let Ok((mut job, done)) = queue.recv()
                 && !stop.is_cancelled()
             {
                 let _ = done.send(catch_unwind(AssertUnwindSafe(|| job.run().map(|()| job))));

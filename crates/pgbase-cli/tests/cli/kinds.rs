@@ -57,8 +57,9 @@ fn a_failed_backup_says_what_to_do() {
 
     // The summaries get a gap, which the client finds if it mends and the server if it does not.
     cluster.sql("SELECT pg_switch_wal(); CHECKPOINT");
-    fs::remove_dir_all(cluster.data_dir().join("pg_wal/summaries")).unwrap();
-    fs::create_dir(cluster.data_dir().join("pg_wal/summaries")).unwrap();
+    for summary in fs::read_dir(cluster.data_dir().join("pg_wal/summaries")).unwrap() {
+        fs::remove_file(summary.unwrap().path()).unwrap();
+    }
     cluster.configure("summarize_wal", "on");
     cluster.restart();
     for flags in ["", "--no-mend-incremental"] {

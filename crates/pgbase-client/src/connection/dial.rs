@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 use std::{fmt, io};
 
@@ -11,7 +10,7 @@ use pgbase_core::{CancelToken, Error, Result};
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::sys;
-use super::transport::{TICK, Transport, with_ticks};
+use super::transport::{Transport, with_ticks};
 use crate::config::{Settings, TcpOptions};
 use crate::{ClientError, Endpoint};
 
@@ -155,19 +154,6 @@ fn interruptible<T: Send + 'static>(
     deadline: Option<Instant>,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<io::Result<T>> {
-    let (sender, receiver) = mpsc::channel();
-    let thread = std::thread::Builder::new().name("pgbase-dial".into());
-    thread
-        .spawn(move || drop(sender.send(call())))
-        .map_err(|cause| Error::io("start a thread", cause))?;
-    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        match receiver.recv_timeout(TICK) {
-            Ok(outcome) => return Ok(outcome),
-            Err(RecvTimeoutError::Timeout) => cancel.check()?,
-            Err(RecvTimeoutError::Disconnected) => {
-                return Ok(Err(io::Error::other("the call panicked")));
-            }
-        }
-    }
-    Ok(Err(io::ErrorKind::TimedOut.into()))
+    let outcome = astreamer::Detached::spawn("pgbase-dial", call)?.wait(cancel, deadline)?;
+    Ok(outcome.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())))
 }

@@ -1,12 +1,8 @@
 //! Writes to a `Write` that may block for ever, without making cancellation wait for it.
 
 use std::io::{BufRead, Write};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
 
-use astreamer::{ByteSink, CancelToken, Error, Flush, PipeReader, PipeSink, Result};
-
-const CANCEL_POLL: Duration = Duration::from_millis(25);
+use astreamer::{ByteSink, CancelToken, Detached, Error, Flush, PipeReader, PipeSink, Result};
 
 /// The writer lives on a thread of its own. An abort does not wait for that thread, which ends as
 /// soon as its current write does.
@@ -17,7 +13,7 @@ pub(super) struct Output {
 
 struct Outcome {
     cancel: CancelToken,
-    receiver: Receiver<Result<()>>,
+    thread: Detached<Result<()>>,
 }
 
 impl Output {
@@ -27,17 +23,9 @@ impl Output {
         cancel: &CancelToken,
     ) -> Result<Self> {
         let (pipe, mut reader) = astreamer::pipe(cancel);
-        let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new()
-            .name("pgbase-output".into())
-            .spawn(move || {
-                let outcome = copy(&mut reader, &mut writer, action);
-                drop(writer);
-                // Sent before the reader is dropped, so it is there when the pipe reports a break.
-                let _nobody_listens_after_an_abort = sender.send(outcome);
-            })
-            .map_err(|cause| Error::io("start a thread", cause))?;
-        Ok(Self { pipe, outcome: Outcome { cancel: cancel.clone(), receiver } })
+        let thread =
+            Detached::spawn("pgbase-output", move || copy(&mut reader, &mut writer, action))?;
+        Ok(Self { pipe, outcome: Outcome { cancel: cancel.clone(), thread } })
     }
 }
 
@@ -55,20 +43,13 @@ fn copy(reader: &mut PipeReader, writer: &mut dyn Write, action: &'static str) -
 }
 
 impl Outcome {
+    /// The pipe breaks only once the thread is ending or the run is cancelled, so this returns soon.
     fn explain(&self, broken_pipe: Error) -> Error {
-        self.receiver.try_recv().ok().and_then(Result::err).unwrap_or(broken_pipe)
+        self.wait().err().unwrap_or(broken_pipe)
     }
 
     fn wait(&self) -> Result<()> {
-        loop {
-            match self.receiver.recv_timeout(CANCEL_POLL) {
-                Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Timeout) => self.cancel.check()?,
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Error::other("the output stream panicked"));
-                }
-            }
-        }
+        self.thread.wait(&self.cancel, None)?.ok_or(Error::Aborted)?
     }
 }
 

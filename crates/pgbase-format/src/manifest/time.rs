@@ -2,50 +2,39 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+
 use crate::native::digits;
 
-const DAY: i64 = 86_400;
+/// The calendar repeats after this many seconds. A file's time may lie in any year, and jiff stops
+/// at 9999, so it is given only the time within one such cycle.
+const FOUR_CENTURIES: i64 = 146_097 * 86_400;
 
 /// Seconds since 1970, displayed in the manifest's format.
 pub(super) struct Gmt(pub(super) i64);
 
 impl fmt::Display for Gmt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (days, second) = (self.0.div_euclid(DAY), self.0.rem_euclid(DAY));
-        // 400 years have 146,097 days, so this is the year or the one after it.
-        let mut year = 1970 + ((days + 2) * 400).div_euclid(146_097);
-        if month_start(year, 1) > days {
-            year -= 1;
-        }
-        let month = (2..=12).rev().find(|&month| month_start(year, month) <= days).unwrap_or(1);
-        let day = days - month_start(year, month) + 1;
-        write!(
-            f,
-            "{year}-{month:02}-{day:02} {:02}:{:02}:{:02} GMT",
-            second / 3600,
-            second / 60 % 60,
-            second % 60
-        )
+        let in_cycle = Timestamp::from_second(self.0.rem_euclid(FOUR_CENTURIES));
+        let time = Offset::UTC.to_datetime(in_cycle.map_err(|_| fmt::Error)?);
+        let year = i64::from(time.year()) + 400 * self.0.div_euclid(FOUR_CENTURIES);
+        let (month, day) = (time.month(), time.day());
+        let (hour, minute, second) = (time.hour(), time.minute(), time.second());
+        write!(f, "{year}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02} GMT")
     }
 }
 
 pub(super) fn parse(text: &str) -> Option<i64> {
     let (year, rest) = text.as_bytes().strip_suffix(b" GMT")?.split_last_chunk::<15>()?;
-    let field = |index: usize, separator: u8, most: u32| {
-        let field = rest[3 * index..][..3].strip_prefix(&[separator])?;
-        digits(field, 10).filter(|&value| value <= most).map(i64::from)
+    let field = |index: usize, separator: u8| {
+        i8::try_from(digits(rest[3 * index..][..3].strip_prefix(&[separator])?, 10)?).ok()
     };
-    let month = field(0, b'-', 12).filter(|&month| month > 0)?;
-    let days = month_start(digits(year, 10)?.into(), month) + field(1, b'-', 31)? - 1;
-    Some(days * DAY + field(2, b' ', 23)? * 3600 + field(3, b':', 59)? * 60 + field(4, b':', 60)?)
-}
-
-/// Days from 1970-01-01 to the first of a month.
-fn month_start(year: i64, month: i64) -> i64 {
-    // A year that starts in March has its leap day last.
-    let (year, month) = if month > 2 { (year, month - 3) } else { (year - 1, month + 9) };
-    let leap_days = year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400);
-    365 * year + leap_days + (153 * month + 2) / 5 - 719_468
+    let (year, month, day) = (digits(year, 10)?, field(0, b'-')?, field(1, b'-')?);
+    let (hour, minute, second) = (field(2, b' ')?, field(3, b':')?, field(4, b':')?);
+    let time = DateTime::new((year % 400) as i16, month, day, hour, minute, second, 0).ok()?;
+    Some(Offset::UTC.to_timestamp(time).ok()?.as_second() + i64::from(year / 400) * FOUR_CENTURIES)
 }
 
 #[cfg(test)]
@@ -67,7 +56,7 @@ mod tests {
 
     #[test]
     fn every_day_of_a_leap_cycle_round_trips() {
-        for seconds in (-20_000..130_000).map(|day| day * DAY + 3723) {
+        for seconds in (-20_000..130_000).map(|day| day * 86_400 + 3723) {
             assert_eq!(parse(&Gmt(seconds).to_string()), Some(seconds));
         }
     }
