@@ -1,17 +1,21 @@
 //! The requests that we make of one prefix, each with its retries.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use astreamer::ErrorKind;
+use futures_util::stream::BoxStream;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::{Path, PathPart};
-use object_store::{MultipartId, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
-use pgbase_core::{Context, Error, Result};
+use object_store::{
+    Attributes, GetOptions, MultipartId, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    PutOptions, PutPayload,
+};
+use pgbase_core::{Context, Result};
 
-use crate::BucketError;
+use crate::http::ONLY_IF_ABSENT;
+use crate::publish::Answer;
 use crate::retry::{Attempts, Failure};
 use crate::runtime::{Job, Runtime};
 
@@ -20,19 +24,10 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
 const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(10);
 /// A part that goes up more slowly than this many bytes a second counts as stalled.
 const SLOWEST_RATE: u64 = 16 << 10;
-/// How many objects a listing may have.
-pub(crate) const LISTING_LIMIT: usize = 100_000;
 
 pub(crate) trait Backend: ObjectStore + MultipartStore {}
 
 impl<T: ObjectStore + MultipartStore> Backend for T {}
-
-/// An object below the prefix.
-pub(crate) struct Entry {
-    /// With slashes, if it lies deeper.
-    pub name: String,
-    pub bytes: u64,
-}
 
 #[derive(Clone)]
 pub(crate) struct Client {
@@ -68,15 +63,25 @@ impl Client {
 
     /// A bare `join` would percent-encode the name, which a listing then gives back encoded.
     pub fn path_of(&self, name: &str) -> Path {
-        self.prefix.clone().join(PathPart::parse(name).unwrap_or_else(|_| name.into()))
+        let segments = name.split_terminator('/');
+        let parts = segments.map(|it| PathPart::parse(it).unwrap_or_else(|_| it.into()));
+        self.prefix.parts().chain(parts).collect()
     }
 
-    /// The client of the prefix one level up, unless this one is the whole bucket's.
-    pub fn parent(&self) -> Option<Self> {
-        let depth = self.prefix.parts().count().checked_sub(1)?;
-        let prefix = self.prefix.parts().take(depth).collect();
-        let (url, _) = self.url.rsplit_once('/')?;
-        Some(Self { prefix, url: url.into(), ..self.clone() })
+    /// What a listed object is called below the prefix.
+    pub fn name_of<'a>(&self, object: &'a ObjectMeta) -> Option<&'a str> {
+        let rest = object.location.as_ref().strip_prefix(self.prefix.as_ref())?;
+        let name = if self.prefix.is_root() { rest } else { rest.strip_prefix('/')? };
+        Some(name).filter(|name| !name.is_empty())
+    }
+
+    /// Makes this the client of the whole bucket, and gives the prefix that it had.
+    pub fn take_prefix(&mut self) -> Path {
+        let prefix = std::mem::take(&mut self.prefix);
+        if let Some(bucket) = self.url.strip_suffix(&format!("/{prefix}")) {
+            self.url = bucket.into();
+        }
+        prefix
     }
 
     pub fn has_answered(&self) -> bool {
@@ -123,46 +128,39 @@ impl Client {
         }
     }
 
-    /// Up to `limit` objects below the prefix, at any depth.
-    pub async fn list_some(&self, limit: usize) -> Result<Vec<Entry>> {
+    /// One attempt at listing `prefix`, at any depth.
+    pub fn list(&self, prefix: &str) -> BoxStream<'static, object_store::Result<ObjectMeta>> {
+        self.backend.list(Some(&self.path_of(prefix)))
+    }
+
+    pub async fn head(&self, name: &str) -> Result<(ObjectMeta, Attributes)> {
+        let path = self.path_of(name);
+        let attempt = || self.backend.get_opts(&path, GetOptions::new().with_head(true));
+        let reply = self.retry("open", name, Duration::ZERO, attempt).await?;
+        Ok((reply.meta, reply.attributes))
+    }
+
+    pub async fn put(
+        &self,
+        name: &str,
+        payload: PutPayload,
+        attributes: Attributes,
+        only_if_absent: bool,
+    ) -> Result<Answer> {
+        let path = self.path_of(name);
+        let mode = if only_if_absent { PutMode::Create } else { PutMode::Overwrite };
+        let options = PutOptions { mode, attributes, ..PutOptions::default() };
         let attempt = || async {
-            let (mut objects, mut entries) = (self.backend.list(Some(&self.prefix)), Vec::new());
-            while entries.len() < limit {
-                let Some(object) = objects.next().await.transpose()? else { break };
-                entries.extend(self.entry(&object));
+            match self.backend.put_opts(&path, payload.clone(), options.clone()).await {
+                Err(error) if only_if_absent && is_conflict(&error) => Ok(Answer::NameTaken),
+                // A server may hang up on a failed condition before the body is sent, and so lose its reply.
+                Err(_) if only_if_absent && self.backend.head(&path).await.is_ok() => {
+                    Ok(Answer::NameTaken)
+                }
+                outcome => outcome.map(|_| Answer::Stored),
             }
-            Ok(entries)
         };
-        self.retry("list", "", Duration::ZERO, attempt).await
-    }
-
-    pub async fn list(&self) -> Result<Vec<Entry>> {
-        let entries = self.list_some(LISTING_LIMIT + 1).await?;
-        if entries.len() > LISTING_LIMIT {
-            let cause = format!("it holds more than {LISTING_LIMIT} objects, so is not one backup");
-            return Err(
-                BucketError::Request { action: "list", url: self.url(), reason: cause }.into()
-            );
-        }
-        Ok(entries)
-    }
-
-    /// Leaves out the empty object by which a web console marks the prefix itself as a folder.
-    fn entry(&self, object: &ObjectMeta) -> Option<Entry> {
-        let rest = object.location.as_ref().strip_prefix(self.prefix.as_ref())?;
-        let name = if self.prefix.is_root() { rest } else { rest.strip_prefix('/')? };
-        (!name.is_empty()).then(|| Entry { name: name.into(), bytes: object.size })
-    }
-
-    pub async fn head(&self, name: &str) -> Result<ObjectMeta> {
-        let path = self.path_of(name);
-        self.retry("open", name, Duration::ZERO, || self.backend.head(&path)).await
-    }
-
-    pub async fn put(&self, name: &str, payload: PutPayload) -> Result<()> {
-        let path = self.path_of(name);
-        let attempt = || self.backend.put(&path, payload.clone());
-        self.retry("write", name, Duration::ZERO, attempt).await.map(drop)
+        self.retry("write", name, time_to_send(&payload), attempt).await
     }
 
     /// Succeeds if the object is gone already.
@@ -171,9 +169,17 @@ impl Client {
         or_absent(self.retry("remove", name, Duration::ZERO, || self.backend.delete(&path)).await)
     }
 
-    pub async fn begin_upload(&self, name: &str) -> Result<MultipartId> {
+    pub async fn begin_upload(&self, name: &str, attributes: Attributes) -> Result<MultipartId> {
         let path = self.path_of(name);
-        let attempt = || self.backend.create_multipart(&path);
+        let attempt = || async {
+            match self.backend.create_multipart_opts(&path, attributes.clone().into()).await {
+                // Azure's client takes no attributes here, and no condition that would need them.
+                Err(object_store::Error::NotSupported { .. }) => {
+                    self.backend.create_multipart(&path).await
+                }
+                outcome => outcome,
+            }
+        };
         self.retry("begin to upload", name, Duration::ZERO, attempt).await
     }
 
@@ -185,24 +191,31 @@ impl Client {
         payload: PutPayload,
     ) -> Result<PartId> {
         let path = self.path_of(name);
-        let extra = Duration::from_secs(payload.content_length() as u64 / SLOWEST_RATE);
         let attempt = || self.backend.put_part(&path, id, index, payload.clone());
-        self.retry("upload", name, extra, attempt).await
+        self.retry("upload", name, time_to_send(&payload), attempt).await
     }
 
     /// Succeeds if the upload is gone too, as it is when an earlier attempt's reply was lost. Only a
-    /// listing tells whether the object is there.
+    /// look at the object tells whether it is there.
     pub async fn complete_upload(
         &self,
         name: &str,
         id: &MultipartId,
         parts: &[PartId],
-    ) -> Result<()> {
+        only_if_absent: bool,
+    ) -> Result<Answer> {
         let path = self.path_of(name);
         // Joining thousands of parts can take minutes.
         let extra = Duration::from_millis(200 * parts.len() as u64);
-        let attempt = || self.backend.complete_multipart(&path, id, parts.to_vec());
-        or_absent(self.retry("complete the upload of", name, extra, attempt).await.map(drop))
+        let attempt = || async {
+            let request = self.backend.complete_multipart(&path, id, parts.to_vec());
+            match ONLY_IF_ABSENT.scope(only_if_absent, request).await {
+                Err(error) if only_if_absent && is_conflict(&error) => Ok(Answer::NameTaken),
+                outcome => outcome.map(|_| Answer::Unconfirmed),
+            }
+        };
+        let outcome = self.retry("complete the upload of", name, extra, attempt).await;
+        outcome.or_else(|error| or_absent(Err(error)).map(|()| Answer::Unconfirmed))
     }
 
     /// Succeeds if the upload is gone already.
@@ -213,9 +226,18 @@ impl Client {
     }
 }
 
+fn time_to_send(payload: &PutPayload) -> Duration {
+    Duration::from_secs(payload.content_length() as u64 / SLOWEST_RATE)
+}
+
+fn is_conflict(error: &object_store::Error) -> bool {
+    use object_store::Error::{AlreadyExists, Precondition};
+    matches!(error, AlreadyExists { .. } | Precondition { .. })
+}
+
 fn or_absent(outcome: Result<()>) -> Result<()> {
     match outcome {
-        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         // The object_store crate does not sort the errors of every request.
         Err(error) if error.to_string().contains(": NoSuchUpload: ") => Ok(()),
         outcome => outcome,

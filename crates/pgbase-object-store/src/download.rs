@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use object_store::GetOptions;
 use pgbase_core::{CancelToken, Error, Result};
+use pgbase_storage::RangeReader;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::buffer::Buffer;
@@ -28,31 +29,38 @@ struct Object {
     e_tag: Option<String>,
 }
 
-/// Reads an object in order, from ranges that are fetched side by side. The first read starts them.
+/// Reads part of an object in order, from ranges that are fetched side by side. The first read starts them.
 pub(crate) struct Download {
     client: Client,
     cancel: CancelToken,
     object: Arc<Object>,
     current: Buffer,
     queue: VecDeque<(Job<Buffer>, Option<OwnedSemaphorePermit>)>,
-    /// Where the next range that is asked for starts.
-    requested: u64,
+    /// The bytes that have not been asked for yet.
+    unrequested: Range<u64>,
     has_failed: bool,
 }
 
 impl Download {
-    pub fn open(client: &Client, name: &str, cancel: &CancelToken) -> Result<Self> {
+    pub fn open(
+        client: &Client,
+        name: &str,
+        range: Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<RangeReader> {
         let owned = name.to_owned();
-        let meta = client.spawn(|client| async move { client.head(&owned).await }).wait(cancel)?;
-        Ok(Self {
+        let (meta, _) =
+            client.spawn(|client| async move { client.head(&owned).await }).wait(cancel)?;
+        let download = Self {
             client: client.clone(),
             cancel: cancel.clone(),
             object: Arc::new(Object { name: name.into(), bytes: meta.size, e_tag: meta.e_tag }),
             current: Buffer::new(&client.runtime.pool),
             queue: VecDeque::new(),
-            requested: 0,
+            unrequested: range.start..range.end.min(meta.size),
             has_failed: false,
-        })
+        };
+        Ok(RangeReader::new(download, range, meta.size))
     }
 
     /// The first in the queue needs no permit, so that no reader waits for another.
@@ -60,7 +68,7 @@ impl Download {
         if let Some((_, permit)) = self.queue.front_mut() {
             *permit = None;
         }
-        while self.requested < self.object.bytes {
+        while !self.unrequested.is_empty() {
             let permit = match self.queue.is_empty() {
                 true => None,
                 false => match Arc::clone(&self.client.runtime.read_ahead).try_acquire_owned() {
@@ -68,8 +76,9 @@ impl Download {
                     Err(_) => break,
                 },
             };
-            let range = self.requested..self.requested.saturating_add(RANGE).min(self.object.bytes);
-            self.requested = range.end;
+            let Range { start, end } = self.unrequested;
+            let range = start..start.saturating_add(RANGE).min(end);
+            self.unrequested.start = range.end;
             let object = Arc::clone(&self.object);
             self.queue.push_back((self.client.spawn(|it| fetch(it, object, range)), permit));
         }

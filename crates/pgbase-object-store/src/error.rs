@@ -1,10 +1,10 @@
-//! This crate's errors. They travel inside [`Error::Other`].
+//! This crate's errors. They travel inside an [`Error`].
 
-use pgbase_core::Error;
+use astreamer::{Error, ErrorKind};
 
-/// A bucket cannot take or give a backup. Get it with [`Error::downcast_ref`].
+/// A bucket cannot take or give an object. Get it with [`Error::downcast_ref`].
 ///
-/// What the service does not find is an [`Error::Io`] of the kind `NotFound`, as with any store.
+/// What the service does not find is an [`Error::Io`] of the kind `NotFound`, as with a directory.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]
@@ -20,26 +20,11 @@ pub enum BucketError {
     /// The service refused a request, or kept failing for longer than the store's patience.
     #[error("could not {action} {url}: {reason}")]
     #[non_exhaustive]
-    Request { action: &'static str, url: String, reason: String },
-    /// The prefix already holds something.
-    #[error("{url} is not empty (it holds {entry:?}); a backup needs a prefix of its own")]
+    Request { action: &'static str, url: String, reason: String, kind: ErrorKind },
+    /// An object's name is taken.
+    #[error("{url} exists already")]
     #[non_exhaustive]
-    NotEmpty { url: String, entry: String },
-    /// The prefix lies below that of a finished backup.
-    #[error("{url} is inside the backup {backup}, which would no longer verify")]
-    #[non_exhaustive]
-    InsideBackup { url: String, backup: String },
-    /// The prefix holds another run's claim.
-    #[error(
-        "{url} is claimed by another run ({claim:?}); if that run was killed, remove all objects \
-         under this prefix, abort its multipart uploads, and try again"
-    )]
-    #[non_exhaustive]
-    Claimed { url: String, claim: String },
-    /// Someone removed this run's claim, so another run may be using the prefix.
-    #[error("the claim on {url} was removed while the backup ran")]
-    #[non_exhaustive]
-    ClaimLost { url: String },
+    Exists { url: String },
     /// An object is, or is certain to become, larger than its parts can hold.
     #[error(
         "{url} needs at least {bytes} bytes, but one object can hold only {limit} with this \
@@ -59,6 +44,15 @@ pub enum BucketError {
 
 impl From<BucketError> for Error {
     fn from(error: BucketError) -> Self {
-        Self::other(error)
+        let kind = match error {
+            BucketError::InvalidUrl { .. } | BucketError::InvalidSettings { .. } => {
+                ErrorKind::Other
+            }
+            BucketError::Request { kind, .. } => kind,
+            BucketError::Exists { .. } => ErrorKind::AlreadyExists,
+            BucketError::TooLarge { .. } => ErrorKind::Unsupported,
+            BucketError::NotStored { .. } | BucketError::Changed { .. } => ErrorKind::Transient,
+        };
+        Self::new(kind, error)
     }
 }

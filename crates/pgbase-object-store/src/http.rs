@@ -6,14 +6,20 @@
 
 use async_trait::async_trait;
 use futures_util::StreamExt;
-use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
     ReqwestConnector,
 };
+use object_store::{ClientOptions, HeaderValue};
 
 /// For any reply but an object's contents. A full page of a listing takes a few megabytes.
 const REPLY_LIMIT: usize = 32 << 20;
+
+tokio::task_local! {
+    /// Whether the upload that this task completes must not replace an object. The object_store
+    /// crate cannot ask that of S3, so the header is added here.
+    pub(crate) static ONLY_IF_ABSENT: bool;
+}
 
 #[derive(Debug)]
 pub(crate) struct Connector;
@@ -32,9 +38,15 @@ struct Service(HttpClient);
 
 #[async_trait]
 impl HttpService for Service {
-    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let wants_contents = request.headers().contains_key("range");
         let is_post = request.method() == "POST";
+        let signature = request.headers().get("authorization");
+        let is_s3 = signature.is_some_and(|signature| signature.as_bytes().starts_with(b"AWS4"));
+        let completes = is_post && request.uri().query().is_some_and(|it| it.contains("uploadId"));
+        if is_s3 && completes && ONLY_IF_ABSENT.try_get().unwrap_or(false) {
+            request.headers_mut().insert("if-none-match", HeaderValue::from_static("*"));
+        }
         let response = self.0.execute(request).await?;
         let status = response.status();
         if wants_contents && status.is_success() {

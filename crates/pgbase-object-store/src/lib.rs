@@ -2,16 +2,17 @@
 #![forbid(unsafe_code)]
 
 mod buffer;
-mod claim;
 mod client;
 mod download;
 mod error;
 mod http;
+mod listing;
 mod parts;
+mod publish;
 mod retry;
-mod run;
 mod runtime;
 mod service;
+mod storage;
 mod store;
 mod upload;
 
@@ -19,6 +20,7 @@ pub use error::BucketError;
 /// The crate that [`BucketStore::from_object_store_0_14`] takes its argument from.
 #[cfg(feature = "object-store-0-14")]
 pub use object_store as object_store_0_14;
+pub use storage::BucketStorage;
 pub use store::BucketStore;
 
 const MIB: u64 = 1 << 20;

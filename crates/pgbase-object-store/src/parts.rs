@@ -48,6 +48,12 @@ impl Parts {
         Self { first: size, grows: false, limits }
     }
 
+    /// Makes planned parts large enough that `bytes` and a little more do not fill the first.
+    pub fn holding(self, bytes: u64) -> Self {
+        let least = if self.grows { (bytes + MIB).next_multiple_of(MIB) } else { 0 };
+        Self { first: self.first.max(least), ..self }
+    }
+
     pub fn first(&self) -> u64 {
         self.first
     }

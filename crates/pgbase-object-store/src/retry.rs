@@ -5,6 +5,7 @@ use std::io;
 use std::iter::successors;
 use std::time::{Duration, Instant};
 
+use astreamer::ErrorKind;
 use object_store::client::HttpError;
 use pgbase_core::{Error, Result};
 
@@ -58,6 +59,22 @@ fn summarize(error: &object_store::Error) -> String {
     summary.chars().map(|c| if c.is_control() { ' ' } else { c }).take(1000).collect()
 }
 
+/// The object_store crate sorts the errors of only some requests, and gives no reply's status.
+fn kind_of_refusal(error: &object_store::Error) -> ErrorKind {
+    use object_store::Error::{NotImplemented, NotSupported};
+    let text = describe(error);
+    let status = text.split_once("status code: ").and_then(|(_, rest)| rest.get(..3));
+    match (status, element(&text, "Code")) {
+        _ if matches!(error, NotImplemented { .. } | NotSupported { .. }) => ErrorKind::Unsupported,
+        (Some("401" | "403"), _) | (_, Some("ExpiredToken" | "InvalidToken")) => ErrorKind::Denied,
+        // Any other 404 here may come from whoever hands out credentials, and says nothing of the object.
+        (_, Some("NoSuchBucket" | "ContainerNotFound")) => ErrorKind::NotFound,
+        (Some("409"), _) => ErrorKind::Transient,
+        (Some("405" | "501"), _) => ErrorKind::Unsupported,
+        _ => ErrorKind::Other,
+    }
+}
+
 /// The attempts at one request.
 pub(crate) struct Attempts<'a> {
     client: &'a Client,
@@ -87,20 +104,23 @@ impl<'a> Attempts<'a> {
                 let cause = io::Error::new(io::ErrorKind::NotFound, summarize(&error));
                 return Err(Error::file(action, url, cause));
             }
-            // Only downloads set a condition.
+            // Writes handle their own conditions, so this is a download's.
             Failure::Refused(object_store::Error::Precondition { .. }) => {
                 return Err(BucketError::Changed { url }.into());
             }
             Failure::Refused(error) => {
-                return Err(BucketError::Request { action, url, reason: summarize(&error) }.into());
+                let (reason, kind) = (summarize(&error), kind_of_refusal(&error));
+                return Err(BucketError::Request { action, url, reason, kind }.into());
             }
         };
         self.failures += 1;
         let elapsed = self.failing_since.get_or_insert_with(Instant::now).elapsed();
         let left = self.client.patience().saturating_sub(elapsed);
         if left.is_zero() {
-            let cause = format!("{cause}; gave up after {} attempt(s)", self.failures);
-            return Err(BucketError::Request { action, url, reason: cause }.into());
+            let is_distrusted = cause.contains("invalid peer certificate");
+            let kind = if is_distrusted { ErrorKind::Denied } else { ErrorKind::Transient };
+            let reason = format!("{cause}; gave up after {} attempt(s)", self.failures);
+            return Err(BucketError::Request { action, url, reason, kind }.into());
         }
         if elapsed > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
             self.client.context.warn(format_args!("still trying to {action} {url}: {cause}"));

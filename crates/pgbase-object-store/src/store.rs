@@ -1,60 +1,37 @@
-//! The store itself.
+//! One backup in a bucket: the shared transaction, with parts that are planned for the backup's size.
 
-use std::fmt;
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use astreamer::ByteSink;
-use object_store::path::PathPart;
 use pgbase_core::{
-    Archive, BackupInfo, CancelToken, Context, Error, NewObject, Receipt, Result, Store,
-    TargetError,
+    Archive, BackupInfo, CancelToken, Context, NewObject, Receipt, Result, StorageStore, Store,
 };
+use pgbase_storage::ReadSeek;
 
-use crate::client::Client;
-use crate::download::Download;
-use crate::parts::{self, Limits, Parts, SMALLEST_PART};
-use crate::run::Run;
-use crate::upload::Slots;
-use crate::{BucketError, MIB, claim, service};
+use crate::parts::{self, SMALLEST_PART};
+use crate::upload::{ABORT_PATIENCE, Slots};
+use crate::{BucketError, BucketStorage, MIB};
 
 /// Keeps the files of one tar backup as objects under a prefix, which must be empty to be written to.
 ///
-/// A run claims the prefix with a small object, uploads in parts, and completes the uploads only at
-/// commit, the manifest's last. `abort` works after cancellation too, and takes at most about half
-/// a minute. The service's listings must be consistent, as those of the three clouds are.
-///
-/// Every call blocks, and may be made from any thread. Requests run on up to eight threads that all
-/// stores share. Its failures are [`BucketError`]s.
+/// It is a [`StorageStore`] in a [`BucketStorage`] that fits its parts to the backup. It needs
+/// consistent listings, as the three clouds have, but no conditional writes.
+#[derive(Debug)]
 #[must_use]
 pub struct BucketStore {
-    client: Client,
-    limits: Limits,
-    part_size: Option<u64>,
+    store: StorageStore<BucketStorage>,
     concurrency: Option<NonZeroUsize>,
-    run: Option<Run>,
-    plan: Option<Plan>,
-}
-
-struct Plan {
-    slots: Slots,
-    wal_estimate: u64,
+    wal_estimate: Option<u64>,
 }
 
 impl BucketStore {
     /// The store at `s3://bucket/prefix`, `gs://bucket/prefix` or `az://container/prefix`, set up
-    /// from the `AWS_*`, `GOOGLE_*` or `AZURE_*` variables of the environment.
-    ///
-    /// Opens no connection yet. If the variables hold no credentials, the first request asks the
-    /// cloud's metadata service for some. This may install a default TLS provider for the process, so
-    /// install your own first. Fails if the URL or a variable is malformed.
+    /// from the environment as by [`BucketStorage::from_env`].
     pub fn from_env(url: &str) -> Result<Self> {
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            name.into_string().ok().zip(value.into_string().ok())
-        };
-        Self::from_variables(url, std::env::vars_os().filter_map(text))
+        BucketStorage::from_env(url).map(Self::new)
     }
 
     /// Does as [`from_env`](Self::from_env), with these variables in place of the environment's.
@@ -62,8 +39,7 @@ impl BucketStore {
         url: &str,
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<Self> {
-        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
-        service::connect(url, variables).map(|(client, limits)| Self::new(client, limits))
+        BucketStorage::from_variables(url, variables).map(Self::new)
     }
 
     /// The store under `prefix` in a client of your own, which is held to S3's limits. Give it a
@@ -78,13 +54,18 @@ impl BucketStore {
         prefix: &str,
     ) -> Result<Self> {
         let url = format!("{store}/{prefix}").trim_end_matches('/').to_owned();
-        let prefix = service::parse_prefix(prefix)
+        let prefix = crate::service::parse_prefix(prefix)
             .map_err(|reason| BucketError::InvalidUrl { url: url.clone(), reason })?;
-        Ok(Self::new(Client::new(store, prefix, url)?, Limits::S3))
+        let client = crate::client::Client::new(store, prefix, url)?;
+        Ok(Self::new(BucketStorage::new(client, parts::Limits::S3)))
     }
 
-    fn new(client: Client, limits: Limits) -> Self {
-        Self { client, limits, part_size: None, concurrency: None, run: None, plan: None }
+    /// The store gets the whole bucket, so that it can look for a backup above its prefix.
+    fn new(mut storage: BucketStorage) -> Self {
+        storage.is_claimed = true;
+        let prefix = storage.client.take_prefix();
+        let store = StorageStore::new(storage, prefix.as_ref());
+        Self { store, concurrency: None, wal_estimate: None }
     }
 
     /// Gives all parts this many bytes: at least 5 MiB, and at most what the service allows. A bad
@@ -92,8 +73,9 @@ impl BucketStore {
     ///
     /// By default they have 1/6000 of the object's estimate (1/30000 on Azure) and at least 8 MiB,
     /// and grow if the object outgrows that by half.
-    pub fn part_size(self, bytes: u64) -> Self {
-        Self { part_size: Some(bytes), ..self }
+    pub fn part_size(mut self, bytes: u64) -> Self {
+        self.store.storage_mut().part_size = Some(bytes);
+        self
     }
 
     /// Sets how many parts are in flight at once. Each is held in memory, as is the one that each
@@ -102,128 +84,90 @@ impl BucketStore {
         Self { concurrency: Some(parts), ..self }
     }
 
-    /// Sets how long a request is retried after broken connections and replies such as 503. The
-    /// default is five minutes. Until the service has answered once, it is at most ten seconds.
+    /// Does as [`BucketStorage::patience`].
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.client.patience = patience;
+        self.store.storage_mut().client.patience = patience;
         self
-    }
-
-    fn parts_for(&self, estimate: Option<u64>) -> Parts {
-        match self.part_size {
-            Some(size) => Parts::fixed(size, self.limits),
-            None => Parts::planned(estimate, self.limits),
-        }
     }
 
     /// Refuses an archive that cannot fit, and warns of one that only may.
     fn check_fit(&self, info: &BackupInfo, archive: Archive) -> Result<()> {
         let Some(bytes) = info.estimated_bytes_of(archive) else { return Ok(()) };
-        let limit = self.parts_for(Some(bytes)).capacity();
+        let limit = self.store.storage().parts_for(Some(bytes)).capacity();
         if bytes <= limit {
             return Ok(());
         }
-        let url = self.client.url_of(&archive.file_name(info.codec()));
+        let url = format!("{}/{}", self.location(), archive.file_name(info.codec()));
         if info.codec().is_none() && !info.is_incremental() {
             return Err(BucketError::TooLarge { url, bytes, limit }.into());
         }
-        self.client.context.warn(format_args!(
+        self.store.storage().client.context.warn(format_args!(
             "{url} can hold {limit} bytes; the backup fails unless its {bytes} shrink to that"
         ));
         Ok(())
     }
 }
 
-fn require_plain_name(name: &str) -> Result<()> {
-    if name.is_empty() || PathPart::parse(name).is_err() {
-        return Err(Error::file("use the object name", name, ErrorKind::InvalidFilename));
-    }
-    Ok(())
-}
-
 impl Store for BucketStore {
     fn location(&self) -> String {
-        self.client.url()
+        self.store.location()
     }
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
-        let allowed = SMALLEST_PART..=self.limits.part_bytes;
-        if self.part_size.is_some_and(|size| !allowed.contains(&size)) {
+        let storage = self.store.storage_mut();
+        let allowed = SMALLEST_PART..=storage.limits.part_bytes;
+        if storage.part_size.is_some_and(|size| !allowed.contains(&size)) {
             let reason = format!("a part must have 5 to {} MiB", allowed.end() / MIB);
-            return Err(BucketError::InvalidSettings { url: self.client.url(), reason }.into());
+            return Err(BucketError::InvalidSettings { url: self.location(), reason }.into());
         }
-        self.client.context = context.clone();
-        self.client.spawn(claim::require_empty).wait(context.cancel_token())?;
-        self.client.spawn(claim::require_outside_backups).wait(context.cancel_token())?;
-        self.run.insert(Run::new(self.client.clone())).claim()
+        storage.client.context = context.clone();
+        self.store.prepare(context)
     }
 
     fn begin(&mut self, info: &BackupInfo) -> Result<()> {
         let archives = || info.archives().filter(|archive| *archive != Archive::Wal);
         archives().try_for_each(|archive| self.check_fit(info, archive))?;
-        let largest = self.parts_for(archives().filter_map(|it| info.estimated_bytes_of(it)).max());
+        let storage = self.store.storage_mut();
+        let largest =
+            storage.parts_for(archives().filter_map(|it| info.estimated_bytes_of(it)).max());
         let clamped = |count: NonZeroUsize| u16::try_from(count.get()).unwrap_or(u16::MAX).into();
         let count = self.concurrency.map_or(largest.concurrency(), clamped);
-        self.plan = Some(Plan {
-            slots: Slots::new(count, largest.first()),
-            wal_estimate: parts::wal_estimate(info.estimated_bytes()),
-        });
-        Ok(())
+        storage.slots = Slots::new(count, largest.first());
+        self.wal_estimate = Some(parts::wal_estimate(info.estimated_bytes()));
+        self.store.begin(info)
     }
 
     fn create(&self, object: &NewObject<'_>) -> Result<Box<dyn ByteSink>> {
-        require_plain_name(object.name())?;
-        let (run, plan) = self.run.as_ref().zip(self.plan.as_ref()).ok_or(TargetError::NotBegun)?;
         let is_wal = object.name().starts_with(&Archive::Wal.file_name(None));
-        let parts =
-            self.parts_for(object.estimated_bytes().or(is_wal.then_some(plan.wal_estimate)));
-        Ok(Box::new(run.create(object.name(), plan.slots.clone(), parts)?))
+        let estimate = object.estimated_bytes().or(self.wal_estimate.filter(|_| is_wal));
+        self.store.create(&object.with_estimated_bytes(estimate))
     }
 
     fn commit(&mut self) -> Result<Receipt> {
-        self.run.as_mut().ok_or(TargetError::NotBegun)?.commit()?;
-        (self.run, self.plan) = (None, None);
-        Ok(Receipt::durable())
+        self.store.commit()
     }
 
     fn abort(&mut self) -> Result<()> {
-        self.plan = None;
-        self.run.take().map_or(Ok(()), Run::abort)
+        let patience = self.store.storage().client.patience;
+        self.store.storage_mut().client.patience = patience.min(ABORT_PATIENCE);
+        let outcome = self.store.abort();
+        self.store.storage_mut().client.patience = patience;
+        outcome
     }
 
     fn directories(&self) -> Vec<PathBuf> {
         Vec::new()
     }
 
-    /// What lies deeper is listed by its first segment, as a directory would be. A claim is listed
-    /// unless there is a manifest.
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>> {
-        let entries =
-            self.client.spawn(|client| async move { client.list().await }).wait(cancel)?;
-        let is_whole = entries.iter().any(|entry| claim::is_manifest(&entry.name));
-        let mut names: Vec<String> = entries
-            .iter()
-            .filter(|entry| !(is_whole && claim::is_claim(&entry.name)))
-            .filter_map(|entry| entry.name.split('/').next().map(String::from))
-            .collect();
-        names.sort();
-        names.dedup();
-        Ok(names)
+        self.store.list(cancel)
     }
 
     fn open(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
-        require_plain_name(name)?;
-        Ok(Box::new(Download::open(&self.client, name, cancel)?))
+        self.store.open(name, cancel)
     }
-}
 
-impl fmt::Debug for BucketStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BucketStore")
-            .field("url", &self.client.url())
-            .field("part_size", &self.part_size)
-            .field("concurrency", &self.concurrency)
-            .field("patience", &self.client.patience)
-            .finish_non_exhaustive()
+    fn open_seekable(&self, name: &str, cancel: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
+        self.store.open_seekable(name, cancel)
     }
 }

@@ -1,21 +1,24 @@
 //! One object on its way up.
 
-use std::io::ErrorKind;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use astreamer::{ByteSink, Flush};
 use object_store::MultipartId;
 use object_store::multipart::PartId;
-use pgbase_core::{Error, Result};
+use pgbase_core::{CancelToken, Error, Result};
+use pgbase_storage::Upload;
 use tokio::sync::Semaphore;
 
 use crate::buffer::Buffer;
-use crate::client::Client;
 use crate::parts::Parts;
-use crate::runtime::Job;
-use crate::{BucketError, lock};
+use crate::publish::{Contents, Destination};
+use crate::runtime::{GRACE, Job};
+use crate::{BucketError, BucketStorage};
 
-/// Limits the parts that all objects of a run have in flight. It is fair, so WAL gets its turn.
+/// A clean-up cannot be cancelled, so it retries for less long.
+pub(crate) const ABORT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Limits the parts that all objects of a storage have in flight. It is fair, so WAL gets its turn.
 #[derive(Clone)]
 pub(crate) struct Slots {
     free: Arc<Semaphore>,
@@ -30,44 +33,54 @@ impl Slots {
     }
 }
 
-type PartJob = Job<(usize, PartId)>;
-
-/// What the run knows of an upload, to complete or abort it.
-pub(crate) struct Pending {
-    pub name: String,
-    pub id: MultipartId,
-    /// The parts in order and their total size, once all are up.
-    pub sent: Mutex<Option<(Vec<PartId>, u64)>>,
-    /// The parts that were in flight when the sink was dropped.
-    pub strays: Mutex<Vec<PartJob>>,
-}
-
-/// Cuts a stream into parts and sends them. The object does not exist until the run completes it.
-pub(crate) struct Upload {
-    client: Client,
-    pending: Arc<Pending>,
+/// Cuts a stream into parts and sends them. One that is published before any part is due goes up
+/// in a single request.
+pub(crate) struct BucketUpload {
+    destination: Arc<Destination>,
+    cancel: CancelToken,
+    /// Set while the service holds a multipart upload.
+    id: Option<MultipartId>,
     slots: Slots,
     parts: Parts,
     capacity: u64,
     filling: Buffer,
     bytes: u64,
-    in_flight: Vec<PartJob>,
+    in_flight: Vec<Job<(usize, PartId)>>,
     done: Vec<(usize, PartId)>,
 }
 
-impl Upload {
-    pub fn new(client: Client, pending: Arc<Pending>, slots: Slots, parts: Parts) -> Self {
+impl BucketUpload {
+    pub fn new(storage: &BucketStorage, name: &str, parts: Parts, cancel: &CancelToken) -> Self {
         Self {
-            filling: Buffer::new(&client.runtime.pool),
-            client,
-            pending,
-            slots,
+            destination: Arc::new(Destination::new(&storage.client, name, storage.is_claimed)),
+            cancel: cancel.clone(),
+            id: None,
+            slots: storage.slots.clone(),
             parts,
             capacity: parts.capacity(),
+            filling: Buffer::new(&storage.client.runtime.pool),
             bytes: 0,
             in_flight: Vec::new(),
             done: Vec::new(),
         }
+    }
+
+    fn spawn<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Arc<Destination>) -> F,
+    ) -> Job<T> {
+        self.destination.client.runtime.spawn(work(Arc::clone(&self.destination)))
+    }
+
+    /// Begins the multipart upload, unless that is done.
+    pub fn multipart_id(&mut self) -> Result<MultipartId> {
+        if let Some(id) = &self.id {
+            return Ok(id.clone());
+        }
+        self.cancel.check()?;
+        let job =
+            self.spawn(|to| async move { to.client.begin_upload(&to.name, to.attributes()).await });
+        Ok(self.id.insert(job.settle(&self.cancel)?).clone())
     }
 
     fn next_index(&self) -> usize {
@@ -76,17 +89,17 @@ impl Upload {
 
     /// Blocks until there is a slot for the part.
     fn send(&mut self) -> Result<()> {
+        let id = self.multipart_id()?;
         let Slots { free, count, bytes_each } = self.slots.clone();
         let wanted = (self.filling.len() / bytes_each).clamp(1, count.into()) as u32;
         let acquire = async move { free.acquire_many_owned(wanted).await.map_err(Error::other) };
-        let slot = self.client.runtime.spawn(acquire).wait(self.client.context.cancel_token())?;
+        let slot = self.spawn(|_| acquire).wait(&self.cancel)?;
         self.collect()?;
 
         let (index, payload) = (self.next_index(), self.filling.take_payload());
-        let pending = Arc::clone(&self.pending);
-        self.in_flight.push(self.client.spawn(|client| async move {
+        self.in_flight.push(self.spawn(|to| async move {
             let _slot = slot;
-            Ok((index, client.put_part(&pending.name, &pending.id, index, payload).await?))
+            Ok((index, to.client.put_part(&to.name, &id, index, payload).await?))
         }));
         Ok(())
     }
@@ -101,13 +114,27 @@ impl Upload {
         }
         Ok(())
     }
+
+    fn start_abort(&mut self) -> Option<Job<()>> {
+        let id = self.id.take()?;
+        // A part that lands after the upload is aborted may be kept, so the abort waits for these.
+        let deadline = Instant::now() + GRACE;
+        for part in self.in_flight.drain(..) {
+            part.wait_until(deadline);
+        }
+        Some(self.spawn(|to| async move {
+            let mut client = to.client.clone();
+            client.patience = client.patience.min(ABORT_PATIENCE);
+            client.abort_upload(&to.name, &id).await
+        }))
+    }
 }
 
-impl ByteSink for Upload {
+impl Upload for BucketUpload {
     fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         self.bytes += bytes.len() as u64;
         if self.bytes > self.capacity {
-            let url = self.client.url_of(&self.pending.name);
+            let url = self.destination.client.url_of(&self.destination.name);
             let (bytes, limit) = (self.bytes, self.capacity);
             return Err(BucketError::TooLarge { url, bytes, limit }.into());
         }
@@ -123,33 +150,44 @@ impl ByteSink for Upload {
         Ok(())
     }
 
-    /// No part but the last may be short, so nothing is sent early.
-    fn flush(&mut self, how: Flush) -> Result<()> {
-        if how == Flush::PassOn {
-            return self.collect();
-        }
-        let url = self.client.url_of(&self.pending.name);
-        Err(Error::file("sync part of", url, ErrorKind::Unsupported))
-    }
-
-    fn finish(mut self: Box<Self>) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
+        self.multipart_id()?;
         if self.filling.len() > 0 {
             self.send()?;
         }
         while let Some(job) = self.in_flight.last() {
-            self.done.push(job.wait(self.client.context.cancel_token())?);
+            self.done.push(job.wait(&self.cancel)?);
             self.in_flight.pop();
         }
-        self.done.sort_by_key(|part| part.0);
-        let parts = self.done.drain(..).map(|part| part.1).collect();
-        *lock(&self.pending.sent) = Some((parts, self.bytes));
         Ok(())
+    }
+
+    fn publish(&mut self) -> Result<()> {
+        let contents = match self.id.clone() {
+            None => Contents::Whole(self.filling.take_payload()),
+            Some(id) => {
+                self.finish()?;
+                self.done.sort_by_key(|part| part.0);
+                Contents::Parts(id, self.done.drain(..).map(|part| part.1).collect())
+            }
+        };
+        let (bytes, cancel) = (self.bytes, &self.cancel);
+        self.spawn(|to| async move { to.require_free().await }).wait(cancel)?;
+        let answer = self.spawn(|to| async move { to.write(contents).await }).settle(cancel)?;
+        self.spawn(|to| async move { to.confirm(answer, bytes).await }).settle(cancel)?;
+        self.id = None;
+        Ok(())
+    }
+
+    fn abort(&mut self, cancel: &CancelToken) -> Result<()> {
+        self.start_abort().map_or(Ok(()), |job| job.wait(cancel))
     }
 }
 
-impl Drop for Upload {
+impl Drop for BucketUpload {
     fn drop(&mut self) {
-        // A part that lands after the upload is aborted may be kept, so the abort waits for these.
-        lock(&self.pending.strays).append(&mut self.in_flight);
+        if let Some(job) = self.start_abort() {
+            job.wait_until(Instant::now() + GRACE);
+        }
     }
 }

@@ -120,8 +120,8 @@ impl Suite<'_> {
     }
 
     fn absence(&self) -> Result<()> {
-        self.put("a/b", b"b")?;
-        ["other", "other/b", "a", "a/b/c"].iter().try_for_each(|name| self.expect_absent(name))
+        self.put("x/y", b"y")?;
+        ["other", "other/y", "x", "x/y/z"].iter().try_for_each(|name| self.expect_absent(name))
     }
 
     fn contents(&self) -> Result<()> {
@@ -230,14 +230,14 @@ impl Suite<'_> {
 
     /// A call that does not wait may succeed, but none may give another error or a false answer.
     fn cancellation(&self) -> Result<()> {
-        self.put("a", b"a")?;
+        self.put("old", b"old")?;
         let cancelled = Suite { storage: self.storage, cancel: CancelToken::new() };
         cancelled.cancel.cancel();
         let outcomes = [
-            cancelled.expect_names("", &["a"]),
-            cancelled.expect_range("a", ALL, b"a"),
-            cancelled.put("b", b"b"),
-            self.storage.delete("a", &cancelled.cancel),
+            cancelled.expect_names("", &["old"]),
+            cancelled.expect_range("old", ALL, b"old"),
+            cancelled.put("new", b"new"),
+            self.storage.delete("old", &cancelled.cancel),
         ];
         let mut failures = outcomes.into_iter().filter(Result::is_err);
         failures.try_for_each(|failure| fails("the call", failure, ErrorKind::Cancelled))

@@ -3,11 +3,16 @@
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use pgbase_core::{CancelToken, Context, Event, Store};
-use pgbase_object_store::{BucketError, BucketStore};
+use pgbase_core::{CancelToken, Context, Event, Store, TargetError};
+use pgbase_object_store::BucketStore;
 use pgbase_testkit::{HttpFault, HttpProxy, S3Server, wait_until};
 
 use crate::support::*;
+
+#[track_caller]
+fn target_error(error: &pgbase_core::Error) -> &TargetError {
+    error.downcast_ref().unwrap_or_else(|| panic!("not a TargetError: {error}"))
+}
 
 #[test]
 fn a_prefix_that_holds_anything_is_refused_and_left_alone() {
@@ -19,7 +24,7 @@ fn a_prefix_that_holds_anything_is_refused_and_left_alone() {
             back_up(store(&prefix, server.port()), &Context::new(), &[(MANIFEST, b"new")]);
         let error = outcome.unwrap_err();
         assert!(
-            matches!(bucket_error(&error), BucketError::NotEmpty { entry, .. } if entry == name)
+            matches!(target_error(&error), TargetError::PrefixNotEmpty { entry, .. } if entry == name)
         );
         assert_eq!((prefix.objects(), prefix.get(name)), (vec![name.into()], b"old".into()));
     }
@@ -35,7 +40,7 @@ fn a_prefix_inside_a_finished_backup_is_refused() {
         let mut inner =
             BucketStore::from_variables(&url, S3Server::variables(server.port())).unwrap();
         let error = inner.prepare(&Context::new()).unwrap_err();
-        let BucketError::InsideBackup { backup, .. } = bucket_error(&error) else {
+        let TargetError::PrefixInsideBackup { backup, .. } = target_error(&error) else {
             panic!("{error}")
         };
         assert_eq!((backup, prefix.objects()), (&prefix.url(), vec![name.into()]));
@@ -77,7 +82,9 @@ fn a_claim_above_other_backups_brings_no_advice_to_remove_them() {
     prefix.put(deeper, b"{}");
 
     let error = store(&prefix, server.port()).prepare(&Context::new()).unwrap_err();
-    assert!(matches!(bucket_error(&error), BucketError::NotEmpty { entry, .. } if entry == deeper));
+    assert!(
+        matches!(target_error(&error), TargetError::PrefixNotEmpty { entry, .. } if entry == deeper)
+    );
     assert!(!error.to_string().contains("remove"), "{error}");
     killed.abort().unwrap();
     assert_eq!(prefix.objects(), [deeper]);
@@ -116,7 +123,7 @@ fn of_runs_that_all_found_the_prefix_empty_at_most_one_goes_on() {
                 match store.prepare(&Context::new()) {
                     Ok(()) => winners.lock().unwrap().push(store),
                     Err(error) => {
-                        assert!(matches!(bucket_error(&error), BucketError::Claimed { .. }));
+                        assert!(matches!(target_error(&error), TargetError::Claimed { .. }));
                         store.abort().unwrap();
                     }
                 }
@@ -139,7 +146,7 @@ fn a_run_whose_claim_was_removed_overwrites_nothing() {
     prefix.delete(&prefix.objects()[0]);
     back_up(store(&prefix, server.port()), &Context::new(), &[(MANIFEST, b"quick")]).unwrap();
 
-    assert!(matches!(bucket_error(&slow.commit().unwrap_err()), BucketError::ClaimLost { .. }));
+    assert!(matches!(target_error(&slow.commit().unwrap_err()), TargetError::ClaimLost { .. }));
     slow.abort().unwrap();
     assert_eq!((prefix.get(MANIFEST), prefix.uploads()), (b"quick".into(), vec![]));
 }
@@ -163,7 +170,7 @@ fn a_claim_that_cannot_be_removed_does_not_spoil_the_backup() {
     let mut store = store(&prefix, server.port());
     assert_eq!(store.list(&CancelToken::new()).unwrap(), [MANIFEST]);
     let error = store.prepare(&context).unwrap_err();
-    assert!(matches!(bucket_error(&error), BucketError::NotEmpty { .. }));
+    assert!(matches!(target_error(&error), TargetError::PrefixNotEmpty { .. }));
 }
 
 #[test]

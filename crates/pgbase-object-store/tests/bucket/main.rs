@@ -5,5 +5,6 @@
 mod claims;
 mod downloads;
 mod services;
+mod storage;
 mod support;
 mod uploads;

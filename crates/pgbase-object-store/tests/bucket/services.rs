@@ -28,11 +28,13 @@ fn a_wrong_secret_and_a_missing_bucket_are_named() {
     let mut store = s3_with(&url, server.port(), "AWS_SECRET_ACCESS_KEY", "mistyped").unwrap();
     let error = store.prepare(&Context::new()).unwrap_err();
     assert_names(&error, &[&url, "SignatureDoesNotMatch"]);
+    assert_eq!(error.kind(), astreamer::ErrorKind::Denied);
     assert!(!format!("{error} {store:?}").contains("mistyped"));
 
     let store = BucketStore::from_variables("s3://absent/a", S3Server::variables(server.port()));
     let error = store.unwrap().list(&CancelToken::new()).unwrap_err();
     assert_names(&error, &["s3://absent/a", "NoSuchBucket"]);
+    assert_eq!(error.kind(), astreamer::ErrorKind::NotFound);
 }
 
 #[test]
