@@ -55,6 +55,19 @@ fn a_chain_restores_through(server: &S3Server, port: u16, postgres: &Postgres, k
     let mut combine = pgbase(&format!("combine -N {} {mapping} -o", key.identity()));
     combine.arg(&output).args(&urls).via(port).succeeds();
     postgres.verify_backup(&output).unwrap();
+    std::fs::remove_dir_all(&output).unwrap();
+    std::fs::remove_dir_all(scratch.join("space")).unwrap();
+
+    // From bucket to bucket, where no local file can be as large as the full backup's big table.
+    let merged = server.prefix();
+    let flags =
+        format!("combine {} {} -Z zstd -o {}", key.identity(), key.encrypt_to(), merged.url());
+    let mut limited = pgbase_testkit::clean_command("prlimit");
+    limited.arg(format!("--fsize={}", 10 << 20)).arg(env!("CARGO_BIN_EXE_pgbase"));
+    limited.args(flags.split(' ')).args(&urls).via(port).succeeds();
+    let mut combine = pgbase(&format!("combine -N {} {mapping} -o", key.identity()));
+    combine.arg(&output).arg(merged.url()).via(port).succeeds();
+    postgres.verify_backup(&output).unwrap();
     let restored = postgres.boot(&output);
     source.assert_restored_in(&restored);
     for table in ["large", "pgbench_accounts", "pgbench_history"] {

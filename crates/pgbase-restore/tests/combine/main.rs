@@ -10,6 +10,7 @@ mod interruptions;
 mod methods;
 mod model;
 mod packing;
+mod source;
 mod support;
 mod tablespaces;
 mod visibility;

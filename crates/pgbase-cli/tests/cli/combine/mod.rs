@@ -1,6 +1,7 @@
 //! `pgbase combine` on a real server's backups.
 
 mod checks;
+mod outputs;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
