@@ -114,3 +114,81 @@ impl Planner {
         runs
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BLOCK: u32 = 1024;
+    const LONGEST: u32 = 4;
+
+    fn header(blocks: &[u32], truncation_length: u32) -> IncrementalHeader {
+        IncrementalHeader::new(blocks.into(), truncation_length, BLOCK, 1000).unwrap()
+    }
+
+    /// For each block of the output, the version that supplies it and its place there. The whole
+    /// file is version 0.
+    fn planned(whole: u32, changes: &[&IncrementalHeader]) -> Vec<Option<(usize, u64)>> {
+        let length = changes.last().unwrap().restored_blocks();
+        let (mut planner, mut origins) = (Planner::new(length), vec![None; length as usize]);
+        let size = u64::from(BLOCK);
+        for version in (0..=changes.len()).rev() {
+            let runs = match version {
+                0 => planner.take_whole(u64::from(whole) * size, BLOCK),
+                _ => planner.take_incremental(changes[version - 1], BLOCK),
+            };
+            assert!(runs.is_sorted_by(|one, next| one.end() < next.to && one.from < next.from));
+            for run in runs {
+                for step in (0..run.len).step_by(BLOCK as usize) {
+                    let origin = &mut origins[((run.to + step) / size) as usize];
+                    assert_eq!(origin.replace((version, run.from + step)), None);
+                }
+            }
+        }
+        assert!(planner.is_settled());
+        origins
+    }
+
+    /// The same, by applying one backup after another.
+    fn replayed(whole: u32, changes: &[&IncrementalHeader]) -> Vec<Option<(usize, u64)>> {
+        let mut file: Vec<_> =
+            (0..whole).map(|block| Some((0, u64::from(block * BLOCK)))).collect();
+        for (index, header) in changes.iter().enumerate() {
+            file.truncate(header.truncation_length() as usize);
+            file.resize(header.restored_blocks() as usize, None);
+            for (block, offset) in header.offsets() {
+                file[block as usize] = Some((index + 1, offset));
+            }
+        }
+        file
+    }
+
+    #[test]
+    fn every_short_chain_gives_what_applying_it_in_order_gives() {
+        let mut headers = Vec::new();
+        for set in 0..1 << LONGEST {
+            let blocks: Vec<_> = (0..LONGEST).filter(|block| set >> block & 1 == 1).collect();
+            headers.extend((0..=LONGEST).map(|length| header(&blocks, length)));
+        }
+        for whole in 0..=LONGEST {
+            for (older, newer) in
+                headers.iter().flat_map(|it| headers.iter().map(move |to| (it, to)))
+            {
+                let chain = [older, newer];
+                assert_eq!(planned(whole, &chain), replayed(whole, &chain), "{whole} {chain:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn runs_cross_the_words_of_the_bitmap() {
+        let chain = [&header(&[0, 63, 64, 65, 127, 200], 150), &header(&[62, 64, 128], 260)];
+        assert_eq!(planned(300, &chain), replayed(300, &chain));
+    }
+
+    #[test]
+    fn a_partial_last_block_supplies_nothing() {
+        let runs = Planner::new(3).take_whole(u64::from(2 * BLOCK + 1), BLOCK);
+        assert_eq!(runs, [BlockRun::in_place(0..u64::from(2 * BLOCK))]);
+    }
+}
