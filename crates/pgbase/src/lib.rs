@@ -27,9 +27,9 @@ pub use pgbase_core::{
     DirectoryStore, DirectoryTarget, DiskOptions, Divergence, Error, ErrorKind, Event, Exclusion,
     Extract, Intake, Lineage, ManifestOptions, NewObject, ParentBackup, Phase, Progress,
     ProgressMeter, Receipt, RestoredFrom, Result, SideEffect, Source, SourceRequest, StageContext,
-    StageError, StageFactory, StagedDirectory, StandbyConfig, Store, StreamTarget, Tablespace,
-    TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery, check,
-    checksum, names, needed, resolve_path, workers,
+    StageError, StageFactory, StagedDirectory, StandbyConfig, StorageStore, Store, StreamTarget,
+    Tablespace, TablespaceMapping, TarTarget, Target, TargetError, Task, Upstream, WalDelivery,
+    check, checksum, names, needed, resolve_path, workers,
 };
 /// The formats that errors mention, and that a source of your own may have to read.
 pub use pgbase_format as format;
@@ -37,9 +37,12 @@ pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
-pub use pgbase_object_store::{BucketError, BucketStore};
+pub use pgbase_object_store::{BucketError, BucketStorage, BucketStore};
 pub use pgbase_restore::{
     BackupReader, ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile,
     CopyMethod, ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError,
     VerifyReport,
 };
+/// What a [`Storage`] of your own needs, and the suite that tests it.
+pub use pgbase_storage as storage;
+pub use pgbase_storage::{DirectoryStorage, MemoryStorage, Storage};
