@@ -2,7 +2,7 @@
 
 use astreamer::{Member, MemberSink};
 use pgbase_core::{BackupInfo, CancelToken, Result};
-use pgbase_format::{WalSegment, WalSegmentSize};
+use pgbase_format::WalSegmentSize;
 
 use super::stream::{Item, Position, Progress, Sink};
 
@@ -13,8 +13,8 @@ pub(super) struct ArchiveSink<'a> {
     cancel: &'a CancelToken,
     size: WalSegmentSize,
     mode: u32,
-    /// The segment being written, and how many of its bytes are still to come.
-    open: Option<(WalSegment, u64)>,
+    /// How many bytes of the open segment are still to come, or zero if none is open.
+    missing: u64,
     written: Position,
     /// The end of the last whole segment, if there is a slot to advance.
     complete_through: Option<Position>,
@@ -58,44 +58,36 @@ impl<'a> ArchiveSink<'a> {
     ) -> Self {
         let (size, mode) = (info.wal_segment_size(), info.file_mode());
         let complete_through = has_slot.then_some(start);
-        Self { sink, cancel, size, mode, open: None, written: start, complete_through }
+        Self { sink, cancel, size, mode, missing: 0, written: start, complete_through }
     }
 
-    fn wal(&mut self, mut at: Position, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            let (segment, missing) = match self.open.take() {
-                Some(open) => open,
-                None => {
-                    let segment = WalSegment::containing(at.timeline, at.lsn, self.size);
-                    self.begin(&segment.to_string(), self.size.bytes())?;
-                    (segment, self.size.bytes())
-                }
-            };
-            let part;
-            (part, bytes) = bytes.split_at(missing.min(bytes.len() as u64) as usize);
+    fn wal(&mut self, start: Position, bytes: &[u8]) -> Result<()> {
+        for (segment, part, end) in start.split(bytes, self.size) {
+            if self.missing == 0 {
+                self.begin(&segment.to_string(), self.size.bytes())?;
+            }
             self.sink.data(part)?;
-            at.lsn.0 += part.len() as u64;
-            if missing > part.len() as u64 {
-                self.open = Some((segment, missing - part.len() as u64));
-            } else {
+            (self.written, self.missing) = (end, segment.end().0 - end.lsn.0);
+            if self.missing == 0 {
                 self.sink.end()?;
                 self.mark_archived(&segment.to_string())?;
-                self.complete_through = self.complete_through.and(Some(at));
+                self.complete_through = self.complete_through.and(Some(end));
             }
         }
-        self.written = at;
         Ok(())
     }
 
     /// A server takes only whole segments, so the last of each timeline is filled with zeros.
     fn pad_open_segment(&mut self) -> Result<()> {
-        let Some((_, mut missing)) = self.open.take() else { return Ok(()) };
-        while missing > 0 {
-            let length = missing.min(ZEROS.len() as u64);
+        while self.missing > 0 {
+            let length = self.missing.min(ZEROS.len() as u64);
             self.sink.data(&ZEROS[..length as usize])?;
-            missing -= length;
+            self.missing -= length;
+            if self.missing == 0 {
+                self.sink.end()?;
+            }
         }
-        self.sink.end()
+        Ok(())
     }
 
     /// Archiving is the source's job; without this mark, a restored server would do it again.

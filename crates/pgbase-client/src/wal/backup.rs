@@ -7,13 +7,13 @@ use pgbase_core::{Archive, BackupEnd, BackupInfo, Context, Error, Intake, Result
 
 use super::archive_sink::ArchiveSink;
 use super::new_slot::{NewSlot, TemporarySlot};
+use super::server::Server;
 use super::stream::{
-    Backoff, End, Position, Queue, Retries, Retry, Server, Stopped, Stream, StreamOwner,
-    StreamState,
+    Backoff, End, Position, Queue, Retries, Retry, Stopped, Stream, StreamOwner, StreamState,
 };
 use super::{BackupSlot, WalStreaming, threads};
 use crate::connection::Endpoint;
-use crate::{ClientError, Connection, Mode};
+use crate::{Connection, Mode};
 
 const QUEUE_BYTES: usize = 2 << 20;
 /// How long the server has to end the stream. All WAL has arrived by then, so it may be left.
@@ -31,7 +31,7 @@ pub struct BackupWal {
 
 impl BackupWal {
     /// Connects to the server that `peer` reached, and sets up the slot. Call this before the
-    /// backup's checkpoint. Blocks, and fails with a [`ClientError`].
+    /// backup's checkpoint. Blocks, and fails with a [`ClientError`](crate::ClientError).
     pub(crate) fn reserve(peer: &Connection, streaming: &WalStreaming) -> Result<Self> {
         let mut connection = peer.open_sibling(Mode::Replication)?;
         if let BackupSlot::Create(name) = &streaming.slot {
@@ -72,7 +72,7 @@ impl BackupWal {
 
         let mut temporary = None;
         let receive = || {
-            let first = owner.identify(connection);
+            let first = Server::of_backup(connection, info.system_identifier());
             let interval = streaming.status_interval;
             let mut stream = Stream {
                 state: StreamState::new(start, size, interval, stall_timeout, Instant::now()),
@@ -134,18 +134,6 @@ struct BackupStream<'a> {
     end: &'a OnceLock<Position>,
 }
 
-impl BackupStream<'_> {
-    fn identify(&self, connection: Connection) -> Result<Server> {
-        let server = Server::identify(connection)?;
-        if self.info.system_identifier().is_some_and(|it| it != server.wal.system_identifier) {
-            return Err(ClientError::refused(
-                "the WAL connection reached another cluster than the backup's",
-            ));
-        }
-        Ok(server)
-    }
-}
-
 impl StreamOwner for BackupStream<'_> {
     fn slot(&self) -> Option<&str> {
         self.slot.as_deref()
@@ -164,6 +152,6 @@ impl StreamOwner for BackupStream<'_> {
         let mut connection =
             self.endpoint.open_without_deadline(Mode::Replication, self.context)?;
         self.slot = prepare_slot(&mut connection, self.kind)?;
-        self.identify(connection)
+        Server::of_backup(connection, self.info.system_identifier())
     }
 }

@@ -5,9 +5,10 @@ use std::time::Instant;
 use pgbase_core::{Error, Result};
 use pgbase_format::{Lsn, WalSegmentSize};
 
+use super::server::Server;
 use super::stream::{
-    Backoff, End, Item, Position, Progress, Queue, Retries, Retry, Server, Sink, Stream,
-    StreamOwner, StreamState,
+    Backoff, End, Item, Position, Progress, Queue, Retries, Retry, Sink, Stream, StreamOwner,
+    StreamState,
 };
 use crate::Connection;
 

@@ -6,7 +6,7 @@ mod backup;
 pub(crate) mod fuzzing;
 mod new_slot;
 mod receive;
-mod server_wal;
+mod server;
 mod slot;
 mod stream;
 mod threads;

@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 use pgbase_core::{BackupInfo, CancelToken, Context, Error, Result, SideEffect};
 use pgbase_format::{Lsn, WalSegmentSize};
 
-use super::server_wal::sqlstate;
+use super::server::{Server, sqlstate};
 use super::slot::DUPLICATE_OBJECT;
-use super::stream::Server;
 use crate::connection::Endpoint;
 use crate::{ClientError, Connection, Mode};
 
@@ -65,13 +64,8 @@ impl NewSlot {
 
     /// Fails if the address now leads to another cluster, whose slots must not be touched.
     fn connect(&self, context: &Context, deadline: Instant) -> Result<Server> {
-        let server = Server::identify(self.server.open(Mode::Replication, context, deadline)?)?;
-        if self.system_identifier.is_some_and(|it| it != server.wal.system_identifier) {
-            return Err(ClientError::refused(
-                "the connection for the new slot reached another cluster than the backup's",
-            ));
-        }
-        Ok(server)
+        let connection = self.server.open(Mode::Replication, context, deadline)?;
+        Server::of_backup(connection, self.system_identifier)
     }
 
     /// Waits for the answer in spite of a cancellation. Until the server has answered, a `DROP` could
@@ -87,10 +81,10 @@ impl NewSlot {
 
     /// Uses a new connection, because any error in a session drops its temporary slots.
     fn try_to_create(&mut self, deadline: Instant) -> Result<()> {
-        let Server { mut connection, wal } = self.connect(&self.context, deadline)?;
+        let mut server = self.connect(&self.context, deadline)?;
         // A command whose answer is lost may still have been carried out.
         let was_tried = std::mem::replace(&mut self.is_provisional, true);
-        if let Err(error) = self.create(&mut connection, deadline) {
+        if let Err(error) = self.create(&mut server.connection, deadline) {
             match sqlstate(&error) {
                 Some(DUPLICATE_OBJECT) if was_tried => {}
                 Some(DUPLICATE_OBJECT) => {
@@ -106,7 +100,7 @@ impl NewSlot {
             }
         }
         // A new slot holds WAL only from the latest checkpoint on, which may be after the backup.
-        wal.move_slot(&mut connection, &self.name, wal.segment_start(self.start, self.segment_size))
+        server.move_slot(&self.name, server.segment_start(self.start, self.segment_size))
     }
 
     fn remove_temporary(&mut self) {

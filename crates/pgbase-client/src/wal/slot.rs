@@ -6,7 +6,7 @@ use astreamer::ErrorKind;
 use pgbase_core::{CancelToken, Context, Error, Event, Result};
 use pgbase_format::{Lsn, WalSegmentSize};
 
-use super::server_wal::{ServerWal, sqlstate};
+use super::server::{Server, sqlstate};
 use super::stream::Position;
 use crate::connection::Endpoint;
 use crate::replication::quote_slot;
@@ -67,21 +67,20 @@ impl ReplicationSlot {
 
 /// Where the WAL that a slot holds begins, or a position before that. `None` if it holds none.
 pub(super) fn position(
-    connection: &mut Connection,
+    server: &mut Server,
     name: &str,
-    wal: &ServerWal,
     size: WalSegmentSize,
 ) -> Result<Option<Position>> {
     let quoted = quote_slot(name)?;
-    if connection.major_version() < 15 {
-        return match restart_lsn_by_sql(connection, name) {
-            Ok(lsn) => Ok(lsn.map(|lsn| wal.segment_start(lsn, size))),
+    if server.connection.major_version() < 15 {
+        return match restart_lsn_by_sql(&server.connection, name) {
+            Ok(lsn) => Ok(lsn.map(|lsn| server.segment_start(lsn, size))),
             Err(Error::Cancelled) => Err(Error::Cancelled),
             // Whatever the slot holds, the server has not removed.
-            Err(_no_database) => wal.oldest_segment(connection, size).map(Some),
+            Err(_no_database) => server.oldest_segment(size).map(Some),
         };
     }
-    let row = connection.query_one(format!("READ_REPLICATION_SLOT {quoted}"))?;
+    let row = server.connection.query_one(format!("READ_REPLICATION_SLOT {quoted}"))?;
     if row.bytes(0).is_none() {
         return Err(ClientError::refused_as(
             ErrorKind::NotFound,

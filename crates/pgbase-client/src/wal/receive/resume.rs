@@ -11,7 +11,7 @@ use super::WalDirectoryError;
 use super::directory::{SegmentFile, WalDirectory};
 use super::stored::StoredFile;
 use crate::ClientError;
-use crate::wal::server_wal::ServerWal;
+use crate::wal::server::Server;
 use crate::wal::stream::{BoundaryCheck, OVERLAP_BYTES, Position};
 
 /// A segment at which a stream may start.
@@ -32,7 +32,7 @@ pub(super) struct ResumePlan {
 
 impl ResumePlan {
     /// Starts at the segment boundary `position`, in a directory that has nothing to compare.
-    pub fn afresh(position: Position, server: &ServerWal, size: WalSegmentSize) -> Self {
+    pub fn afresh(position: Position, server: &Server, size: WalSegmentSize) -> Self {
         let position = match server.fork_from(position.timeline) {
             Some(fork) if fork.lsn < position.lsn => {
                 Position::segment_start(fork.timeline, fork.lsn, size)
@@ -46,7 +46,7 @@ impl ResumePlan {
     /// on a timeline that the server did not pass through.
     pub fn find(
         directory: &mut WalDirectory,
-        server: &ServerWal,
+        server: &Server,
         size: WalSegmentSize,
         context: &Context,
     ) -> Result<Option<Self>> {
@@ -82,7 +82,7 @@ impl ResumePlan {
 }
 
 /// Fails unless `timeline` is the server's or leads to it.
-pub(super) fn require_timeline(server: &ServerWal, timeline: u32) -> Result<()> {
+pub(super) fn require_timeline(server: &Server, timeline: u32) -> Result<()> {
     if timeline == server.end.timeline || server.fork_from(timeline).is_some() {
         return Ok(());
     }
@@ -110,7 +110,7 @@ fn segment_before(like: WalSegment, lsn: Lsn) -> Option<WalSegment> {
 /// Reads the directory's last segments.
 struct TailReader<'a> {
     directory: &'a WalDirectory,
-    server: &'a ServerWal,
+    server: &'a Server,
     context: &'a Context,
 }
 

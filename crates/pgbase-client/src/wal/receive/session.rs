@@ -10,10 +10,11 @@ use super::resume::{ResumePlan, Start, require_timeline};
 use super::sink::DirectorySink;
 use super::stored::StoredFile;
 use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
+use crate::wal::server::Server;
 use crate::wal::slot;
 use crate::wal::stream::{
-    Backoff, Discontinuity, End, Position, Queue, Retries, Retry, Server, Stopped, Stream,
-    StreamOwner, StreamState,
+    Backoff, Discontinuity, End, Position, Queue, Retries, Retry, Stopped, Stream, StreamOwner,
+    StreamState,
 };
 use crate::wal::threads::{self, OnDrop};
 use crate::{Connection, Mode};
@@ -65,19 +66,18 @@ fn receive(
     if server.connection.has_group_access()? {
         directory.file_mode = 0o640;
     }
-    let mut plan = match ResumePlan::find(directory, &server.wal, size, context)? {
+    let mut plan = match ResumePlan::find(directory, &server, size, context)? {
         Some(plan) => plan,
         None => {
-            let Server { connection, wal } = &mut server;
             let held = match &options.slot {
-                Some(slot) => slot::position(connection, slot, wal, size)?,
+                Some(slot) => slot::position(&mut server, slot, size)?,
                 None => None,
             };
-            let Position { timeline, lsn } = held.unwrap_or(wal.end);
-            ResumePlan::afresh(Position::segment_start(timeline, lsn, size), wal, size)
+            let Position { timeline, lsn } = held.unwrap_or(server.end);
+            ResumePlan::afresh(Position::segment_start(timeline, lsn, size), &server, size)
         }
     };
-    let system_identifier = server.wal.system_identifier;
+    let system_identifier = server.system_identifier;
     let mut session = Session { options, wire_context, system_identifier, segment_size: size };
     let mut retries =
         Retries::new(if options.reconnect { Backoff::Forever } else { Backoff::Never });
@@ -110,15 +110,15 @@ fn receive(
             return Err(session.diverged(lsn));
         }
         // The files show whether the new connection continues what was acknowledged.
-        let found = ResumePlan::find(directory, &server.wal, size, context)?;
+        let found = ResumePlan::find(directory, &server, size, context)?;
         // Finished files may have been moved away, and the stream must still leave no gap.
         plan = match (found, report.end, discontinuity) {
             (Some(plan), ..) => plan,
             (None, Some(_), Discontinuity::Overlap(lsn)) => return Err(session.diverged(*lsn)),
             (None, Some((timeline, lsn)), _) => {
-                ResumePlan::afresh(Position::segment_start(timeline, lsn, size), &server.wal, size)
+                ResumePlan::afresh(Position::segment_start(timeline, lsn, size), &server, size)
             }
-            (None, None, _) => ResumePlan::afresh(began, &server.wal, size),
+            (None, None, _) => ResumePlan::afresh(began, &server, size),
         };
     }
     Ok(())
@@ -186,12 +186,12 @@ impl StreamOwner for Session<'_> {
         context.warn(format_args!("{cause}\ndisconnected; waiting {seconds} s to try again"));
         context.cancel_token().sleep(retry.pause)?;
         let server = connect(self.options, self.wire_context)?;
-        let (expected, actual) = (self.system_identifier, server.wal.system_identifier);
+        let (expected, actual) = (self.system_identifier, server.system_identifier);
         if actual != expected {
             let path = self.options.directory.clone();
             return Err(WalDirectoryError::OtherCluster { path, expected, actual }.into());
         }
-        require_timeline(&server.wal, position.timeline)?;
+        require_timeline(&server, position.timeline)?;
         Ok(server)
     }
 

@@ -113,18 +113,14 @@ impl<'a> DirectorySink<'a> {
         self.sync()
     }
 
-    fn wal(&mut self, mut at: Position, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            let segment = WalSegment::containing(at.timeline, at.lsn, self.segment_size);
-            let part;
-            (part, bytes) = bytes.split_at(bytes.len().min((segment.end().0 - at.lsn.0) as usize));
+    fn wal(&mut self, start: Position, bytes: &[u8]) -> Result<()> {
+        for (segment, part, end) in start.split(bytes, self.segment_size) {
             self.write_part(segment, part)?;
-            at.lsn.0 += part.len() as u64;
             // What mends a torn file is only in memory until that file can be replaced.
             if !matches!(&self.open, Open::Repeating(existing) if existing.torn_file().is_some()) {
-                self.taken = Some(at);
+                self.taken = Some(end);
             }
-            if at.lsn == segment.end() {
+            if end.lsn == segment.end() {
                 self.end_segment(segment)?;
             }
         }

@@ -19,7 +19,9 @@ use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 use pgwire_copy::Event;
 use pgwire_copy::wal::{Decoder, Message};
 
-use super::server_wal::{ServerWal, is_removed_wal, send_done, send_status, start_replication};
+use super::server::{
+    Server, identify_system, is_removed_wal, send_done, send_status, start_replication,
+};
 use crate::connection::{Reply, TICK, is_timeout, only_row};
 use crate::error::from_wire;
 use crate::{ClientError, Connection};
@@ -43,6 +45,22 @@ impl Position {
     pub fn segment_start(timeline: u32, lsn: Lsn, size: WalSegmentSize) -> Self {
         Self { timeline, lsn: WalSegment::containing(timeline, lsn, size).start() }
     }
+
+    /// Cuts `bytes`, which begin here, where segments end. Each part comes with its segment and
+    /// the position that follows it.
+    pub fn split(
+        mut self,
+        mut bytes: &[u8],
+        size: WalSegmentSize,
+    ) -> impl Iterator<Item = (WalSegment, &[u8], Self)> {
+        std::iter::from_fn(move || {
+            let segment = WalSegment::containing(self.timeline, self.lsn, size);
+            let length = bytes.len().min((segment.end().0 - self.lsn.0) as usize);
+            let part = bytes.split_off(..length).filter(|part| !part.is_empty())?;
+            self.lsn.0 += length as u64;
+            Some((segment, part, self))
+        })
+    }
 }
 
 /// WAL comes without gaps, and each timeline begins with its history and at a segment's start.
@@ -50,18 +68,6 @@ impl Position {
 pub(crate) enum Item {
     History { timeline: u32, contents: Vec<u8> },
     Wal { start: Position, bytes: Vec<u8> },
-}
-
-/// A replication connection, and what its server said of its WAL.
-pub(super) struct Server {
-    pub connection: Connection,
-    pub wal: ServerWal,
-}
-
-impl Server {
-    pub fn identify(mut connection: Connection) -> Result<Self> {
-        Ok(Self { wal: ServerWal::ask(&mut connection)?, connection })
-    }
 }
 
 /// The operation that a stream is part of.
@@ -133,7 +139,7 @@ impl<O: StreamOwner> Stream<'_, O> {
             }
             self.queue.request_sync();
             server = self.reconnect(Some(server), error)?;
-            let fork = server.wal.fork_from(self.state.position().timeline);
+            let fork = server.fork_from(self.state.position().timeline);
             if let Err(unproven) = self.state.resume(fork) {
                 break unproven.into();
             }
@@ -178,7 +184,7 @@ impl<O: StreamOwner> Stream<'_, O> {
                     CopyEnd::Reached => return Ok(()),
                     CopyEnd::Overdue(end) => {
                         self.close(connection)?;
-                        self.state.confirm_end(end, ServerWal::ask(connection)?.end)?;
+                        self.state.confirm_end(end, identify_system(connection)?.1)?;
                         continue;
                     }
                     CopyEnd::EndOfTimeline => leave_ended_copy(connection)?,

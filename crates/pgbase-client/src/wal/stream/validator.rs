@@ -1,7 +1,7 @@
 //! Holds streamed WAL back until its record has passed its CRC.
 
 use pgbase_core::{Error, Result};
-use pgbase_format::{Lsn, WalCheck, WalSegment, WalSegmentSize};
+use pgbase_format::{Lsn, WalCheck, WalSegmentSize};
 
 use super::{Item, Position};
 
@@ -38,7 +38,12 @@ impl RecordValidator {
 
     /// Takes the next bytes, and gives what may now be stored. Fails if they show damage.
     pub fn pass(&mut self, start: Position, mut bytes: Vec<u8>) -> Result<[Option<Item>; 2]> {
-        self.feed(start, &bytes);
+        for (segment, part, end) in start.split(&bytes, self.segment_size) {
+            if end.lsn.0 - part.len() as u64 == segment.start().0 {
+                self.check.begin_segment(segment);
+            }
+            self.check.feed(part);
+        }
         let unfinished = self.check.unfinished_record().map_err(|fault| {
             Error::other(format!(
                 "damaged WAL arrived: {fault}; a new run asks for it again, and if that fails too, \
@@ -57,18 +62,5 @@ impl RecordValidator {
         let rest_start = Position { lsn: Lsn(start.lsn.0 + sound as u64), ..start };
         self.held = (!rest.is_empty()).then_some((rest_start, rest));
         Ok([earlier, (!bytes.is_empty()).then_some(Item::Wal { start, bytes })])
-    }
-
-    fn feed(&mut self, Position { timeline, mut lsn }: Position, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let segment = WalSegment::containing(timeline, lsn, self.segment_size);
-            if lsn == segment.start() {
-                self.check.begin_segment(segment);
-            }
-            let part;
-            (part, bytes) = bytes.split_at(bytes.len().min((segment.end().0 - lsn.0) as usize));
-            self.check.feed(part);
-            lsn.0 += part.len() as u64;
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What WAL a server has, found out over a replication connection.
+//! A replication connection, and what WAL its server has.
 
 use std::ops::ControlFlow;
 
@@ -16,21 +16,32 @@ use crate::{ClientError, Connection};
 /// The SQLSTATE for WAL that the server has removed.
 const UNDEFINED_FILE: &str = "58P01";
 
-pub(super) struct ServerWal {
+pub(super) struct Server {
+    pub connection: Connection,
     pub system_identifier: u64,
     pub end: Position,
     pub history: TimelineHistory,
 }
 
-impl ServerWal {
-    pub fn ask(connection: &mut Connection) -> Result<Self> {
-        let row = connection.query_one("IDENTIFY_SYSTEM")?;
-        let end = Position { timeline: row.get(1)?, lsn: row.get(2)? };
+impl Server {
+    pub fn identify(mut connection: Connection) -> Result<Self> {
+        let (system_identifier, end) = identify_system(&mut connection)?;
         // The first timeline has no history file.
         let text =
             if end.timeline > 1 { connection.timeline_history(end.timeline)? } else { Vec::new() };
         let history = TimelineHistory::parse(end.timeline, &text).map_err(ClientError::protocol)?;
-        Ok(Self { system_identifier: row.get(0)?, end, history })
+        Ok(Self { connection, system_identifier, end, history })
+    }
+
+    /// Fails if the address of a backup's server now leads to another cluster.
+    pub fn of_backup(connection: Connection, system_identifier: Option<u64>) -> Result<Self> {
+        let server = Self::identify(connection)?;
+        if system_identifier.is_some_and(|expected| expected != server.system_identifier) {
+            return Err(ClientError::refused(
+                "a connection reached another cluster than the backup's",
+            ));
+        }
+        Ok(server)
     }
 
     /// The start of the segment that holds `lsn`, on the newest timeline that has a part of it.
@@ -48,43 +59,29 @@ impl ServerWal {
     }
 
     /// A segment from which on the server has all WAL, and whose predecessor it has removed.
-    pub fn oldest_segment(
-        &self,
-        connection: &mut Connection,
-        size: WalSegmentSize,
-    ) -> Result<Position> {
-        let start_of = |number: u64| self.segment_start(Lsn(number * size.bytes()), size);
+    pub fn oldest_segment(&mut self, size: WalSegmentSize) -> Result<Position> {
         // There is no segment zero.
         let (mut absent, mut present) = (0, self.end.lsn.0 / size.bytes());
         while absent + 1 < present {
             let middle = absent.midpoint(present);
-            match self.begin_stream(connection, None, start_of(middle)) {
+            match self.begin_stream(None, self.segment_start(Lsn(middle * size.bytes()), size)) {
                 Ok(()) => present = middle,
                 Err(error) if is_removed_wal(&error) => absent = middle,
                 Err(error) => return Err(error),
             }
         }
-        Ok(start_of(present))
+        Ok(self.segment_start(Lsn(present * size.bytes()), size))
     }
 
     /// Makes `slot` hold WAL from `start` on, which may be further back than it does now. Fails if
     /// the server has removed that WAL.
-    pub fn move_slot(
-        &self,
-        connection: &mut Connection,
-        slot: &str,
-        start: Position,
-    ) -> Result<()> {
-        self.begin_stream(connection, Some(slot), start)
+    pub fn move_slot(&mut self, slot: &str, start: Position) -> Result<()> {
+        self.begin_stream(Some(slot), start)
     }
 
     /// Streams only until the server has shown that it has the WAL at `start`.
-    fn begin_stream(
-        &self,
-        connection: &mut Connection,
-        slot: Option<&str>,
-        start: Position,
-    ) -> Result<()> {
+    fn begin_stream(&mut self, slot: Option<&str>, start: Position) -> Result<()> {
+        let connection = &mut self.connection;
         connection.send_command(start_replication(slot, start)?.as_bytes())?;
         match connection.wire.reply()? {
             Reply::CopyBoth => {}
@@ -106,6 +103,12 @@ impl ServerWal {
         send_done(connection)?;
         connection.skip_rest_of_command()
     }
+}
+
+/// Returns the cluster's system identifier, and where its WAL ends.
+pub(super) fn identify_system(connection: &mut Connection) -> Result<(u64, Position)> {
+    let row = connection.query_one("IDENTIFY_SYSTEM")?;
+    Ok((row.get(0)?, Position { timeline: row.get(1)?, lsn: row.get(2)? }))
 }
 
 /// The command that streams from `start`.
