@@ -149,3 +149,24 @@ fn required<T>(text: &[u8], key: &str, parse: impl Fn(&[u8]) -> Option<T>) -> Re
 fn name(key: &str) -> &str {
     key.trim_end_matches(": ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn segment_size(start: &str, file: &str) -> Option<u64> {
+        let text = format!(
+            "START WAL LOCATION: {start} (file {file})\nCHECKPOINT LOCATION: {start}\nSTART TIMELINE: 1\n"
+        );
+        BackupLabel::parse(text.as_bytes()).unwrap().wal_segment_size().map(WalSegmentSize::bytes)
+    }
+
+    #[test]
+    fn the_segment_size_is_given_only_where_the_first_file_settles_it() {
+        assert_eq!(segment_size("5/40000028", "000000010000000500000400"), Some(1 << 20));
+        assert_eq!(segment_size("5/40000028", "000000010000000500000040"), Some(16 << 20));
+        assert_eq!(segment_size("5/40000028", "000000010000000500000001"), Some(1 << 30));
+        assert_eq!(segment_size("5/40000028", "000000010000000500000041"), None);
+        assert_eq!(segment_size("5/28", "000000010000000500000000"), None);
+    }
+}

@@ -170,6 +170,37 @@ impl MemberSink for Recorder {
 mod tests {
     use super::*;
 
+    /// Compares files that were received with a manifest of others. Each is a path and its contents.
+    fn compare(received: &[(&str, &str)], listed: &[(&str, &str)]) -> Result<Summary, CheckError> {
+        let checksum = |contents| Checksummer::of(ChecksumAlgorithm::Crc32c, contents);
+        let mut recorded = RecordedFiles::new(ChecksumAlgorithm::Crc32c);
+        for &(path, contents) in received {
+            recorded
+                .add("", &Member::file(path, contents.len() as u64), &checksum(contents))
+                .unwrap();
+        }
+        let mut writer = manifest::Writer::new(Vec::new(), None);
+        for &(path, contents) in listed {
+            writer
+                .add(&FileEntry::new(path, contents.len() as u64, 0, checksum(contents)))
+                .unwrap();
+        }
+        recorded.compare(&writer.finish(&[]).unwrap()[..], |_| true)
+    }
+
+    #[test]
+    fn each_mismatch_is_told_from_the_others() {
+        let file = ("a", "1");
+        compare(&[file, ("pg_wal/x", "")], &[file, ("pg_wal/y", "")]).unwrap();
+        assert!(matches!(compare(&[], &[file]), Err(CheckError::Missing { .. })));
+        assert!(matches!(compare(&[file], &[]), Err(CheckError::Extra { .. })));
+        assert!(matches!(compare(&[file, file], &[file]), Err(CheckError::Duplicate { .. })));
+        assert!(matches!(compare(&[file], &[file, file]), Err(CheckError::Duplicate { .. })));
+        assert!(matches!(compare(&[("a", "2")], &[file]), Err(CheckError::Checksum { .. })));
+        let error = compare(&[("a", "")], &[file]).unwrap_err();
+        assert!(matches!(error, CheckError::Size { expected: 1, actual: 0, .. }));
+    }
+
     #[test]
     fn endless_files_are_refused() {
         let (mut recorded, file) =

@@ -5,12 +5,13 @@ use std::io;
 use std::path::Path;
 
 use fileclone::{Copier, Method};
+use pgbase_core::check::is_exempt;
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Error, Result, StagedDirectory};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::chain::{is_exempt, is_wal};
+use super::chain::is_wal;
 use super::file_plan::{FilePlan, Layer};
 use super::input::pieces;
 use super::layout::Layout;

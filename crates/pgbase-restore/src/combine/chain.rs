@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use pgbase_core::check::{Checklist, is_exempt};
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Context, Result, names};
 use pgbase_format::manifest::ListedFile;
@@ -14,12 +15,6 @@ use super::pages;
 use super::spool::Spool;
 use crate::index::ManifestIndex;
 use crate::{BackupFormat, StoredBackup};
-
-/// Whether `pg_verifybackup` ignores `path`. Such files change after a backup is taken, so what a
-/// manifest says of them may be stale.
-pub(super) fn is_exempt(path: &[u8]) -> bool {
-    matches!(path, b"postgresql.auto.conf" | b"recovery.signal" | b"standby.signal") || is_wal(path)
-}
 
 pub(super) fn is_wal(path: &[u8]) -> bool {
     names::below(names::WAL_DIRECTORY, path).is_some()
@@ -66,6 +61,11 @@ impl ChainBackup {
 
     pub fn listed(&self, path: &[u8]) -> Option<ListedFile<'_>> {
         self.manifest.as_ref()?.find(path).filter(|_| !is_exempt(path))
+    }
+
+    /// A checklist of the manifest's files, with none ticked.
+    pub fn checklist(&self) -> Checklist {
+        self.manifest.as_ref().map_or_else(Checklist::default, |it| Checklist::new(it.files()))
     }
 
     /// Whether the backup has `path`. Its manifest decides, so a stray file is never built on.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use astreamer::ErrorKind;
+use pgbase_core::check::Mismatch;
 use pgbase_core::names::as_path;
 use pgbase_core::{Divergence, Error};
 use pgbase_format::manifest::Checksum;
@@ -187,6 +188,18 @@ pub enum CombineError {
 impl CombineError {
     pub(super) fn invalid(path: impl Into<PathBuf>, reason: impl ToString) -> Error {
         Self::Invalid { path: path.into(), reason: reason.to_string() }.into()
+    }
+
+    pub(super) fn mismatch(path: impl Into<PathBuf>, mismatch: Mismatch) -> Error {
+        let path = path.into();
+        match mismatch {
+            Mismatch::Size { expected, actual } => Self::Size { path, expected, actual }.into(),
+            Mismatch::Checksum { expected, actual } => {
+                Self::Checksum { path, expected, actual }.into()
+            }
+            Mismatch::Missing => Self::Missing { path }.into(),
+            Mismatch::Extra | Mismatch::Duplicate => Self::invalid(path, mismatch),
+        }
     }
 
     pub(super) fn incremental_in_full(path: PathBuf) -> Error {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::{CancelToken, Result};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use pgbase_format::{DerivedCrc, IncrementalHeader};
@@ -11,7 +12,7 @@ use super::chain::Chain;
 use super::contents::{Contents, Origins};
 use super::geometry::Geometry;
 use super::hints::{self, Scattered};
-use super::input::{Checksummer, Input, pieces};
+use super::input::{Input, pieces};
 use super::plan::{BlockRun, Planner};
 use super::tree::{incremental_name, whole_name};
 use super::visibility::{self, MendedPages};
@@ -164,7 +165,7 @@ impl FilePlan {
             _ if !skip_check || !self.mended.is_empty() => None,
             _ if algorithm != ChecksumAlgorithm::Crc32c => None,
             Some(Layer { input, .. }) => {
-                input.expected.crc32c().map(|crc| DerivedCrc::new(crc, input.size))
+                input.expected().crc32c().map(|crc| DerivedCrc::new(crc, input.size))
             }
             None => Some(DerivedCrc::default()),
         };
@@ -214,7 +215,7 @@ impl FilePlan {
     }
 
     fn inherited(&self, algorithm: ChecksumAlgorithm) -> Option<Checksum> {
-        self.original().map(|input| input.expected).filter(|it| it.algorithm() == algorithm)
+        self.original().map(|input| input.expected()).filter(|it| it.algorithm() == algorithm)
     }
 
     pub fn into_reader(self, algorithm: ChecksumAlgorithm) -> Reader {
@@ -343,6 +344,6 @@ impl Reader {
     /// Checks the inputs, and gives the checksum of what was read.
     pub fn finish(self) -> Result<Checksum> {
         self.inputs.into_iter().try_for_each(Input::check)?;
-        self.inherited.map_or_else(|| self.checksummer.finish(), Ok)
+        Ok(self.inherited.unwrap_or_else(|| self.checksummer.finish()))
     }
 }

@@ -6,9 +6,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use astreamer::{Hasher, ReadBuffer};
-use pgbase_core::{CancelToken, Error, Result, checksum};
-use pgbase_format::manifest::{Checksum, ChecksumAlgorithm, ListedFile};
+use astreamer::ReadBuffer;
+use pgbase_core::check::FileCheck;
+use pgbase_core::{CancelToken, Error, Result};
+use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::CombineError;
 use super::hints::ReadAhead;
@@ -16,35 +17,6 @@ use super::spool::{Spool, SpooledFile};
 use crate::stored::open_regular;
 
 const SKIP_BUFFER: u64 = 128 << 10;
-
-/// Takes a checksum, which may be none.
-pub(super) struct Checksummer(Option<Hasher>);
-
-impl Checksummer {
-    pub fn new(algorithm: ChecksumAlgorithm) -> Self {
-        Self(checksum::digest_algorithm(algorithm).map(Hasher::new))
-    }
-
-    pub fn update(&mut self, bytes: &[u8]) {
-        if let Some(hasher) = &mut self.0 {
-            hasher.update(bytes);
-        }
-    }
-
-    pub fn finish(self) -> Result<Checksum> {
-        self.0.map_or(Ok(Checksum::NONE), |hasher| checksum::from_digest(&hasher.finish()))
-    }
-
-    /// Compares the checksum with what a manifest says of the file at `path`.
-    pub fn check(self, expected: Checksum, path: PathBuf) -> Result<()> {
-        let actual = self.finish()?;
-        if actual != expected {
-            let (expected, actual) = (Box::new(expected), Box::new(actual));
-            return Err(CombineError::Checksum { path, expected, actual }.into());
-        }
-        Ok(())
-    }
-}
 
 pub(super) struct Input {
     pub path: PathBuf,
@@ -54,9 +26,7 @@ pub(super) struct Input {
     pub size: u64,
     pub device: u64,
     pub mode: u32,
-    /// What the backup's manifest says.
-    pub expected: Checksum,
-    checksummer: Checksummer,
+    check: FileCheck,
     /// All before it has been summed.
     position: u64,
     ahead: ReadAhead,
@@ -101,10 +71,7 @@ impl Input {
         listed: Option<ListedFile<'_>>,
         cancel: &CancelToken,
     ) -> Result<Self> {
-        if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
-            return Err(CombineError::Size { path, expected, actual: size }.into());
-        }
-        let expected = listed.map_or(Checksum::NONE, |listed| listed.checksum());
+        let check = FileCheck::new(listed, size).map_err(|it| CombineError::mismatch(&path, it))?;
         Ok(Self {
             path,
             file,
@@ -112,8 +79,7 @@ impl Input {
             spooled: None,
             device: 0,
             mode,
-            expected,
-            checksummer: Checksummer::new(expected.algorithm()),
+            check,
             position: 0,
             ahead: ReadAhead::new(size),
             skipped: None,
@@ -127,7 +93,7 @@ impl Input {
             path: self.path.clone(),
             spooled: self.spooled.clone(),
             file: self.file.try_clone().map_err(|cause| Error::file("open", &self.path, cause))?,
-            checksummer: Checksummer::new(self.expected.algorithm()),
+            check: FileCheck::expecting(self.expected()),
             position: 0,
             ahead: ReadAhead::new(self.size),
             skipped: None,
@@ -136,8 +102,13 @@ impl Input {
         })
     }
 
+    /// What the backup's manifest says of the contents.
+    pub fn expected(&self) -> Checksum {
+        self.check.expected()
+    }
+
     pub fn has_checksum(&self) -> bool {
-        self.expected.algorithm() != ChecksumAlgorithm::None
+        self.check.has_checksum()
     }
 
     /// Starts the reads to come, so that they overlap whatever the caller does first.
@@ -152,7 +123,7 @@ impl Input {
         self.skip_to(offset)?;
         self.ahead.reach(&self.file, offset);
         self.read_exact(offset, buffer)?;
-        self.checksummer.update(buffer);
+        self.check.update(buffer);
         self.position = offset + buffer.len() as u64;
         Ok(())
     }
@@ -203,7 +174,7 @@ impl Input {
     /// Reads what is left, and compares the whole with the manifest's checksum.
     pub fn check(mut self) -> Result<()> {
         self.skip_to(self.size)?;
-        self.checksummer.check(self.expected, self.path)
+        self.check.finish().map_err(|mismatch| CombineError::mismatch(self.path, mismatch))
     }
 
     /// The checked contents of a file of at most `limit` bytes.

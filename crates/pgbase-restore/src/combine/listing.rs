@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::sync::Mutex;
 
 use astreamer::{OpenWriter, SinkWriter};
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::{Error, ManifestOptions, Result, StagedDirectory, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry, FileList};
 
 use super::chain::is_wal;
-use super::input::Checksummer;
 use super::layout::Modes;
 use super::metadata::Metadata;
 use super::tree::incremental_name;
@@ -51,9 +51,8 @@ impl Listing {
         output: W,
     ) -> Result<W> {
         for (name, contents) in metadata.files() {
-            let mut checksummer = Checksummer::new(self.algorithm_for(name.as_bytes()));
-            checksummer.update(&contents);
-            self.add(name.as_bytes(), contents.len() as u64, &checksummer.finish()?);
+            let checksum = Checksummer::of(self.algorithm_for(name.as_bytes()), &contents);
+            self.add(name.as_bytes(), contents.len() as u64, &checksum);
         }
         // A sink's own error names the file, and may be a cancellation.
         let unwritable = |cause: io::Error| Error::io("write the manifest", cause);

@@ -6,12 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::check::{Checklist, is_exempt};
 use pgbase_core::names::as_path;
 use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
-use super::chain::{ChainBackup, is_exempt, is_wal, newest};
+use super::chain::{ChainBackup, is_wal, newest};
 use super::input::Input;
 use super::layout::Modes;
 use super::metadata::Metadata;
@@ -80,12 +81,10 @@ impl Tree {
             modes: Modes { group_access: false },
             directory_modes: HashMap::new(),
         };
-        let mut seen = vec![false; newest.manifest.as_ref().map_or(0, |it| it.files().len())];
+        let seen = newest.checklist();
         match &newest.spool {
-            Some(spool) => {
-                spool.with_index(|it| tree.add_spooled(it, backups, &mut seen, context))?
-            }
-            None => tree.walk(backups, &mut seen, context)?,
+            Some(spool) => spool.with_index(|it| tree.add_spooled(it, backups, &seen, context))?,
+            None => tree.walk(backups, &seen, context)?,
         }
         let repeated =
             |path| CombineError::invalid(newest.path(path), "it is listed twice by its directory");
@@ -103,12 +102,7 @@ impl Tree {
         check_complete(newest, &seen).map(|()| tree)
     }
 
-    fn walk(
-        &mut self,
-        backups: &[ChainBackup],
-        seen: &mut [bool],
-        context: &Context,
-    ) -> Result<()> {
+    fn walk(&mut self, backups: &[ChainBackup], seen: &Checklist, context: &Context) -> Result<()> {
         let newest = newest(backups);
         self.modes = Modes::of_backup(&newest.root)?;
         let mut next = Some(PathBuf::new());
@@ -150,7 +144,7 @@ impl Tree {
         &mut self,
         index: &Index,
         backups: &[ChainBackup],
-        seen: &mut [bool],
+        seen: &Checklist,
         context: &Context,
     ) -> Result<()> {
         self.modes = Modes::of_archive(index.first_mode.unwrap_or(0));
@@ -174,18 +168,15 @@ impl Tree {
         &mut self,
         path: &[u8],
         backups: &[ChainBackup],
-        seen: &mut [bool],
+        seen: &Checklist,
         context: &Context,
     ) -> Result<()> {
         if is_not_copied(path) {
             return Ok(());
         }
         let newest = newest(backups);
-        let size = match admit(newest, path, context)? {
-            Some(listed) => {
-                seen[listed.position()] = true;
-                guess_size(backups, listed)
-            }
+        let size = match admit(newest, path, seen, context)? {
+            Some(listed) => guess_size(backups, listed),
             None => fs::metadata(newest.path(path)).map_or(0, |file| file.len()),
         };
         self.files.push(path, size, 0, &Checksum::NONE);
@@ -272,14 +263,18 @@ pub(super) fn is_scratch(path: &[u8]) -> bool {
     split_name(path).1.starts_with(SCRATCH.as_bytes())
 }
 
-/// Lets a file of the newest backup into the output, and gives its entry in the manifest.
+/// Lets a file of the newest backup into the output, and gives its entry in the manifest, which
+/// is ticked as `seen`.
 pub(super) fn admit<'a>(
     newest: &'a ChainBackup,
     path: &[u8],
+    seen: &Checklist,
     context: &Context,
 ) -> Result<Option<ListedFile<'a>>> {
     let listed = newest.listed(path);
-    if listed.is_none() && newest.manifest.is_some() && !is_exempt(path) {
+    if let Some(listed) = listed {
+        seen.tick(listed).map_err(|it| CombineError::mismatch(newest.path(path), it))?;
+    } else if newest.manifest.is_some() && !is_exempt(path) {
         let problem = "its backup's manifest does not list it";
         if whole_name(path).is_some() || newest.has(&incremental_name(path)) {
             return Err(CombineError::invalid(newest.path(path), problem));
@@ -295,12 +290,12 @@ pub(super) fn guess_size(backups: &[ChainBackup], listed: ListedFile<'_>) -> u64
     whole_name(listed.path()).and_then(base).map_or(listed.size(), |base| base.size())
 }
 
-/// Fails unless each file of the manifest was `seen`, by its position there. The new manifest would
-/// not list a lost file, so nothing later could miss it.
-pub(super) fn check_complete(newest: &ChainBackup, seen: &[bool]) -> Result<()> {
+/// Fails unless each file of the manifest was `seen`. The new manifest would not list a lost file,
+/// so nothing later could miss it.
+pub(super) fn check_complete(newest: &ChainBackup, seen: &Checklist) -> Result<()> {
     let is_required = |path| !is_exempt(path) && !is_not_copied(path);
-    let mut listed = newest.manifest.iter().flat_map(|manifest| manifest.files().iter());
-    match listed.find(|file| !seen[file.position()] && is_required(file.path())) {
+    let mut unseen = newest.manifest.iter().flat_map(|manifest| seen.unticked(manifest.files()));
+    match unseen.find(|file| is_required(file.path())) {
         Some(file) => Err(CombineError::Missing { path: newest.path(file.path()) }.into()),
         None => Ok(()),
     }

@@ -3,22 +3,18 @@
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use pgbase_core::{Context, Result, names};
+use pgbase_core::{Archive, Context, Result, names};
 use pgbase_format::{WalRange, WalSegment};
 
 use super::chain::ChainBackup;
 use super::metadata::Metadata;
 use super::{Combine, CombineError};
-use crate::verify::wal::{WalDirectory, WalVerdict, check_directory};
+use crate::verify::wal::{WalDirectory, check_directory};
 use crate::{Problem, Verify, VerifyError};
-
-const SEGMENT_NAME_LENGTH: usize = 24;
 
 /// Whether `path`, relative to a backup, is that of a segment.
 pub(super) fn is_segment(path: &[u8]) -> bool {
-    names::below(names::WAL_DIRECTORY, path).is_some_and(|name| {
-        name.len() == SEGMENT_NAME_LENGTH && name.iter().all(u8::is_ascii_hexdigit)
-    })
+    Archive::Base.segment_name(path).is_some()
 }
 
 /// Where the newest backup's own WAL can be read.
@@ -102,11 +98,8 @@ impl<'a> NeededWal<'a> {
             return Ok(());
         }
         let (origin, cancel) = ((&self.metadata.control).into(), self.context.cancel_token());
-        let problem = match check_directory(directory, self.ranges(), origin, cancel)? {
-            WalVerdict::Sound => return Ok(()),
-            WalVerdict::Absent(problem) => problem,
-            WalVerdict::Faulty(mut problems) => problems.swap_remove(0),
-        };
+        let problems = check_directory(directory, self.ranges(), origin, cancel)?;
+        let Some(problem) = problems.into_iter().next() else { return Ok(()) };
         Err(CombineError::Wal { directory: shown.into(), problem }.into())
     }
 

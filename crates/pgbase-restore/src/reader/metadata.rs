@@ -42,8 +42,8 @@ impl BackupReader {
         self.manifest().map_or(&[], |manifest| manifest.wal_ranges())
     }
 
-    /// When its label was written, by the manifest: as the server began to send the backup, or as it
-    /// was combined. [`BackupLabel::start_time`] is the time of the cluster's contents.
+    /// The time that the manifest gives the label, which a server writes as it begins to send the
+    /// backup. [`BackupLabel::start_time`] is a little earlier, and needs no manifest.
     pub fn created(&self) -> Option<SystemTime> {
         let seconds = self.manifest()?.find(names::LABEL.as_bytes())?.mtime();
         let seconds = u64::try_from(seconds).ok().filter(|&seconds| seconds != 0)?;

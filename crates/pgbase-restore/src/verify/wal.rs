@@ -62,7 +62,7 @@ impl WalOrigin {
 /// oldest first. Fails only if it is cancelled or the WAL cannot be read.
 ///
 /// The records form one chain, so this takes one thread. Run it as one job beside others.
-fn directory_problems(
+pub(crate) fn check_directory(
     directory: WalDirectory<'_>,
     ranges: &[WalRange],
     origin: WalOrigin,
@@ -107,28 +107,7 @@ fn directory_problems(
     Ok(problems.take(if has_segments { usize::MAX } else { 1 }).collect())
 }
 
-/// Whether a backup can be restored with the WAL in a directory.
-pub(crate) enum WalVerdict {
-    Sound,
-    Absent(Problem),
-    Faulty(Vec<Problem>),
-}
-
-pub(crate) fn check_directory(
-    directory: WalDirectory<'_>,
-    ranges: &[WalRange],
-    origin: WalOrigin,
-    cancel: &CancelToken,
-) -> Result<WalVerdict> {
-    let mut problems = directory_problems(directory, ranges, origin, cancel)?;
-    Ok(match problems.len() {
-        0 => WalVerdict::Sound,
-        1 => WalVerdict::Absent(problems.remove(0)),
-        _ => WalVerdict::Faulty(problems),
-    })
-}
-
-/// Reports what [`directory_problems`] finds.
+/// Reports what [`check_directory`] finds.
 pub(super) fn verify_directory(
     verification: &Verification,
     directory: WalDirectory<'_>,
@@ -141,6 +120,6 @@ pub(super) fn verify_directory(
         Some(fs::metadata(segment?.path()).ok()?.len())
     });
     let (ranges, cancel) = (verification.manifest.wal_ranges(), verification.cancel_token());
-    let problems = directory_problems(directory, ranges, origin, cancel)?;
+    let problems = check_directory(directory, ranges, origin, cancel)?;
     problems.into_iter().try_for_each(|problem| verification.report(problem))
 }

@@ -8,6 +8,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Result, names};
 use pgbase_format::manifest::ChecksumAlgorithm;
@@ -15,7 +16,7 @@ use pgbase_format::{DerivedCrc, Lsn};
 
 use crate::combine::CombineError;
 use crate::combine::chain::ChainBackup;
-use crate::combine::input::{Checksummer, Input};
+use crate::combine::input::Input;
 use crate::combine::metadata::Metadata;
 use crate::stored::open_regular;
 
@@ -42,7 +43,7 @@ impl Identity {
             checksummer.update(bytes)
         })?;
         let mut manifest_sha256 = [0; 32];
-        manifest_sha256.copy_from_slice(checksummer.finish()?.as_bytes());
+        manifest_sha256.copy_from_slice(checksummer.finish().as_bytes());
         Ok(Self { timeline: label.start_timeline(), start: label.start_lsn(), manifest_sha256 })
     }
 }

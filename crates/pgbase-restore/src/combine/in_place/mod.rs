@@ -12,6 +12,7 @@ mod tablespaces;
 
 use std::fs;
 
+use pgbase_core::check::is_exempt;
 use pgbase_core::{Event, Phase, Receipt, Result, names, workers};
 
 use self::directory::BackupDirectory;
@@ -22,7 +23,7 @@ use self::journal::{Identity, Journal};
 use self::patch::Patcher;
 use self::tablespaces::Placement;
 use super::assemble::copier_for;
-use super::chain::{Chain, ChainBackup, is_exempt, newest};
+use super::chain::{Chain, ChainBackup, newest};
 use super::file_plan::FilePlan;
 use super::listing::Listing;
 use super::metadata::Metadata;

@@ -4,10 +4,11 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use pgbase_core::check::is_exempt;
 use pgbase_core::{Result, names, resolve_path};
 
 use super::directory::BackupDirectory;
-use crate::combine::chain::{ChainBackup, is_exempt, newest};
+use crate::combine::chain::{ChainBackup, newest};
 use crate::combine::layout::check_outside;
 use crate::combine::tree::{exists, is_scratch, is_tablespace_link};
 use crate::combine::{Combine, CombineError};

@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use pgbase_core::check::{Mismatch, is_exempt};
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::names::as_path;
 use pgbase_core::{Error, Result, names};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
@@ -11,10 +13,9 @@ use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
 use super::directory::BackupDirectory;
 use super::journal::Journal;
 use crate::combine::CombineError;
-use crate::combine::chain::is_exempt;
 use crate::combine::contents::Contents;
 use crate::combine::file_plan::FilePlan;
-use crate::combine::input::{Checksummer, pieces};
+use crate::combine::input::pieces;
 use crate::combine::plain::PlainCombine;
 use crate::index::ManifestIndex;
 use crate::lock;
@@ -56,8 +57,7 @@ pub(super) fn check(
             return Ok(());
         }
         let path = target.root.join(as_path(&plan.path));
-        Err(CombineError::Checksum { path, expected: expected.into(), actual: actual.into() }
-            .into())
+        Mismatch::compare_checksums(expected, actual).map_err(|it| CombineError::mismatch(path, it))
     })?;
 
     let renewed = lock(&renewed);
@@ -75,7 +75,7 @@ fn sum(plan: &FilePlan, algorithm: ChecksumAlgorithm, buffer: &mut [u8]) -> Resu
         plan.peek(piece.start, buffer)?;
         checksummer.update(buffer);
     }
-    checksummer.finish()
+    Ok(checksummer.finish())
 }
 
 fn rewrite(

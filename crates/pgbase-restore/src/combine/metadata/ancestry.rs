@@ -1,12 +1,12 @@
 //! Refuses a chain whose positions fit, but whose files show that it spans two copies of a cluster.
 
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::{Lineage, RestoredFrom, Result, names};
 use pgbase_format::BackupLabel;
 use pgbase_format::manifest::{Checksum, ListedFile};
 
 use crate::combine::CombineError;
 use crate::combine::chain::ChainBackup;
-use crate::combine::input::Checksummer;
 use crate::index::ManifestIndex;
 
 /// `labels` are those of all `backups`, which follow one another.
@@ -44,9 +44,8 @@ fn origin(old_label: ListedFile<'_>, labels: &[&BackupLabel]) -> Result<Restored
     let on_timeline = labels.iter().rev().filter(|label| Some(label.start_timeline()) == timeline);
     for (steps_back, label) in on_timeline.enumerate() {
         let text = label.without_incremental();
-        let mut checksummer = Checksummer::new(old_label.checksum().algorithm());
-        checksummer.update(&text);
-        if old_label.size() == text.len() as u64 && old_label.checksum() == checksummer.finish()? {
+        let checksum = Checksummer::of(old_label.checksum().algorithm(), &text);
+        if old_label.size() == text.len() as u64 && old_label.checksum() == checksum {
             return Ok(match steps_back {
                 0 => RestoredFrom::Parent,
                 _ => RestoredFrom::ThisTimeline,

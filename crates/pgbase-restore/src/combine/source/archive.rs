@@ -6,13 +6,12 @@ use std::path::{Component, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, read_range};
+use pgbase_core::check::{Checklist, FileCheck};
 use pgbase_core::names::as_path;
 use pgbase_core::{Archive, Context, Result, names};
-use pgbase_format::manifest::Checksum;
 
 use crate::combine::CombineError;
 use crate::combine::chain::ChainBackup;
-use crate::combine::input::Checksummer;
 use crate::combine::metadata::ChainMetadata;
 use crate::combine::stream::name_archive;
 use crate::combine::tree::{admit, is_tablespace_link};
@@ -25,8 +24,8 @@ pub(super) type Wanted = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
 pub(super) struct FullBackupCheck {
     pub backups: Arc<[ChainBackup]>,
     pub metadata: Mutex<ChainMetadata>,
-    /// For each file of the manifest, whether it has passed. Only kept if no backup is newer.
-    pub seen: Option<Mutex<Vec<bool>>>,
+    /// The files of the manifest that have passed. Only kept if no backup is newer.
+    pub seen: Option<Checklist>,
 }
 
 /// Without `check`, the files are checked later, when they are read from a spool.
@@ -66,8 +65,7 @@ struct Stage {
 
 struct CheckedFile {
     shown: PathBuf,
-    expected: Checksum,
-    checksummer: Checksummer,
+    check: FileCheck,
     /// The name and contents of the label or the control file.
     kept: Option<(&'static str, Vec<u8>)>,
 }
@@ -88,19 +86,13 @@ impl Stage {
                 format!("it is over the limit of {limit} bytes"),
             ));
         }
-        if let Some(seen) = seen
-            && let Some(listed) = admit(&backups[0], path, &self.context)?
-        {
-            lock(seen)[listed.position()] = true;
+        if let Some(seen) = seen {
+            admit(&backups[0], path, seen, &self.context)?;
         }
-        let listed = backups[0].listed(path);
-        if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
-            return Err(CombineError::Size { path: shown, expected, actual: size }.into());
-        }
-        let expected = listed.map_or(Checksum::NONE, |listed| listed.checksum());
-        let (checksummer, kept) =
-            (Checksummer::new(expected.algorithm()), kept.map(|(name, _)| (name, Vec::new())));
-        self.file = Some(CheckedFile { shown, expected, checksummer, kept });
+        let check = FileCheck::new(backups[0].listed(path), size)
+            .map_err(|mismatch| CombineError::mismatch(&shown, mismatch))?;
+        let kept = kept.map(|(name, _)| (name, Vec::new()));
+        self.file = Some(CheckedFile { shown, check, kept });
         Ok(())
     }
 }
@@ -138,7 +130,7 @@ impl MemberSink for Stage {
         // A few compressed bytes can stand for very many of these.
         self.context.cancel_token().check()?;
         if let Some(file) = &mut self.file {
-            file.checksummer.update(bytes);
+            file.check.update(bytes);
             if let Some((_, kept)) = &mut file.kept {
                 kept.extend_from_slice(bytes);
             }
@@ -152,7 +144,7 @@ impl MemberSink for Stage {
 
     fn end(&mut self) -> Result<()> {
         if let Some((file, check)) = self.file.take().zip(self.check.as_deref()) {
-            file.checksummer.check(file.expected, file.shown)?;
+            file.check.finish().map_err(|mismatch| CombineError::mismatch(file.shown, mismatch))?;
             if let Some((name, bytes)) = file.kept {
                 lock(&check.metadata).add(&check.backups, 0, name, bytes)?;
             }

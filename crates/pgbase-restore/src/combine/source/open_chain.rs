@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberSink, send_bytes};
+use pgbase_core::check::Checklist;
 use pgbase_core::{Archive, Context, Error, ErrorKind, Result, Tablespace, names};
 use pgbase_format::manifest::FileList;
 use pgbase_format::{WalRange, WalSegment, WalSegmentSize};
@@ -82,7 +83,7 @@ impl OpenChain {
         let metadata = ChainMetadata::open(&backups, cancel)?;
         let (mut chain, mut seen) = (None, None);
         if last == 0 && full.is_streamed {
-            seen = full.manifest.as_ref().map(|it| Mutex::new(vec![false; it.files().len()]));
+            seen = full.manifest.as_ref().map(|it| Checklist::new(it.files()));
         } else {
             chain = Some(Arc::new(Chain {
                 has_page_checksums: pages::have_checksums(&metadata, &backups),
@@ -287,7 +288,7 @@ impl OpenChain {
 
     /// Fails if a tar backup alone has lacked a file.
     pub fn check_complete(&self) -> Result<()> {
-        self.check.seen.iter().try_for_each(|seen| check_complete(self.newest(), &lock(seen)))
+        self.check.seen.iter().try_for_each(|seen| check_complete(self.newest(), seen))
     }
 }
 

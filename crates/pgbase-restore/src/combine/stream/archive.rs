@@ -4,9 +4,10 @@ use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use astreamer::{Member, MemberKind, MemberSink, Offload, read_range};
+use pgbase_core::check::Checklist;
 use pgbase_core::names::as_path;
 use pgbase_core::{Archive, CancelToken, Error, Result, names, workers};
 use pgbase_format::tablespace_map;
@@ -32,9 +33,6 @@ type Object = (Archive, String);
 
 /// The archives of one backup, the data directory's first.
 pub(in crate::combine) struct Archives(Vec<Object>);
-
-/// For each file of the newest backup's manifest, whether it has passed.
-type Seen = Arc<Mutex<Vec<bool>>>;
 
 impl Archives {
     pub fn list(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
@@ -68,18 +66,17 @@ impl Archives {
             };
             let needed: Vec<_> = self.0.iter().filter(is_needed).collect();
             drop(wanted);
-            return self.read(restore, index, needed.into_iter(), &Seen::default());
+            return self.read(restore, index, needed.into_iter(), &Arc::default());
         }
 
-        let listed = backup.manifest.as_ref().map_or(0, |manifest| manifest.files().len());
-        let seen = Arc::new(Mutex::new(vec![false; listed]));
+        let seen = Arc::new(backup.checklist());
         // The data directory's archive says where the others go. An in-place tablespace is not
         // mentioned there, and becomes a directory of the output.
         let (base, others) = self.0.split_at(1);
         self.read(restore, index, base.iter(), &seen)?;
         restore.output.warn_of_unused_mappings(&restore.combine);
         self.read(restore, index, others.iter(), &seen)?;
-        check_complete(backup, &lock(&seen))
+        check_complete(backup, &seen)
     }
 
     fn read<'a>(
@@ -87,7 +84,7 @@ impl Archives {
         restore: &Arc<Restore>,
         index: usize,
         objects: impl Iterator<Item = &'a Object> + Send,
-        seen: &Seen,
+        seen: &Arc<Checklist>,
     ) -> Result<()> {
         let (backup, cancel) = (&restore.backups[index], restore.cancel_token());
         let threads = restore.combine.jobs.unwrap_or(DEFAULT_ARCHIVES);
@@ -136,7 +133,8 @@ struct Applier {
     shown: PathBuf,
     /// All those of the backup.
     archives: Vec<Archive>,
-    seen: Seen,
+    /// The files of the newest backup's manifest that have passed.
+    seen: Arc<Checklist>,
     /// The first member shows whether the cluster allows group access.
     sets_modes: bool,
     /// With its name, if it is being kept in memory.
@@ -153,11 +151,8 @@ impl Applier {
             let version = Version::keep(restore, index, path, (size, limit), shown)?;
             self.current = Some((version, Some(name)));
         } else if !is_not_copied(path) {
-            if is_newest
-                && let Some(listed) =
-                    admit(&restore.backups[index], path, &restore.combine.context)?
-            {
-                lock(&self.seen)[listed.position()] = true;
+            if is_newest {
+                admit(&restore.backups[index], path, &self.seen, &restore.combine.context)?;
             }
             let version = Version::begin(restore, index, path, size, member.mode(), shown)?;
             self.current = Some((version, None));

@@ -5,7 +5,6 @@
 
 mod archive;
 mod directory;
-mod label;
 mod output;
 mod review;
 mod scatter;
@@ -19,6 +18,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use pgbase_core::check::FileCheck;
 use pgbase_core::{CancelToken, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
@@ -37,7 +37,7 @@ use super::report::{CombineReport, CombinedBytes};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::wal::{self, NeededWal, OwnWal};
 use super::{Combine, CombineError, CopyMethod, pages};
-use crate::lock;
+use crate::{BackupFormat, BackupReader, lock};
 
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {
@@ -155,7 +155,7 @@ fn survey(
                 // The likely cause is a gap in the chain, which only the later label can show.
                 let later = &backups[end + 1];
                 if !later.is_plain
-                    && let Some(label) = label::peek(later, cancel)
+                    && let Some(label) = read_label(later, cancel)
                 {
                     chain_metadata.add(backups, end + 1, names::LABEL, label)?;
                 }
@@ -166,6 +166,17 @@ fn survey(
         }
     }
     Ok(estimate)
+}
+
+/// The label of a tar backup, if a sound one can be had.
+fn read_label(backup: &ChainBackup, cancel: &CancelToken) -> Option<Vec<u8>> {
+    // The manifest is in memory already, so the reader gets none and the label is checked here.
+    let reader = BackupReader::new(&backup.stored, BackupFormat::Tar, None, cancel).ok()?;
+    let text = reader.label().ok()?.as_bytes();
+    let mut check =
+        FileCheck::new(backup.listed(names::LABEL.as_bytes()), text.len() as u64).ok()?;
+    check.update(text);
+    check.finish().ok().map(|()| text.into())
 }
 
 impl Restore {

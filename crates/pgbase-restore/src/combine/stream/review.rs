@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use astreamer::ReadBuffer;
+use pgbase_core::checksum::Checksummer;
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Result, workers};
 use pgbase_format::manifest::{Checksum, FileList};
@@ -14,7 +15,7 @@ use super::Restore;
 use crate::combine::assemble::BUFFER_SIZE;
 use crate::combine::chain::{ChainBackup, newest};
 use crate::combine::contents::{Contents, Origins};
-use crate::combine::input::{Checksummer, Input};
+use crate::combine::input::Input;
 use crate::combine::metadata::Metadata;
 use crate::combine::tree::{exists, incremental_name};
 use crate::combine::{pages, visibility};
@@ -123,7 +124,7 @@ impl Review {
             let mut checksummer = Checksummer::new(restore.listing.algorithm_for(file.path()));
             let mut input = Input::open(root.join(as_path(file.path())), None, cancel)?;
             input.scan(0..file.size(), buffer, |_, bytes| checksummer.update(bytes))?;
-            restore.listing.add(file.path(), file.size(), &checksummer.finish()?);
+            restore.listing.add(file.path(), file.size(), &checksummer.finish());
             Ok(())
         })
     }

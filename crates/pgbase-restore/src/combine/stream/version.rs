@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use dio_writer::Writer;
 use pgbase_core::Result;
+use pgbase_core::check::FileCheck;
+use pgbase_core::checksum::Checksummer;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 use pgbase_format::{DerivedCrc, IncrementalHeader};
 
@@ -11,7 +13,6 @@ use super::scatter::Scatter;
 use super::{Restore, Unsettled};
 use crate::combine::CombineError;
 use crate::combine::geometry::Geometry;
-use crate::combine::input::Checksummer;
 use crate::combine::plan::{BlockRun, Planner};
 use crate::combine::tree::whole_name;
 use crate::lock;
@@ -24,9 +25,7 @@ pub(super) struct Version {
     shown: PathBuf,
     size: u64,
     position: u64,
-    /// What its backup's manifest says.
-    expected: Checksum,
-    checksummer: Checksummer,
+    check: FileCheck,
     role: Role,
 }
 
@@ -88,7 +87,7 @@ impl Version {
             }
         }
         let mut version = Self::checked(restore, index, stored, size, shown)?;
-        if version.expected.algorithm() == ChecksumAlgorithm::None {
+        if !version.check.has_checksum() {
             restore.review.note_unvouched(&path);
         }
         if !is_incremental && index > 0 {
@@ -131,7 +130,7 @@ impl Version {
     fn unused(restore: &Restore, index: usize, stored: &[u8], size: u64, shown: PathBuf) -> Self {
         Self::checked(restore, index, stored, size, shown.clone()).unwrap_or_else(|error| {
             warn_of_unused(restore, &error);
-            Self::new(size, Checksum::NONE, shown)
+            Self::new(size, FileCheck::default(), shown)
         })
     }
 
@@ -142,22 +141,18 @@ impl Version {
         size: u64,
         shown: PathBuf,
     ) -> Result<Self> {
-        let listed = restore.backups[index].listed(stored);
-        if let Some(expected) = listed.map(|it| it.size()).filter(|&expected| expected != size) {
-            return Err(CombineError::Size { path: shown, expected, actual: size }.into());
-        }
-        Ok(Self::new(size, listed.map_or(Checksum::NONE, |listed| listed.checksum()), shown))
+        let check = FileCheck::new(restore.backups[index].listed(stored), size);
+        Ok(Self::new(size, check.map_err(|it| CombineError::mismatch(&shown, it))?, shown))
     }
 
-    fn new(size: u64, expected: Checksum, shown: PathBuf) -> Self {
-        let checksummer = Checksummer::new(expected.algorithm());
-        Self { shown, size, position: 0, expected, checksummer, role: Role::Unused }
+    fn new(size: u64, check: FileCheck, shown: PathBuf) -> Self {
+        Self { shown, size, position: 0, check, role: Role::Unused }
     }
 
     fn copy(&self, restore: &Restore, path: Vec<u8>, mode: u32) -> Result<Role> {
         let algorithm = restore.listing.algorithm_for(&path);
         let checksummer =
-            (algorithm != self.expected.algorithm()).then(|| Checksummer::new(algorithm));
+            (algorithm != self.check.expected().algorithm()).then(|| Checksummer::new(algorithm));
         Ok(Role::Copied {
             writer: restore.output.writer(&path, mode, self.size)?,
             path,
@@ -167,7 +162,7 @@ impl Version {
 
     /// Takes the next bytes of the file.
     pub fn data(&mut self, restore: &Restore, mut bytes: &[u8]) -> Result<()> {
-        self.checksummer.update(bytes);
+        self.check.update(bytes);
         self.position += bytes.len() as u64;
         self.read_header(restore, &mut bytes)?;
         match &mut self.role {
@@ -229,7 +224,8 @@ impl Version {
     pub fn end(mut self, restore: &Restore) -> Result<Vec<u8>> {
         // An empty incremental file has not been looked at yet.
         self.read_header(restore, &mut &[][..])?;
-        let checked = self.checksummer.check(self.expected, self.shown.clone());
+        let expected = self.check.expected();
+        let checked = self.check.finish().map_err(|it| CombineError::mismatch(&self.shown, it));
         match (checked, self.role) {
             (Err(error), Role::Unused) => warn_of_unused(restore, &error),
             (Err(error), _) => return Err(error),
@@ -240,7 +236,7 @@ impl Version {
             }
             (_, Role::Copied { path, writer, checksummer }) => {
                 writer.map_or(Ok(()), Writer::close_in_background)?;
-                let checksum = checksummer.map_or(Ok(self.expected), Checksummer::finish)?;
+                let checksum = checksummer.map_or(expected, Checksummer::finish);
                 restore.finish_file(&path, self.size, Some(checksum), 1);
             }
             (_, Role::Blocks(blocks)) => blocks.end(restore, self.shown)?,
