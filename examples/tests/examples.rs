@@ -101,6 +101,28 @@ fn content_store_shares_files_restores_and_notices_damage() {
 }
 
 #[test]
+fn custom_storage_conforms_restores_and_notices_damage() {
+    let Some(server) = server() else { return };
+    let (share, scratch) = (Scratch::new(), Scratch::new());
+    let command = |action| {
+        let mut command = example("custom_storage");
+        command.arg(action).arg(share.path());
+        command
+    };
+    command("check").run();
+    command("save").arg("db/monday").arg(server.conninfo()).run();
+    assert_fails(command("save").arg("db/monday").arg(server.conninfo()), "NotEmpty");
+    assert_eq!(fs::read_dir(share.path()).unwrap().count(), 3);
+    command("restore").arg("db/monday").arg(scratch.join("restored")).run();
+    assert_restores(&scratch.join("restored"), server);
+
+    let archive = fs::File::options().write(true).open(share.join("db%2Fmonday%2Fbase.tar.object"));
+    archive.unwrap().set_len(1 << 20).unwrap();
+    assert_fails(command("restore").arg("db/monday").arg(scratch.join("damaged")), "Corrupt");
+    assert!(!scratch.join("damaged").exists());
+}
+
+#[test]
 fn bucket_chain_restores_the_newest_rows() {
     if !path_of("bucket_chain").exists() {
         return skip("this example needs object storage, which `--workspace` turns on");
@@ -147,7 +169,7 @@ fn recompress_keeps_the_archive_and_refuses_a_cut_one() {
 
     fs::write(scratch.join("cut.tar"), &archive[..2_000_000]).unwrap();
     let complaint = run(example("recompress"), &["cut.tar", "c.tar.zst", "zstd:1"]).unwrap_err();
-    assert!(complaint.contains("TruncatedTar"), "{complaint}");
+    assert!(complaint.contains("Corrupt"), "{complaint}");
 }
 
 #[test]
