@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// How long anything may take before it counts as hung. Generous, for loaded machines.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Runs a [`Command`] to its end.
 pub trait Run {
@@ -68,7 +68,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < HANG_TIMEOUT, "gave up waiting until {what}");
         let pause = start.elapsed() / 8;
         std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(200)));
     }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use crate::listener::Listener;
-use crate::process::PATIENCE;
+use crate::process::HANG_TIMEOUT;
 
 /// Runs a script on each connection to a loopback port. A panic in the script fails the test
 /// when the server is dropped.
@@ -15,7 +15,7 @@ impl ScriptedServer {
     /// Starts listening. A connection is closed when its script returns.
     pub fn start(script: impl Fn(&mut Session<'_>) + Send + Sync + 'static) -> Self {
         Self(Listener::start(move |number, stream| {
-            stream.set_read_timeout(Some(PATIENCE)).expect("a read timeout");
+            stream.set_read_timeout(Some(HANG_TIMEOUT)).expect("a read timeout");
             script(&mut Session { stream, number });
         }))
     }

@@ -3,7 +3,7 @@
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use crate::process::PATIENCE;
+use crate::process::HANG_TIMEOUT;
 use crate::{Cluster, wait_until};
 
 const PROTOCOL_VERSION: u32 = 3 << 16;
@@ -21,7 +21,7 @@ impl SqlClient {
     pub fn connect(cluster: &Cluster, database: &str) -> Self {
         let path = cluster.socket_dir().join(format!(".s.PGSQL.{}", cluster.port()));
         let socket = UnixStream::connect(path).expect("the server's socket");
-        socket.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+        socket.set_read_timeout(Some(HANG_TIMEOUT)).expect("a timeout");
         let mut client = Self { socket: BufReader::new(socket), database: database.into() };
         let parameters = format!("user\0postgres\0database\0{database}\0\0");
         let startup = [&PROTOCOL_VERSION.to_be_bytes(), parameters.as_bytes()].concat();
