@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Cluster, NEWEST, Postgres, Run, Scratch, clean_command};
+use pgbase_testkit::{Cluster, NEWEST, Postgres, RunCommand, Scratch, clean_command};
 
 use crate::{Options, Result, disk, programs};
 

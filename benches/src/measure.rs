@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 use serde::{Deserialize, Serialize};
 
 use crate::seccomp::Filter;

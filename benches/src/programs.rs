@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 
 use crate::Result;
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{RunCommand, Scratch};
 use serde_json::{Value, json};
 
 fn series(role: &str, walls: [f64; 3], cpu: f64, cached: u64) -> Value {

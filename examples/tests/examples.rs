@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use pgbase_testkit::{
-    Cluster, FileSystem, Mount, Postgres, Run, S3Server, Scratch, clean_command, noise,
+    Cluster, FileSystem, Mount, Postgres, RunCommand, S3Server, Scratch, clean_command, noise,
     require_program, skip,
 };
 

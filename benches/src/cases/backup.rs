@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Cluster, Run};
+use pgbase_testkit::{Cluster, RunCommand};
 
 use crate::bench::Bench;
 use crate::case::Contender;

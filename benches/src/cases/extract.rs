@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{RunCommand, Scratch};
 
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan, Role};

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{RunCommand, Scratch};
 
 use super::backup::{DISCARD, Source, verify_files, verify_plain};
 use super::limits::disk_alone;

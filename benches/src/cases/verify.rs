@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan};

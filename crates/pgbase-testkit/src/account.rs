@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::Run;
+use crate::RunCommand;
 
 /// User and group ids, where they differ from this process's.
 static SERVER_IDS: LazyLock<Option<(u32, u32)>> = LazyLock::new(|| {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use crate::cluster::LOG_NAME;
 use crate::scratch::set_mode;
-use crate::{Cluster, Postgres, Run, Scratch, give_to_server};
+use crate::{Cluster, Postgres, RunCommand, Scratch, give_to_server};
 
 impl Postgres {
     /// Runs `pg_verifybackup` on a plain backup, WAL included; the error is its complaint.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::cache::Cache;
-use crate::{Certificate, Cluster, Postgres, Run, Scratch, give_to_server};
+use crate::{Certificate, Cluster, Postgres, RunCommand, Scratch, give_to_server};
 
 /// Small and quick, since many run at once and none has to survive a power cut.
 const SETTINGS: &str = "

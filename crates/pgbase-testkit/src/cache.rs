@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::skip::announce;
-use crate::{Run, find_program};
+use crate::{RunCommand, find_program};
 
 #[derive(Debug)]
 pub(crate) struct Cache(PathBuf);

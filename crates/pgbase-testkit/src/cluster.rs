@@ -8,7 +8,9 @@ use rustix::process::Signal;
 
 use crate::builder::{append, setting_line};
 use crate::server::{Port, Server};
-use crate::{ClusterBuilder, Postgres, Run, Scratch, clean_command, give_to_server, wait_until};
+use crate::{
+    ClusterBuilder, Postgres, RunCommand, Scratch, clean_command, give_to_server, wait_until,
+};
 
 pub(crate) const LOG_NAME: &str = "pgbase-testkit-server.log";
 

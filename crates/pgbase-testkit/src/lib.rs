@@ -1,7 +1,7 @@
 //! Real PostgreSQL and S3 servers, real file systems and faulty networks for tests.
 //!
 //! ```no_run
-//! use pgbase_testkit::{Postgres, Run, Scratch};
+//! use pgbase_testkit::{Postgres, RunCommand, Scratch};
 //!
 //! let Some(postgres) = Postgres::newest() else { return };
 //! let source = postgres.cluster().start();
@@ -70,7 +70,7 @@ pub use http_proxy::{HttpFault, HttpProxy};
 pub use mount::{FileSystem, Mount};
 pub use pgbench::Load;
 pub use postgres::{MAJORS, Missing, NEWEST, Postgres};
-pub use process::{Run, clean_command, find_program, wait_until};
+pub use process::{RunCommand, clean_command, find_program, wait_until};
 pub use proxy::{Fault, Proxy};
 pub use s3::{S3Prefix, S3Server, find_seaweedfs};
 pub use scratch::{Scratch, noise};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Run, Scratch, find_program, is_root, skip};
+use crate::{RunCommand, Scratch, find_program, is_root, skip};
 
 const LINUX: bool = cfg!(all(target_os = "linux", not(pgbase_portable)));
 

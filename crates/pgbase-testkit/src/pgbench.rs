@@ -2,7 +2,7 @@
 
 use std::process::{Child, Stdio};
 
-use crate::{Cluster, Run, wait_until};
+use crate::{Cluster, RunCommand, wait_until};
 
 /// pgbench running in the background. Dropping it stops it.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use std::sync::{LazyLock, Mutex, Once, PoisonError};
 
 use crate::cache::Cache;
 use crate::skip::announce;
-use crate::{ClusterBuilder, Run, account, clean_command, skip};
+use crate::{ClusterBuilder, RunCommand, account, clean_command, skip};
 
 /// The newest supported major version.
 pub const NEWEST: u32 = 18;

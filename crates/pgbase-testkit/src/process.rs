@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 pub(crate) const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Runs a [`Command`] to its end.
-pub trait Run {
+pub trait RunCommand {
     /// Returns the standard output without its final newlines, or else the command, its exit
     /// status and all that it printed.
     fn try_run(&mut self) -> Result<String, String>;
 
-    /// As [`try_run`](Run::try_run), but panics on failure.
+    /// As [`try_run`](RunCommand::try_run), but panics on failure.
     #[track_caller]
     fn run(&mut self) -> String {
         match self.try_run() {
@@ -26,7 +26,7 @@ pub trait Run {
     }
 }
 
-impl Run for Command {
+impl RunCommand for Command {
     fn try_run(&mut self) -> Result<String, String> {
         let output = self.output();
         let name = format!("{:?} {:?}", self.get_program(), self.get_args().collect::<Vec<_>>());

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::cache::Cache;
 use crate::process::ExitHook;
 use crate::server::Port;
-use crate::{Run, Scratch, clean_command, require_program, skip, wait_until};
+use crate::{RunCommand, Scratch, clean_command, require_program, skip, wait_until};
 
 const KEY_ID: &str = "pgbase-test";
 const SECRET: &str = "pgbase-test-secret";

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use crate::{Run, Scratch, require_program};
+use crate::{RunCommand, Scratch, require_program};
 
 /// Elliptic keys take no time to make.
 const QUICK_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1";

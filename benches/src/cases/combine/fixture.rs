@@ -6,7 +6,7 @@ use std::process::Command;
 
 use pgbase_format::manifest::{self, Checksum, FileEntry};
 use pgbase_format::{DerivedCrc, IncrementalHeader};
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 
 use super::volume::Volume;
 use crate::bench::Bench;

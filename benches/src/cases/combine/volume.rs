@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 
 use crate::bench::Bench;
 use crate::{Result, disk};

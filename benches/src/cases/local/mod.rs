@@ -5,7 +5,7 @@ mod setup;
 use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Postgres, Run, clean_command, find_program};
+use pgbase_testkit::{Postgres, RunCommand, clean_command, find_program};
 
 use crate::Result;
 use crate::bench::Bench;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Cluster, Postgres, Run};
+use pgbase_testkit::{Cluster, Postgres, RunCommand};
 
 use crate::bench::Bench;
 use crate::case::Contender;

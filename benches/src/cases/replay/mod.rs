@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use pgbase_testkit::Run;
+use pgbase_testkit::RunCommand;
 
 use super::backup::DISCARD;
 use crate::Result;

@@ -2,7 +2,7 @@ use std::process::Command;
 use std::sync::mpsc::channel;
 
 use astreamer::{Digest, DigestAlgorithm, Digester, Error, Hasher, Member, MemberKind, MemberSink};
-use pgbase_testkit::{Run, noise, require_program};
+use pgbase_testkit::{RunCommand, noise, require_program};
 
 use crate::support::*;
 

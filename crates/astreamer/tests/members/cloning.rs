@@ -10,7 +10,7 @@ use astreamer::{
     Member, MemberSink, Offload, OpenWriter, RateLimit, Result, StdWriter, Tee, Throttle,
 };
 use fileclone::{Copier, ErrorKind, Method, Tally};
-use pgbase_testkit::{FileSystem, Mount, Run, noise, require_program};
+use pgbase_testkit::{FileSystem, Mount, RunCommand, noise, require_program};
 use tempfile::TempDir;
 
 const SIZE: u64 = (3 << 20) + 123;

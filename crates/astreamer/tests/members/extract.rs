@@ -9,7 +9,7 @@ use astreamer::{
     Blackhole, ByteSink, CancelToken, Error, Extractor, Member, MemberSink, OpenWriter, Result,
     StdWriter, SyncMethod, sync_tree,
 };
-use pgbase_testkit::{Run, is_root};
+use pgbase_testkit::{RunCommand, is_root};
 use tempfile::tempdir;
 
 use crate::support::*;

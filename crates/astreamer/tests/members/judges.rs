@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use astreamer::{ByteSink, Member, MemberKind, TarParser};
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch, require_program};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch, require_program};
 
 use crate::support::*;
 use crate::write::header_of;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use fileclone::{Copier, ErrorKind, Method, Tally};
-use pgbase_testkit::{FileSystem, Mount, Run, noise};
+use pgbase_testkit::{FileSystem, Mount, RunCommand, noise};
 
 use crate::{LINUX, Place, copiers};
 

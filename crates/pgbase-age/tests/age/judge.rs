@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use pgbase_age::AgeKeys;
-use pgbase_testkit::{Run, Scratch, noise};
+use pgbase_testkit::{RunCommand, Scratch, noise};
 
 use crate::support::{CHUNK, decrypt, encrypt, keygen, keys_of};
 

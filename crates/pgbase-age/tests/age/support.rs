@@ -7,7 +7,7 @@ use std::process::Command;
 use astreamer::Collect;
 use pgbase_age::{AgeError, AgeKeys, Identity};
 use pgbase_core::{CancelToken, Cipher, Error, Result};
-use pgbase_testkit::{Run, Scratch, require_program};
+use pgbase_testkit::{RunCommand, Scratch, require_program};
 
 /// The plain bytes in one chunk of the format.
 pub const CHUNK: usize = 64 << 10;

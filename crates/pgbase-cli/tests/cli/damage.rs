@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::process::Command;
 
-use pgbase_testkit::{Fault, Postgres, Proxy, Run, Scratch};
+use pgbase_testkit::{Fault, Postgres, Proxy, RunCommand, Scratch};
 
 use crate::fixtures::{self, NOISE_FILE, Source, noise_file, roomy};
 use crate::output::{Output, assert_lacks_trailer};

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{RunCommand, Scratch};
 
 use crate::fixtures::{self, Source};
 use crate::output::{Output, names_in};

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use pgbase_testkit::{Postgres, Run, Scratch, clean_command};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, clean_command};
 
 use crate::fixtures::{self, roomy};
 use crate::output::{Output, names_in};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{History, Postgres, Run, Scratch, Unpacked, require_program};
+use pgbase_testkit::{History, Postgres, RunCommand, Scratch, Unpacked, require_program};
 
 use crate::fixtures::{simple, with_tablespace};
 use crate::program::{Launch, backup, pgbase};

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch, noise, require_program};
+use pgbase_testkit::{RunCommand, Scratch, noise, require_program};
 
 use crate::fixtures;
 use crate::output::{Output, names_in};

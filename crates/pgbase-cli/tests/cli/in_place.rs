@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use pgbase_testkit::{
-    CombineStep, FileSystem, History, Mount, Postgres, Run, Scratch, clean_command, noise,
+    CombineStep, FileSystem, History, Mount, Postgres, RunCommand, Scratch, clean_command, noise,
     require_program,
 };
 

@@ -6,7 +6,7 @@ mod mending;
 use std::fs;
 use std::path::Path;
 
-use pgbase_testkit::{Chain, Cluster, History, Postgres, Run, Scratch, Unpacked};
+use pgbase_testkit::{Chain, Cluster, History, Postgres, RunCommand, Scratch, Unpacked};
 
 use crate::program::{Launch, backup};
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use pgbase_testkit::{History, Postgres, Run, Scratch};
+use pgbase_testkit::{History, Postgres, RunCommand, Scratch};
 use serde_json::{Value, json};
 
 use crate::fixtures;

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use pgbase_testkit::{Fault, Postgres, Proxy, Run, Scratch};
+use pgbase_testkit::{Fault, Postgres, Proxy, RunCommand, Scratch};
 
 use crate::fixtures::{self, END_OF_MANIFEST, Source, roomy};
 use crate::output::{Output, names_in, segments_in};

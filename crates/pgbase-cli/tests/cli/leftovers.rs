@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
 use crate::fixtures::{Source, roomy};
 use crate::output::{Output, names_in};

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use pgbase_testkit::{FileSystem, Mount, Postgres, Run, give_to_server, require_program};
+use pgbase_testkit::{FileSystem, Mount, Postgres, RunCommand, give_to_server, require_program};
 
 use crate::fixtures::{Source, roomy};
 use crate::output::Output;

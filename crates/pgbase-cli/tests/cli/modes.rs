@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pgbase_testkit::{
-    Cluster, Postgres, Run, Scratch, clean_command, give_to_server, require_program,
+    Cluster, Postgres, RunCommand, Scratch, clean_command, give_to_server, require_program,
 };
 
 use crate::fixtures::roomy;

@@ -7,7 +7,9 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, FileSystem, Mount, Postgres, Run, Scratch, give_to_server, noise};
+use pgbase_testkit::{
+    Cluster, FileSystem, Mount, Postgres, RunCommand, Scratch, give_to_server, noise,
+};
 use serde_json::Value;
 
 use crate::fixtures::roomy;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Postgres, Run, Scratch, give_to_server};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, give_to_server};
 
 use crate::fixtures::{self, Source, roomy};
 use crate::output::Output;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch, Unpacked};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch, Unpacked};
 
 use crate::fixtures::Source;
 use crate::program::backup;

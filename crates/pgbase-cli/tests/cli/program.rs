@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use pgbase_testkit::{Run, Scratch, clean_command, wait_until};
+use pgbase_testkit::{RunCommand, Scratch, clean_command, wait_until};
 
 /// `pgbase` with arguments separated by spaces.
 pub fn pgbase(arguments: &str) -> Command {

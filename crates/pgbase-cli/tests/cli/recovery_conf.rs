@@ -5,7 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Certificate, Cluster, Postgres, Run, Scratch, Unpacked, give_to_server};
+use pgbase_testkit::{
+    Certificate, Cluster, Postgres, RunCommand, Scratch, Unpacked, give_to_server,
+};
 
 use crate::fixtures::{self, Source, roomy};
 use crate::output::{Output, assert_manifest_is_exact, names_in};

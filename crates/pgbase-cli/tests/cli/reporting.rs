@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use pgbase_testkit::{Postgres, Run, Scratch, require_program};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, require_program};
 use serde_json::Value;
 
 use crate::fixtures::{self, roomy};

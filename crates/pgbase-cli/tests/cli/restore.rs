@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pgbase_format::manifest::{self, FileEntry};
-use pgbase_testkit::{Cluster, History, Postgres, Run, Scratch, TakeStep, Unpacked, noise};
+use pgbase_testkit::{Cluster, History, Postgres, RunCommand, Scratch, TakeStep, Unpacked, noise};
 
 use crate::program::{Launch, backup, pgbase};
 

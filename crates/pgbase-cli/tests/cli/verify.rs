@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Run, Scratch, clean_command, require_program};
+use pgbase_testkit::{RunCommand, Scratch, clean_command, require_program};
 
 use crate::fixtures;
 use crate::program::{Launch, assert_names, backup, pgbase};

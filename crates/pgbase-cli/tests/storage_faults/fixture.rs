@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use pgbase::Lsn;
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
 pub const SEGMENT_SIZE: u64 = 1 << 20;
 const TABLES: [&str; 3] = ["changed", "shrunk", "added"];

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use pgbase_testkit::{Run, give_to_server, is_root, skip};
+use pgbase_testkit::{RunCommand, give_to_server, is_root, skip};
 
 use crate::calls::{Call, Step};
 use crate::fixture::fingerprint;

@@ -8,7 +8,7 @@ use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pgbase::Lsn;
-use pgbase_testkit::{Run, Scratch, clean_command, wait_until};
+use pgbase_testkit::{RunCommand, Scratch, clean_command, wait_until};
 
 use crate::fixture::Fixture;
 use crate::operation::{Operation, Work};

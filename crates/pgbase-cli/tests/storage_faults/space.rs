@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use pgbase::Lsn;
-use pgbase_testkit::{Fault, FileSystem, Mount, Proxy, Run, effort, find_program};
+use pgbase_testkit::{Fault, FileSystem, Mount, Proxy, RunCommand, effort, find_program};
 use rustix::fs::{FallocateFlags, StatVfs, fallocate};
 
 use crate::fixture::SEGMENT_SIZE;

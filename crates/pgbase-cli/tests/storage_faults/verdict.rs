@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pgbase::Lsn;
-use pgbase_testkit::{Run, Unpacked};
+use pgbase_testkit::{RunCommand, Unpacked};
 
 use crate::fixture::{SEGMENT_SIZE, listed_files};
 use crate::job::{Job, Outcome};

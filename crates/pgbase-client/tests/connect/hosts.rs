@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pgbase_client::{ClientError, Mode};
-use pgbase_testkit::{Postgres, Run, ScriptedServer, skip};
+use pgbase_testkit::{Postgres, RunCommand, ScriptedServer, skip};
 
 use crate::judge::{User, assert_has, server};
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pgbase_client::{Config, Connection, Mode};
 use pgbase_core::{Context, Event, Result};
-use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, RunCommand, Scratch};
 
 pub const PASSWORD: &str = r"s3:c\r et'@/ä";
 /// [`PASSWORD`] as a password file has it.

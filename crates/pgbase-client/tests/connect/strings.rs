@@ -2,7 +2,7 @@
 
 use pgbase_client::{Config, Connection, Mode};
 use pgbase_core::Context;
-use pgbase_testkit::{Postgres, Run};
+use pgbase_testkit::{Postgres, RunCommand};
 
 use crate::judge::{ESCAPED, PASSWORD, User, assert_has, server};
 

@@ -9,7 +9,9 @@ use std::sync::OnceLock;
 
 use pgbase_client::{Checkpoint, Mode, ServerSource};
 use pgbase_core::{Backup, DirectoryTarget};
-use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Run, Scratch, wait_until};
+use pgbase_testkit::{
+    Certificate, Cluster, Fault, Postgres, Proxy, RunCommand, Scratch, wait_until,
+};
 
 use crate::judge::{PASSWORD, User, assert_has, with_roles};
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use pgbase_client::Mode;
-use pgbase_testkit::{Certificate, Cluster, Postgres, Run, wait_until};
+use pgbase_testkit::{Certificate, Cluster, Postgres, RunCommand, wait_until};
 
 use crate::judge::{PASSWORD, User, assert_has, with_roles};
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use pgbase_format::manifest::{self, ChecksumAlgorithm};
 use pgbase_format::{BackupLabel, ControlFile, Error, IncrementalHeader, tablespace_map};
-use pgbase_testkit::{Cluster, MAJORS, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, MAJORS, Postgres, RunCommand, Scratch};
 
 use crate::manifest::read_all;
 use crate::wal_support::Wal;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use pgbase_core::Backup;
-use pgbase_testkit::{FileSystem, History, Mount, Postgres, Run, Scratch, require_program};
+use pgbase_testkit::{FileSystem, History, Mount, Postgres, RunCommand, Scratch, require_program};
 use rustix::fs::{Advice, fadvise};
 
 use crate::{directory, discard, file_of, source};

@@ -9,7 +9,7 @@ use pgbase_core::{
     Archive, Backup, BackupFormat, BackupInfo, Context, DirectoryTarget, Receipt, Result, Target,
 };
 use pgbase_local::LocalError;
-use pgbase_testkit::{FileSystem, Mount, Postgres, Run, Scratch, require_program};
+use pgbase_testkit::{FileSystem, Mount, Postgres, RunCommand, Scratch, require_program};
 
 use crate::live::{assert_sound, under_churn};
 use crate::{damage, directory, file_of, small, source};

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use astreamer::{Filter, Member, MemberSink};
 use pgbase_core::{Backup, Event};
 use pgbase_local::LocalError;
-use pgbase_testkit::{Postgres, Run, Scratch, give_to_server, noise};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, give_to_server, noise};
 
 use crate::{damage, directory, discard, small, source};
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use pgbase_client::{Checkpoint, ServerSource};
 use pgbase_core::{Backup, DiskOptions, TablespaceMapping};
 use pgbase_restore::Combine;
-use pgbase_testkit::{Cluster, History, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, History, Postgres, RunCommand, Scratch};
 
 use crate::{config, directory, discard, file_of, source};
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pgbase_core::{Backup, Event};
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
 use crate::{directory, small, source};
 

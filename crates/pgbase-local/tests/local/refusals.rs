@@ -5,7 +5,7 @@ use std::process::Command;
 
 use pgbase_core::{Backup, DirectoryStore, TarTarget, TargetError};
 use pgbase_local::{LocalError, LocalSource};
-use pgbase_testkit::{Postgres, Run, Scratch};
+use pgbase_testkit::{Postgres, RunCommand, Scratch};
 
 use crate::{config, directory, discard, small, source, source_in};
 

@@ -11,7 +11,7 @@ use pgbase_core::{
 };
 use pgbase_format::manifest::ChecksumAlgorithm::{Crc32c, Sha256};
 use pgbase_restore::{Combine, CombineError, CopyMethod};
-use pgbase_testkit::{Run, Scratch, noise};
+use pgbase_testkit::{RunCommand, Scratch, noise};
 
 use crate::model::random_chain;
 use crate::packing::{pack, pack_all};

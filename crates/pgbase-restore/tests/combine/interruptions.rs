@@ -11,7 +11,7 @@ use pgbase_format::manifest::ChecksumAlgorithm::{Crc32c, Sha256};
 use pgbase_format::manifest::{self, FileEntry};
 use pgbase_format::{ControlFile, Lsn, WalRange};
 use pgbase_restore::{Combine, CombineError, ManifestError, Verify};
-use pgbase_testkit::{FileSystem, Mount, Run, Scratch, require_program};
+use pgbase_testkit::{FileSystem, Mount, RunCommand, Scratch, require_program};
 
 use crate::in_place::{in_place, twin, with_mappings, with_tablespaces};
 use crate::support::*;

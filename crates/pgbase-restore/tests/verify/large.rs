@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crc_fast::crc32_iscsi;
 use pgbase_format::manifest::{Checksum, FileEntry, Writer};
 use pgbase_restore::{ManifestError, Verify, VerifyError};
-use pgbase_testkit::{Run, Scratch, clean_command, noise};
+use pgbase_testkit::{RunCommand, Scratch, clean_command, noise};
 
 use crate::support::findings;
 

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use pgbase_format::{WalRange, WalSegmentSize, manifest};
 use pgbase_restore::{Problem, Verify, VerifyError};
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch, clean_command};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch, clean_command};
 
 pub const SEGMENT: u64 = 1 << 20;
 

@@ -3,7 +3,7 @@
 
 use std::process::ExitCode;
 
-use pgbase_testkit::{Postgres, Run, Scratch, clean_command};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, clean_command};
 
 fn judge(commands: &[String]) -> Result<(), String> {
     if commands.is_empty() {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use super::contents::Rules;
 use super::{Contents, Steps, files};
-use crate::{Cluster, Run, Scratch};
+use crate::{Cluster, RunCommand, Scratch};
 
 /// A backup that the caller is to take. It must end up in `directory` in plain format, with its
 /// WAL and manifest, since the stock tools are the judges. Nothing writes to the source meanwhile.

@@ -35,7 +35,7 @@ use crate::{ClusterBuilder, Postgres};
 /// without a promotion. A failing test shows the steps.
 ///
 /// ```no_run
-/// use pgbase_testkit::{History, Postgres, Run, Scratch};
+/// use pgbase_testkit::{History, Postgres, RunCommand, Scratch};
 ///
 /// let Some(postgres) = Postgres::at_least(17) else { return };
 /// let scratch = Scratch::new();

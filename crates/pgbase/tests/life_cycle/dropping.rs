@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use pgbase::*;
-use pgbase_testkit::{Run, effort};
+use pgbase_testkit::{RunCommand, effort};
 
 use crate::fixtures::*;
 use crate::rig::{Rig, compressed};

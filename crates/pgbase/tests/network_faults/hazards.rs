@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use pgbase::*;
-use pgbase_testkit::{Cluster, MAJORS, Postgres, Run, Scratch, Unpacked, give_to_server};
+use pgbase_testkit::{Cluster, MAJORS, Postgres, RunCommand, Scratch, Unpacked, give_to_server};
 
 use crate::fixtures::*;
 use crate::judge::Output;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pgbase::*;
-use pgbase_testkit::{Cluster, Run, Scratch, Unpacked};
+use pgbase_testkit::{Cluster, RunCommand, Scratch, Unpacked};
 
 use crate::fixtures::{outcome, unsynced};
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use pgbase::*;
-use pgbase_testkit::{Cluster, Fault, Postgres, Proxy, Run, Scratch, effort};
+use pgbase_testkit::{Cluster, Fault, Postgres, Proxy, RunCommand, Scratch, effort};
 
 use crate::fixtures::*;
 use crate::sweeps::Kind;

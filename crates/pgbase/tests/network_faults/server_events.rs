@@ -107,7 +107,7 @@ fn a_new_tablespace_fails_the_backup_since_recovery_would_use_the_sources_direct
             "-c",
             "CREATE TABLESPACE inside LOCATION ''",
         ]);
-        pgbase_testkit::Run::run(&mut psql);
+        pgbase_testkit::RunCommand::run(&mut psql);
     });
     outcome(task).unwrap();
 }

@@ -6,7 +6,7 @@ use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use pgbase::*;
-use pgbase_testkit::{Cluster, ClusterBuilder, Fault, Postgres, Proxy, Run, Scratch};
+use pgbase_testkit::{Cluster, ClusterBuilder, Fault, Postgres, Proxy, RunCommand, Scratch};
 
 use crate::fixtures::*;
 use crate::judge::Output;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, Run, Scratch, wait_until};
+use pgbase_testkit::{Cluster, ClusterBuilder, Postgres, RunCommand, Scratch, wait_until};
 
 use crate::program::{Launch, assert_names, pgbase};
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use pgbase_testkit::{Cluster, Postgres, Run, Scratch};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
 use crate::program::{Launch, assert_names, pgbase};
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, Postgres, Run, Unpacked};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, Unpacked};
 
 use crate::fixtures::shelf::{Shelf, summarizing};
 use crate::program::Launch;

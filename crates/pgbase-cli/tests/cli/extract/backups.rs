@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Postgres, Run, Scratch};
+use pgbase_testkit::{Postgres, RunCommand, Scratch};
 
 use crate::fixtures::{self, Source, roomy};
 use crate::output::names_in;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use pgbase_testkit::{
-    Chain, CombineStep, FileSystem, History, Mount, Postgres, Run, Scratch, TakeStep, noise,
+    Chain, CombineStep, FileSystem, History, Mount, Postgres, RunCommand, Scratch, TakeStep, noise,
 };
 
 use crate::program::{Launch, backup, pgbase};

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use pgbase_testkit::{Cluster, Postgres, Run};
+use pgbase_testkit::{Cluster, Postgres, RunCommand};
 
 use crate::fixtures::shelf::{Shelf, summarizing};
 use crate::program::{Launch, assert_names};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pgbase_testkit::{Cluster, Postgres, Run};
+use pgbase_testkit::{Cluster, Postgres, RunCommand};
 
 use crate::fixtures::shelf::{Shelf, summarizing};
 use crate::program::Launch;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pgbase_testkit::{Run, Scratch};
+use pgbase_testkit::{RunCommand, Scratch};
 
 use super::failover::either;
 use super::*;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pgbase_testkit::{Run, clean_command, require_program};
+use pgbase_testkit::{RunCommand, clean_command, require_program};
 
 pub struct Gauge {
     time: PathBuf,

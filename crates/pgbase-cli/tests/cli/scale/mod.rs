@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, FileSystem, Mount, Postgres, Run, give_to_server};
+use pgbase_testkit::{Cluster, FileSystem, Mount, Postgres, RunCommand, give_to_server};
 
 use crate::fixtures::roomy;
 use crate::output::names_in;

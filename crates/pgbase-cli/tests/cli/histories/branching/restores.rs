@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgbase_testkit::{Dice, Postgres, Run, Scratch, Steps};
+use pgbase_testkit::{Dice, Postgres, RunCommand, Scratch, Steps};
 
 use super::backups::{Backup, mappings, run};
 use super::server::{Server, entries, links};
