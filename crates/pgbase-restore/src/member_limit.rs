@@ -2,7 +2,7 @@
 //! compressed archive can hold any number of them.
 
 use astreamer::{Filter, Member, MemberSink};
-use pgbase_core::Error;
+use pgbase_core::{Error, ErrorKind};
 
 use crate::index::MAX_MEMORY;
 
@@ -14,9 +14,10 @@ pub(crate) fn limited(next: Box<dyn MemberSink>) -> Box<dyn MemberSink> {
     let count = move |member: &Member| {
         spent += MEMBER_COST + member.path().len();
         if spent > MAX_MEMORY {
-            return Err(Error::other(format!(
-                "the list of an archive's members is over the limit of {MAX_MEMORY} bytes"
-            )));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the list of an archive's members is over the limit of {MAX_MEMORY} bytes"),
+            ));
         }
         Ok(true)
     };

@@ -1,6 +1,6 @@
 //! Holds streamed WAL back until its record has passed its CRC.
 
-use pgbase_core::{Error, Result};
+use pgbase_core::{Error, ErrorKind, Result};
 use pgbase_format::{Lsn, WalCheck, WalSegmentSize};
 
 use super::{Item, Position};
@@ -45,10 +45,11 @@ impl RecordValidator {
             self.check.feed(part);
         }
         let unfinished = self.check.unfinished_record().map_err(|fault| {
-            Error::other(format!(
+            let problem = format!(
                 "damaged WAL arrived: {fault}; a new run asks for it again, and if that fails too, \
                  the server's own copy is damaged"
-            ))
+            );
+            Error::new(ErrorKind::Corrupt, problem)
         })?;
         let sound =
             unfinished.map_or(bytes.len(), |record| record.0.saturating_sub(start.lsn.0) as usize);
