@@ -94,6 +94,14 @@ fn content_store_shares_files_restores_and_notices_damage() {
     command("restore", "two").arg(scratch.join("restored")).run();
     assert_restores(&scratch.join("restored"), server);
 
+    let keyed = scratch.join("restored-with-key");
+    command("restore", "one").arg(&keyed).run();
+    fs::write(keyed.join("server.key"), "private").unwrap();
+    command("merge", "three").arg(&keyed).run();
+    command("restore", "three").arg(scratch.join("merged")).run();
+    assert!(!scratch.join("merged/server.key").exists());
+    assert_restores(&scratch.join("merged"), server);
+
     let hash = clean_command("sha256sum").arg(server.data_dir().join("PG_VERSION")).run();
     fs::write(store.join("objects").join(&hash[..64]), "99\n").unwrap();
     assert_fails(command("restore", "one").arg(scratch.join("damaged")), "PG_VERSION");

@@ -106,16 +106,25 @@ impl Connection {
 
     /// Compares the server's last recovery with `parent`. Needs [`Mode::Sql`](crate::Mode::Sql).
     ///
-    /// Fails if that came after the parent was taken and ended before its start: the server has then
-    /// written the WAL at that position itself, whatever checkpoints it has made there.
+    /// Fails if a primary has yet to reach the parent's end, or if its recovery came after the parent
+    /// was taken and ended before its start: the server then writes the WAL at that position itself,
+    /// whatever checkpoints it makes there.
     pub fn compare_recovery_with(&mut self, parent: &mut ParentBackup) -> Result<()> {
         // Recovery resets the statistics. A clean restart keeps them, but forgets where it ended.
         let row = self.query_one(
             "SELECT pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.pg_is_in_recovery(),
                     pg_catalog.floor(extract(epoch FROM pg_catalog.pg_postmaster_start_time())),
-                    pg_catalog.floor(extract(epoch FROM stats_reset))
+                    pg_catalog.floor(extract(epoch FROM stats_reset)),
+                    CASE WHEN NOT pg_catalog.pg_is_in_recovery()
+                         THEN pg_catalog.pg_current_wal_insert_lsn() END
              FROM pg_catalog.pg_stat_get_archiver()",
         )?;
+        // A try that went on would make a checkpoint, and in the end one at the parent's very start.
+        let end = parent.wal_ranges().iter().map(|range| range.end).max();
+        if let Some(position) = row.optional::<Lsn>(4)?.filter(|&position| Some(position) < end) {
+            let evidence = format_args!("the server's WAL has reached only {position}");
+            return Err(foreign(parent.first_range(), evidence));
+        }
         let Some(taken) = parent.started_by() else { return Ok(()) };
         let is_later = |column| Ok::<_, Error>(row.optional::<i64>(column)? > Some(taken));
         let is_standby = row.bytes(1) == Some(b"t");

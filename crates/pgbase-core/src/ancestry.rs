@@ -128,6 +128,11 @@ impl Lineage {
         }
     }
 
+    /// Whether the newer backup's server was set up from some backup after `time`, in seconds.
+    pub fn was_restored_after(&self, time: i64) -> bool {
+        self.old_label.is_some_and(|(_, mtime)| mtime > time)
+    }
+
     /// Weighs the evidence once every file was observed. `old_label` is the checksum of the newer
     /// backup's `backup_label.old`, under any algorithm or none.
     pub fn check(

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use pgbase::{
-    Backup, BlackholeStore, BlackholeTarget, CancelToken, ChainSource, DirectoryTarget, Error,
-    Event, Phase, Result, StandbyConfig, StoredBackup, TarTarget, Target, Upstream,
+    Backup, BlackholeStore, BlackholeTarget, CancelToken, ChainSource, Context, DirectoryTarget,
+    Error, Event, Phase, Result, StandbyConfig, StoredBackup, TarTarget, Target, Upstream,
 };
 
 use super::Args;
@@ -26,11 +26,12 @@ pub fn run(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken) -> Res
             console.show(event);
         }
     };
-    let backup = Backup::new(source, target(args)?)
-        .manifest(args.manifest())
-        .skip_checks(args.no_check)
-        .cancel_token(cancel)
-        .observer(show);
+    let backup =
+        Backup::new(source, if args.dry_run { stand_in(args, cancel)? } else { target(args)? })
+            .manifest(args.manifest())
+            .skip_checks(args.no_check)
+            .cancel_token(cancel)
+            .observer(show);
     let mut backup = args.exclude.iter().cloned().fold(backup, Backup::exclude);
     if args.write_recovery_conf {
         let conninfo = args.primary_conninfo.as_deref().unwrap_or_default();
@@ -50,12 +51,21 @@ pub fn run(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken) -> Res
     Ok(())
 }
 
+/// The target of a dry run, which first reserves the real one for a moment to see that it can.
+fn stand_in(args: &Args, cancel: &CancelToken) -> Result<Box<dyn Target>> {
+    let mut real = target(args)?;
+    let prepared = real.prepare(&Context::new().with_cancel_token(cancel));
+    prepared.and(real.abort())?;
+    Ok(match args.format() {
+        Format::Plain => Box::new(BlackholeTarget),
+        Format::Tar => Box::new(TarTarget::new(BlackholeStore)),
+    })
+}
+
 fn target(args: &Args) -> Result<Box<dyn Target>> {
     let (output, disk) = (args.output.as_deref().unwrap_or(Path::new("")), args.disk.options());
     match args.format() {
-        Format::Plain if args.dry_run => Ok(Box::new(BlackholeTarget)),
         Format::Plain => Ok(Box::new(DirectoryTarget::new(output).disk(disk))),
-        Format::Tar if args.dry_run => Ok(Box::new(TarTarget::new(BlackholeStore))),
         Format::Tar if args.names_stdout() => {
             args.storage.stream_target(args.spool_dir.as_deref(), args.compression())
         }

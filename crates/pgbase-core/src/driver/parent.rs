@@ -38,31 +38,47 @@ impl ParentCheck {
     }
 
     pub fn require(&self) -> Result<()> {
-        let (seen, files) = (lock(&self.seen), self.parent.files());
+        let seen = lock(&self.seen);
         // A stage that rewrites the label leaves nothing to judge by.
         let Ok(label) = BackupLabel::parse(&seen.label) else { return Ok(()) };
-        if !label.is_of_primary() || label.start_timeline() != self.parent.first_range().timeline {
-            return Ok(());
-        }
         let restored_from = match BackupLabel::parse(&seen.old_label) {
             Ok(old) if self.is_parents_label(&old) => RestoredFrom::Parent,
             Ok(old) if old.start_timeline() == label.start_timeline() => RestoredFrom::ThisTimeline,
             _ => RestoredFrom::Unknown,
         };
+        if restored_from == RestoredFrom::Parent {
+            return Ok(());
+        }
+        if label.is_of_primary() && label.start_timeline() == self.parent.first_range().timeline {
+            self.compare_primaries(&seen, restored_from).map_err(CheckError::ForeignParent)?;
+        }
+        // A standby, promoted or not, has no sign of the copy that it followed. One that was set up
+        // after the parent was taken may have followed another copy through the parent's position.
+        if self.parent.started_by().is_some_and(|time| seen.lineage.was_restored_after(time)) {
+            return Err(CheckError::ForeignParent(Divergence::RestoredSince).into());
+        }
+        Ok(())
+    }
+
+    fn compare_primaries(
+        &self,
+        seen: &Seen,
+        restored_from: RestoredFrom,
+    ) -> Result<(), Divergence> {
+        let files = self.parent.files();
         let signals = [names::STANDBY_SIGNAL, names::RECOVERY_SIGNAL];
         let of_primary = signals.iter().all(|name| files.find(name.as_bytes()).is_none());
         let checksum = checksum_like(files.find(names::OLD_LABEL.as_bytes()), &seen.old_label);
-        let outcome = seen.lineage.check(files, of_primary, restored_from, &checksum);
-        outcome.map_err(CheckError::ForeignParent)?;
+        seen.lineage.check(files, of_primary, restored_from, &checksum)?;
 
         // Two restores of one backup have the same old label. These signs can mislead, which here
         // costs only a full backup, so a chain that is already stored is not judged by them.
-        if restored_from == RestoredFrom::Parent || seen.old_label.is_empty() {
+        if seen.old_label.is_empty() {
             Ok(())
         } else if of_primary && seen.lineage.has_other_restore_time(files) {
-            Err(CheckError::ForeignParent(Divergence::Restored).into())
+            Err(Divergence::Restored)
         } else if self.parent.predates_recovery {
-            Err(CheckError::ForeignParent(Divergence::RestoredSince).into())
+            Err(Divergence::RestoredSince)
         } else {
             Ok(())
         }

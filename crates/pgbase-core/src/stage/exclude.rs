@@ -125,7 +125,8 @@ impl Excluder {
                 return Err(exclusion.refusal(path));
             }
             used.store(true, Ordering::Relaxed);
-            dropped = true;
+            // It shows later which copy of the cluster this backup is of.
+            dropped = path != names::OLD_LABEL;
         }
         Ok(dropped)
     }

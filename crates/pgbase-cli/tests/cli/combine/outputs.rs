@@ -98,6 +98,10 @@ fn a_chain_becomes_a_stream_or_a_standby_and_reports_in_json() {
     shelf.pgbase("combine -N full next -R -o waiting").succeeds();
     assert_eq!(postgres.boot(shelf.path("waiting")).sql("SELECT pg_is_in_recovery()"), "t");
 
+    shelf.pgbase("combine -n full next -Ft -o plain").fails_naming(&["not empty"]);
+    shelf.pgbase("combine -n full next -R -o unused").succeeds();
+    assert!(!shelf.path("unused").exists());
+
     let wal = fs::read_dir(shelf.path("next/pg_wal")).unwrap().map(|it| it.unwrap().path());
     let segment = wal.filter(|path| path.is_file()).min().unwrap();
     let mut bytes = fs::read(&segment).unwrap();

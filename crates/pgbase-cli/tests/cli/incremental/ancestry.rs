@@ -117,6 +117,38 @@ fn a_checkpoint_at_the_same_position_fools_nobody() {
 }
 
 #[test]
+fn nor_does_a_standby_of_the_restored_server_promoted_or_not() {
+    let Some(postgres) = Postgres::at_least(17) else { return };
+    let (shelf, original) = on_sunday(&postgres);
+    take_monday(&shelf, &original, "");
+    next_second();
+    let restored = shelf.boot_copy(shelf.path("sunday"), "restored");
+    let standby = restored.standby();
+    coincide_with_monday(&shelf, &restored);
+    restored.sql("CHECKPOINT");
+    standby.catch_up_with(&restored);
+    assert_refused(&shelf, &standby, "monday", "perhaps after that one was taken");
+    standby.promote();
+    assert_refused(&shelf, &standby, "monday", "perhaps after that one was taken");
+}
+
+#[test]
+fn a_refused_try_makes_no_checkpoint_and_no_exclusion_hides_the_evidence() {
+    let Some(postgres) = Postgres::at_least(17) else { return };
+    let (shelf, original) = on_sunday(&postgres);
+    take_monday(&shelf, &original, "");
+    let mut restored = shelf.boot_copy(shelf.path("sunday"), "restored");
+    restored.restart();
+    let checkpoint = "SELECT redo_lsn FROM pg_control_checkpoint()";
+    let before = restored.sql(checkpoint);
+    assert_refused(&shelf, &restored, "monday", "has reached only");
+    assert_eq!(restored.sql(checkpoint), before);
+
+    coincide_with_monday(&shelf, &restored);
+    shelf.backup(&restored, "-i monday -D refused --exclude *.old").fails_naming(&FOREIGN);
+}
+
+#[test]
 fn two_restores_of_one_backup_are_told_apart() {
     let Some(postgres) = Postgres::at_least(17) else { return };
     let (shelf, _) = on_sunday(&postgres);

@@ -61,7 +61,9 @@ impl OpenChain {
         let cancel = context.cancel_token();
         let mut backups = ChainBackup::load_all(stored, cancel)?;
         if newest(&backups).manifest.is_none() {
-            return Err(CombineError::NoManifest { backup: newest(&backups).root.clone() }.into());
+            let problem = "it has no manifest to say where it ends, so it can only be combined into \
+                           a plain directory, unchanged and without a manifest";
+            return Err(CombineError::invalid(&newest(&backups).root, problem));
         }
         pages::warn_of_missing_checksums(&backups, context);
         let last = backups.len() - 1;
