@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use pgbase_client::fuzzing::{certificate_fields, is_trusted};
+use pgbase_client::fuzzing::is_trusted;
 use rustls_pki_types::{
-    AlgorithmIdentifier, CertificateDer, InvalidSignature, SignatureVerificationAlgorithm,
+    AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm,
     UnixTime, alg_id,
 };
 
@@ -48,7 +48,6 @@ pub fn run(input: &[u8]) -> bool {
     let Some((&chain @ [server, _, root], lists)) = sections.split_first_chunk() else {
         return false;
     };
-    chain.into_iter().for_each(compare_with_webpki);
     let at = |seconds| UnixTime::since_unix_epoch(Duration::from_secs(seconds));
     let judge = |lists, host, now| is_trusted(chain, lists, host, at(now), &[&Pretended(true)]);
 
@@ -66,14 +65,6 @@ pub fn run(input: &[u8]) -> bool {
     let unsigned = is_trusted(chain, None, HOST, at(NOW), &[&Pretended(false)]);
     assert_eq!(unsigned, server == root, "no signature is needed");
     unrevoked
-}
-
-fn compare_with_webpki(der: &[u8]) {
-    let (ours, der) = (certificate_fields(der), CertificateDer::from(der));
-    if let (Some(ours), Ok(theirs)) = (ours, webpki::EndEntityCert::try_from(&der)) {
-        let key = theirs.subject_public_key_info();
-        assert_eq!(ours, [theirs.serial(), theirs.issuer(), theirs.subject(), &key]);
-    }
 }
 
 fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {

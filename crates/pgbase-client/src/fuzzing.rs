@@ -4,7 +4,7 @@ use pgbase_core::Context;
 
 use crate::config::Settings;
 #[cfg(feature = "tls")]
-pub use crate::tls::fuzzing::{certificate_fields, is_trusted};
+pub use crate::tls::fuzzing::is_trusted;
 pub use crate::wal::fuzzing::follow;
 use crate::{ClientError, Config, Mode};
 

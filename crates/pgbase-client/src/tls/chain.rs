@@ -5,17 +5,22 @@
 //! the chain is accepted only if it is plain: one with a constraint that is not checked here is
 //! refused.
 
-use std::time::Duration;
-
 use rustls::pki_types::{CertificateDer, UnixTime};
+use x509_parser::asn1_rs::Oid;
+use x509_parser::extensions::{KeyUsage, X509Extension};
+use x509_parser::oid_registry as oid;
 
 use super::Outcome;
 use super::files::Trust;
 use super::x509::{self, Algorithms, Certificate};
 
 const MOST_INTERMEDIATES: usize = 6;
-const UNDERSTOOD: [&[u8]; 4] =
-    [x509::BASIC_CONSTRAINTS, x509::KEY_USAGE, x509::EXTENDED_KEY_USAGE, x509::ALT_NAMES];
+const UNDERSTOOD: [Oid<'_>; 4] = [
+    oid::OID_X509_EXT_BASIC_CONSTRAINTS,
+    oid::OID_X509_EXT_KEY_USAGE,
+    oid::OID_X509_EXT_EXTENDED_KEY_USAGE,
+    oid::OID_X509_EXT_SUBJECT_ALT_NAME,
+];
 
 pub(super) const REISSUE: &str = "reissue the server's certificate as X.509 version 3, by giving \
     `openssl x509 -req` an -extfile with the line subjectAltName=DNS:HOST";
@@ -26,7 +31,7 @@ pub(super) struct Pool<'a> {
     intermediates: Vec<Certificate<'a>>,
     origin: &'a str,
     algorithms: Algorithms,
-    now: Duration,
+    now: UnixTime,
 }
 
 /// The server's certificate first, and the root last.
@@ -37,7 +42,7 @@ impl<'a> Pool<'a> {
         trust: &'a Trust,
         presented: &'a [CertificateDer<'_>],
         algorithms: Algorithms,
-        now: Duration,
+        now: UnixTime,
     ) -> Self {
         // As with libpq, an intermediate in the root file helps to build a chain but cannot end it.
         let own = trust.certificates.iter().filter_map(|der| Certificate::parse(der));
@@ -48,13 +53,16 @@ impl<'a> Pool<'a> {
 
     pub fn chain(&'a self, server: &'a Certificate<'a>) -> Outcome<Chain<'a>> {
         self.check_dates(server)?;
-        if !server.is_for_servers() || !server.key_usage_allows(x509::MAY_SHAKE_HANDS) {
+        let may_shake_hands = |usage: &KeyUsage| {
+            usage.digital_signature() || usage.key_encipherment() || usage.key_agreement()
+        };
+        if !server.is_for_servers() || !server.key_usage_allows(may_shake_hands) {
             return Err(format!("the certificate {} is not meant for servers", server.title()));
         }
-        if self.roots.iter().any(|root| root.der == server.der) {
+        if self.roots.iter().any(|root| root.as_raw() == server.as_raw()) {
             return Ok(vec![server]);
         }
-        if server.is_version_3 && server.authority_depth().is_none() {
+        if server.is_version_3() && server.authority_depth().is_none() {
             // The plain search says better what is wrong, but has no say in whether it is.
             return self.by_webpki(server).map_err(|cause| match self.plain(server, false) {
                 Err(reason) => reason,
@@ -65,7 +73,7 @@ impl<'a> Pool<'a> {
     }
 
     fn by_webpki(&'a self, server: &'a Certificate<'a>) -> Result<Chain<'a>, webpki::Error> {
-        let der = |certificate: &Certificate<'a>| CertificateDer::from(certificate.der);
+        let der = |certificate: &Certificate<'a>| CertificateDer::from(certificate.as_raw());
         // webpki looks at no root's dates or purpose, nor at what an intermediate's key may do.
         let usable = |it: &&Certificate<'_>| self.check_authority(it, 0).is_ok();
         let roots: Vec<_> = self.roots.iter().filter(usable).map(|it| (it, der(it))).collect();
@@ -76,7 +84,7 @@ impl<'a> Pool<'a> {
         let intermediates: Vec<_> = self.intermediates.iter().filter(usable).map(der).collect();
         let server_der = der(server);
         let end = webpki::EndEntityCert::try_from(&server_der)?;
-        let (now, usage) = (UnixTime::since_unix_epoch(self.now), webpki::KeyUsage::server_auth());
+        let (now, usage) = (self.now, webpki::KeyUsage::server_auth());
         let path = end.verify_for_usage(
             self.algorithms,
             &anchors,
@@ -89,7 +97,7 @@ impl<'a> Pool<'a> {
 
         let links = path
             .intermediate_certificates()
-            .map(|link| self.intermediates.iter().find(|it| *it.der == *link.der()));
+            .map(|link| self.intermediates.iter().find(|it| *it.as_raw() == *link.der()));
         let root = anchors.iter().position(|it| it == path.anchor()).map(|index| roots[index]);
         let depth = path.intermediate_certificates().count();
         let root = root.filter(|root| self.check_authority(root, depth).is_ok());
@@ -109,10 +117,11 @@ impl<'a> Pool<'a> {
             if !is_root {
                 continue;
             }
-            let constrains = |it: &x509::Extension<'_>| {
-                it.id == x509::NAME_CONSTRAINTS || it.critical && !UNDERSTOOD.contains(&it.id)
+            let constrains = |it: &X509Extension<'_>| {
+                it.oid == oid::OID_X509_EXT_NAME_CONSTRAINTS
+                    || it.critical && !UNDERSTOOD.contains(&it.oid)
             };
-            return match chain.iter().find(|it| it.extensions.iter().any(constrains)) {
+            return match chain.iter().find(|it| it.iter_extensions().any(constrains)) {
                 Some(link) if refuse_constraints => Err(format!(
                     "the constraints in the certificate {} cannot be checked; {REISSUE}",
                     link.title()
@@ -130,7 +139,8 @@ impl<'a> Pool<'a> {
         depth: usize,
     ) -> Outcome<(&'a Certificate<'a>, bool)> {
         let (title, origin) = (subject.title(), self.origin);
-        if !subject.signed.is_supported(self.algorithms) {
+        let (algorithm, signature) = (&subject.signature_algorithm, &subject.signature_value);
+        if x509::verifiers(self.algorithms, algorithm).next().is_none() {
             return Err(format!(
                 "the certificate {title} has a kind of signature that is not supported, such as \
                  SHA-1; reissue it with -sha256"
@@ -139,10 +149,17 @@ impl<'a> Pool<'a> {
         let mut reason = format!("the certificate {title} was not issued by a root in {origin}");
         let roots = self.roots.iter().map(|root| (root, true));
         // A version 1 certificate is an authority only as a root, or any server could issue.
-        let intermediates = self.intermediates.iter().filter(|it| it.is_version_3);
+        let intermediates = self.intermediates.iter().filter(|it| it.is_version_3());
         let intermediates = intermediates.filter(|it| !it.is_self_issued()).map(|it| (it, false));
         for (issuer, is_root) in roots.chain(intermediates) {
-            if issuer.subject == subject.issuer && subject.signed.is_by(issuer, self.algorithms) {
+            if subject.names_as_issuer(issuer)
+                && issuer.has_issued(
+                    subject.tbs_certificate.as_ref(),
+                    algorithm,
+                    signature,
+                    self.algorithms,
+                )
+            {
                 match self.check_authority(issuer, depth) {
                     Ok(()) => return Ok((issuer, is_root)),
                     Err(fault) => reason = fault,
@@ -154,23 +171,22 @@ impl<'a> Pool<'a> {
 
     fn check_authority(&self, issuer: &Certificate<'_>, depth: usize) -> Outcome<()> {
         self.check_dates(issuer)?;
-        let marked = !issuer.is_version_3 || issuer.authority_depth() >= Some(depth);
-        if marked && issuer.key_usage_allows(x509::MAY_SIGN_CERTIFICATES) && issuer.is_for_servers()
-        {
+        let marked = !issuer.is_version_3() || issuer.authority_depth() >= Some(depth);
+        if marked && issuer.key_usage_allows(KeyUsage::key_cert_sign) && issuer.is_for_servers() {
             return Ok(());
         }
         Err(format!("the certificate {} may not vouch for this server", issuer.title()))
     }
 
     fn check_dates(&self, certificate: &Certificate<'_>) -> Outcome<()> {
-        let (fault, time) = if self.now > certificate.not_after {
-            ("expired at", certificate.not_after)
-        } else if self.now < certificate.not_before {
-            ("is not valid before", certificate.not_before)
+        let (now, validity) = (self.now.as_secs().cast_signed(), &certificate.validity);
+        let (fault, time) = if now > validity.not_after.timestamp() {
+            ("expired at", validity.not_after)
+        } else if now < validity.not_before.timestamp() {
+            ("is not valid before", validity.not_before)
         } else {
             return Ok(());
         };
-        let time = der::DateTime::from_unix_duration(time).map(|time| time.to_string());
-        Err(format!("the certificate {} {fault} {}", certificate.title(), time.unwrap_or_default()))
+        Err(format!("the certificate {} {fault} {time}", certificate.title()))
     }
 }

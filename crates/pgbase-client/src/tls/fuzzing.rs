@@ -1,4 +1,4 @@
-//! The certificate reader and the verdict on a server, for the fuzz targets.
+//! The verdict on a server, for the fuzz targets.
 
 use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::WebPkiSupportedAlgorithms;
@@ -6,14 +6,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 
 use super::files::Trust;
 use super::verifier::Verifier;
-use super::x509::{Algorithms, Certificate};
-
-/// The serial number, issuer, subject and public key.
-pub fn certificate_fields(der: &[u8]) -> Option<[&[u8]; 4]> {
-    let certificate = Certificate::parse(der)?;
-    certificate.end_point_hash();
-    Some([certificate.serial, certificate.issuer, certificate.subject, certificate.public_key])
-}
+use super::x509::Algorithms;
 
 /// Whether `sslmode=verify-full` accepts a server that presents `server` and `intermediate`.
 pub fn is_trusted(

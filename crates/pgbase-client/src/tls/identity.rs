@@ -45,7 +45,7 @@ impl Identity {
         })?;
         let certificate = Certificate::parse(&chain[0])
             .ok_or_else(|| format!("the certificate {file:?} is malformed"))?;
-        if key.public_key().is_some_and(|public| *public != *certificate.public_key) {
+        if key.public_key().is_some_and(|public| *public != *certificate.subject_pki.raw) {
             return Err(format!("the certificate {file:?} does not match the key {key_file:?}"));
         }
         if let (Some(trust), 1) = (trust, chain.len()) {
@@ -82,7 +82,7 @@ fn add_intermediates(chain: &mut Vec<CertificateDer<'static>>, known: &[Certific
     while let Some(last) = chain.last().and_then(|last| Certificate::parse(last)) {
         let issued_last = |der: &&CertificateDer<'_>| {
             Certificate::parse(der)
-                .is_some_and(|it| it.subject == last.issuer && !it.is_self_issued())
+                .is_some_and(|it| last.names_as_issuer(&it) && !it.is_self_issued())
         };
         match known.iter().find(issued_last) {
             Some(issuer) if !chain.contains(issuer) => chain.push(issuer.clone()),

@@ -2,42 +2,42 @@
 
 use std::net::IpAddr;
 
+use x509_parser::asn1_rs::Tag;
+use x509_parser::extensions::GeneralName;
+use x509_parser::oid_registry::OID_X509_EXT_NAME_CONSTRAINTS;
+
 use super::Outcome;
 use super::chain::{Chain, REISSUE};
-use super::x509::{ALT_NAMES, NAME_CONSTRAINTS, SEQUENCE};
-
-const DNS_NAME: u8 = 0x82;
-const IP_ADDRESS: u8 = 0x87;
 
 pub(super) fn check(chain: &Chain<'_>, host: &str) -> Outcome<()> {
-    let mut names = match chain[0].extension(ALT_NAMES) {
-        None => Vec::new(),
-        Some(mut extension) => extension
-            .enter(SEQUENCE)
-            .and_then(|names| {
-                names.each(|names| names.next_tag().and_then(|tag| Some((tag, names.value(tag)?))))
-            })
-            .ok_or("the names in the server's certificate are malformed")?,
-    };
-    let address = host.parse::<IpAddr>().ok();
-    let kind = if address.is_some() { IP_ADDRESS } else { DNS_NAME };
-    if names.iter().all(|name| name.0 != kind) {
-        // An authority's limits have been checked only against alternative names, each by its kind.
-        if chain[1..].iter().any(|issuer| issuer.extension(NAME_CONSTRAINTS).is_some()) {
-            return Err(format!("no subjectAltName matches the host {host:?}; {REISSUE}"));
-        }
-        names.extend(chain[0].common_name().map(|name| (DNS_NAME, name)));
-    }
-    let mut others = Vec::new();
-    for (kind, name) in names {
-        match (kind, ip_address(name)) {
-            (DNS_NAME, _) if matches(name, host.as_bytes()) => return Ok(()),
-            (DNS_NAME, _) => others.push(format!("\"{}\"", name.escape_ascii())),
-            (IP_ADDRESS, Some(named)) if Some(named) == address => return Ok(()),
-            (IP_ADDRESS, Some(named)) => others.push(named.to_string()),
+    const MALFORMED: &str = "the names in the server's certificate are malformed";
+    let (mut names, mut addresses) = (Vec::new(), Vec::new());
+    let alternatives = chain[0].subject_alternative_name().map_err(|_| MALFORMED)?;
+    for alternative in alternatives.iter().flat_map(|it| &it.value.general_names) {
+        match alternative {
+            GeneralName::DNSName(name) => names.push(name.as_bytes()),
+            GeneralName::IPAddress(bytes) => addresses.push(ip_address(bytes).ok_or(MALFORMED)?),
+            // A DNS name that is not UTF-8 still keeps the common name from counting.
+            GeneralName::Invalid(Tag(2), name) => names.push(name),
             _ => {}
         }
     }
+    let address = host.parse::<IpAddr>().ok();
+    let lacks_this_kind = if address.is_some() { addresses.is_empty() } else { names.is_empty() };
+    if lacks_this_kind {
+        // An authority's limits have been checked only against alternative names, each by its kind.
+        if chain[1..].iter().any(|issuer| issuer.has_extension(&OID_X509_EXT_NAME_CONSTRAINTS)) {
+            return Err(format!("no subjectAltName matches the host {host:?}; {REISSUE}"));
+        }
+        names.extend(chain[0].common_name());
+    }
+    if names.iter().any(|name| matches(name, host.as_bytes()))
+        || address.is_some_and(|address| addresses.contains(&address))
+    {
+        return Ok(());
+    }
+    let names = names.iter().map(|name| format!("\"{}\"", name.escape_ascii()));
+    let others: Vec<_> = names.chain(addresses.iter().map(IpAddr::to_string)).collect();
     let others = if others.is_empty() { "no host".into() } else { others.join(", ") };
     Err(format!("the server's certificate is for {others}, which does not match the host {host:?}"))
 }

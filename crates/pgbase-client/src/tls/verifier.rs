@@ -45,13 +45,13 @@ impl ServerCertVerifier for Verifier {
         let Some(trust) = &self.trust else {
             return Ok(ServerCertVerified::assertion());
         };
-        let (algorithms, now) =
-            (self.algorithms.all, std::time::Duration::from_secs(now.as_secs()));
+        let algorithms = self.algorithms.all;
         let (server, pool) = (parse(server)?, Pool::new(trust, presented, algorithms, now));
         let chain = pool.chain(&server).map_err(Error::General)?;
         if let Some(lists) = &trust.revocation_lists {
             let lists: Vec<_> = lists.iter().filter_map(|der| List::parse(der)).collect();
-            revocation::check(&chain, &lists, algorithms, now).map_err(Error::General)?;
+            revocation::check(&chain, &lists, algorithms, now.as_secs().cast_signed())
+                .map_err(Error::General)?;
         }
         if let Some(host) = &self.host {
             name::check(&chain, host).map_err(Error::General)?;
@@ -79,7 +79,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let key = parse(certificate)?.public_key.into();
+        let key = parse(certificate)?.subject_pki.raw.into();
         verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
             .map_err(|_| bad_signature())
     }
