@@ -72,8 +72,10 @@ fn a_restored_server_does_not_build_on_the_future_that_it_left() {
     for postgres in [17, 18].into_iter().filter_map(Postgres::version) {
         let (shelf, original) = on_sunday(&postgres);
         take_monday(&shelf, &original, "-i sunday");
-        let restored = shelf.boot_copy(shelf.path("sunday"), "restored");
+        let mut restored = shelf.boot_copy(shelf.path("sunday"), "restored");
         switch_wal(&restored, 12);
+        // The server then no longer knows where its recovery ended.
+        restored.restart();
         assert_refused(&shelf, &restored, "monday", "no checkpoint there");
         let mut unmended = shelf.backup(&restored, "-i monday -D refused --no-mend-incremental");
         unmended.fails_naming(&FOREIGN);
