@@ -86,6 +86,11 @@ fn nothing_is_written_inside_a_finished_backup() {
     for place in ["plain", "tar", "space"] {
         run(pgbase("extract tar/pg_wal.tar -C"), place).fails_naming(&["inside the backup"]);
     }
+    for place in ["plain", "tar", "plain/pg_twophase"] {
+        let receive =
+            pgbase(&format!("receivewal -h 127.0.0.1 -p {} -U postgres -n", source.port()));
+        run(receive, &format!("-D {place}")).fails_naming(&["inside the backup"]);
+    }
     assert_eq!(listing(&scratch), before);
 
     take("-D tar/absent/../../beside -T OLD=@/beside-space").succeeds();

@@ -7,7 +7,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use astreamer::{ByteSink, Codec, FileWriter, Flush};
-use pgbase_core::{CancelToken, Context, DirectoryLock, Error, Result};
+use pgbase_core::{CancelToken, Context, DirectoryLock, Error, Result, StagedDirectory, names};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
 use super::{WalDirectoryError, WalSync};
@@ -53,6 +53,10 @@ pub(super) struct WalDirectory {
 
 impl WalDirectory {
     pub fn claim(path: &Path, sync: WalSync, context: &Context) -> Result<Self> {
+        // Segments would spoil a backup that they lie in, anywhere but in its own WAL.
+        if !path.ends_with(names::WAL_DIRECTORY) {
+            StagedDirectory::check_paths([path.join("*")])?;
+        }
         let lock = DirectoryLock::try_exclusive(path)?;
         let lock = lock.ok_or_else(|| WalDirectoryError::Locked { path: path.into() })?;
         if let Err(error) = lock.require_enforced() {
