@@ -137,9 +137,15 @@ fn a_mistyped_url_does_not_become_a_directory() {
     };
     let mistyped = "s3:/vault/one|s3:vault|S3:/vault|gs//vault|az;//vault| s3://vault|://vault|\
                     s3:\\\\vault|https:/vault|s3+http://me:secret@vault|me@vault:/backups";
-    let take_urls = ["backup -D", "backup -Ft -D", "backup -D out -i", "verify", "combine -o out"];
-    let take_paths = [
+    let take_urls = [
+        "backup -D",
+        "backup -Ft -D",
+        "backup -D out -i",
+        "verify",
+        "combine -o out",
         "combine absent -o",
+    ];
+    let take_paths = [
         "extract absent -C",
         "extract",
         "receivewal -D",
