@@ -177,7 +177,7 @@ fn recompress_keeps_the_archive_and_refuses_a_cut_one() {
 
     fs::write(scratch.join("cut.tar"), &archive[..2_000_000]).unwrap();
     let complaint = run(example("recompress"), &["cut.tar", "c.tar.zst", "zstd:1"]).unwrap_err();
-    assert!(complaint.contains("Corrupt"), "{complaint}");
+    assert!(complaint.contains("TruncatedTar"), "{complaint}");
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Once};
 
 use pgbase_testkit::{RunCommand, Scratch, clean_command, wait_until};
+use signal_hook::consts::SIGHUP;
 
 /// `pgbase` with arguments separated by spaces.
 pub fn pgbase(arguments: &str) -> Command {
@@ -39,11 +41,20 @@ pub trait Launch {
 
 impl Launch for Command {
     fn launch_into(&mut self, stdout: impl Into<Stdio>) -> Running {
+        let_children_hear_hang_ups();
         let scratch = Scratch::new();
         let stderr = File::create(scratch.join("stderr")).unwrap();
         let child = self.stdout(stdout).stderr(stderr).spawn().unwrap();
         Running { child, arguments: format!("{:?}", self.get_args().collect::<Vec<_>>()), scratch }
     }
+}
+
+/// Under `nohup` a child would inherit the ignored signal. A caught one reverts to its default.
+fn let_children_hear_hang_ups() {
+    static CAUGHT: Once = Once::new();
+    CAUGHT.call_once(|| {
+        signal_hook::flag::register(SIGHUP, Arc::default()).unwrap();
+    });
 }
 
 /// The binary at work. Dropping it kills it.
