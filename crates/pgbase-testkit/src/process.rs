@@ -50,6 +50,13 @@ pub fn clean_command(program: impl AsRef<OsStr>) -> Command {
             command.env_remove(name);
         }
     }
+    // Without credentials, a bucket's client would ask the cloud's metadata service for some.
+    command.envs([
+        ("AWS_METADATA_ENDPOINT", "http://127.0.0.1:1"),
+        ("IDENTITY_ENDPOINT", "http://127.0.0.1:1"),
+        ("GCE_METADATA_HOST", "127.0.0.1:1"),
+        ("GCE_METADATA_IP", "127.0.0.1:1"),
+    ]);
     command.env("LC_ALL", "C").env("PGPASSFILE", "/nonexistent/pgpass").stdin(Stdio::null());
     command
 }
