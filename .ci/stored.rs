@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch, clean_command, give_to_server};
+use pgbase_testkit::{Cluster, Postgres, Run, Scratch, clean_command, give_to_server};
 
 const RELEASED: &str = "PGBASE_RELEASED";
 const TODAY: &str = "PGBASE_TODAY";
