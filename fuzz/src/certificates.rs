@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use pgbase_client::fuzzing::is_trusted;
 use rustls_pki_types::{
-    AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm,
-    UnixTime, alg_id,
+    AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm, UnixTime, alg_id,
 };
 
 use crate::input::{self, SEPARATOR, contains};

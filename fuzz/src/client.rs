@@ -5,7 +5,7 @@
 
 use std::io::{self, Cursor, Read, Write};
 
-use astreamer::{MemberKind, Tee};
+use astreamer::{Member, MemberKind, Tee};
 use pgbase_client::{
     Config, Connection, ConnectorStream, Mode, PriorManifest, ServerSource, WalMethod,
 };
@@ -162,7 +162,8 @@ fn backup_seed(choices: u8, version: &str) -> Vec<u8> {
     script.rows(&[&["0/28", "1"]]);
     let archive = members::to_tar(&[members::file(PATH, CONTENTS)]).unwrap();
     if version < "15" {
-        script.rows(&[&["9", "/space", "1"], &["", "", "1"]]).copy_out(&[]);
+        let space = members::to_tar(&[(Member::directory("PG_13_202007201"), Vec::new())]).unwrap();
+        script.rows(&[&["9", "/space", "1"], &["", "", "1"]]).copy_out(&[&space[..512]]);
         script.copy_out(&[&archive[..1024]]).copy_out(&[&manifest()]);
     } else {
         let [archive, manifest] = [archive, manifest()].map(|it| [b"d", &it[..]].concat());

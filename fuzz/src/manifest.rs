@@ -66,17 +66,26 @@ pub(crate) fn write(files: &[FileEntry], identifier: Option<u64>, ranges: &[WalR
     writer.finish(ranges).unwrap()
 }
 
-/// An outline is a manifest with the relation files, and with no checksum or time.
+/// An outline lists the relation files, labels and signal files. It has no checksum, and no time
+/// of a relation file.
 fn check_outline(split: Split, text: &[u8], manifest: Option<&Contents>) {
     let (sink, output) = Collect::new(usize::MAX);
     let stage = outline::Outline::new(Box::new(sink), &CancelToken::new()).unwrap();
     assert_eq!(split.send(text, Box::new(stage)).is_ok(), manifest.is_some());
     let Some((files, summary)) = manifest else { return };
-    let is_kept = |file: &&FileEntry| {
-        ["base/", "global/", "pg_tblspc/"].iter().any(|top| file.path().starts_with(top.as_bytes()))
+    let outlined = |file: &FileEntry| {
+        let tops = ["base/", "global/", "pg_tblspc/"];
+        let dated = ["backup_label", "backup_label.old", "standby.signal", "recovery.signal"];
+        let mtime = if tops.iter().any(|top| file.path().starts_with(top.as_bytes())) {
+            0
+        } else if dated.iter().any(|name| file.path() == name.as_bytes()) {
+            file.mtime()
+        } else {
+            return None;
+        };
+        Some(FileEntry::new(file.path(), file.size(), mtime, Checksum::NONE))
     };
-    let bare = |file: &FileEntry| FileEntry::new(file.path(), file.size(), 0, Checksum::NONE);
-    let kept: Vec<_> = files.iter().filter(is_kept).map(bare).collect();
+    let kept: Vec<_> = files.iter().filter_map(outlined).collect();
     assert!(output.take() == write(&kept, summary.system_identifier(), summary.wal_ranges()));
 }
 
