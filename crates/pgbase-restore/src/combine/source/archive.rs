@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::{Component, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, read_range};
@@ -13,7 +13,7 @@ use pgbase_core::{Archive, Context, Result, names};
 use crate::combine::CombineError;
 use crate::combine::chain::ChainBackup;
 use crate::combine::metadata::ChainMetadata;
-use crate::combine::stream::name_archive;
+use crate::combine::stream::{name_archive, path_in_cluster};
 use crate::combine::tree::{admit, is_tablespace_link};
 use crate::lock;
 
@@ -101,14 +101,7 @@ impl MemberSink for Stage {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.context.cancel_token().check()?;
         self.is_passing = false;
-        if member.path() == b"." && member.kind() == MemberKind::Directory {
-            return Ok(());
-        }
-        if !member.as_path().components().all(|part| matches!(part, Component::Normal(_))) {
-            let problem = format!("its member {:?} leads outside it", member.as_path());
-            return Err(CombineError::invalid(&self.shown, problem));
-        }
-        let path = [self.prefix.as_bytes(), member.path()].concat();
+        let Some(path) = path_in_cluster(member, &self.prefix, &self.shown)? else { return Ok(()) };
         let shown = self.shown.join(member.as_path());
         match member.kind() {
             MemberKind::File => self.begin_file(&path, member.size(), shown)?,

@@ -205,20 +205,29 @@ impl Applier {
     }
 }
 
+/// The path of `member` in the cluster, or `None` for the root of its archive, `shown`.
+pub(in crate::combine) fn path_in_cluster(
+    member: &Member,
+    prefix: &str,
+    shown: &Path,
+) -> Result<Option<Vec<u8>>> {
+    if member.path() == b"." && member.kind() == MemberKind::Directory {
+        return Ok(None);
+    }
+    if !member.as_path().components().all(|part| matches!(part, Component::Normal(_))) {
+        let problem = format!("its member {:?} leads outside it", member.as_path());
+        return Err(CombineError::invalid(shown, problem));
+    }
+    Ok(Some([prefix.as_bytes(), member.path()].concat()))
+}
+
 impl MemberSink for Applier {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.restore.cancel_token().check()?;
         if std::mem::take(&mut self.sets_modes) {
             self.restore.output.set_modes(Modes::of_archive(member.mode()))?;
         }
-        if member.path() == b"." && member.kind() == MemberKind::Directory {
-            return Ok(());
-        }
-        if !member.as_path().components().all(|part| matches!(part, Component::Normal(_))) {
-            let problem = format!("its member {:?} leads outside it", member.as_path());
-            return Err(CombineError::invalid(&self.shown, problem));
-        }
-        let path = [self.prefix.as_bytes(), member.path()].concat();
+        let Some(path) = path_in_cluster(member, &self.prefix, &self.shown)? else { return Ok(()) };
         let shown = self.shown.join(member.as_path());
         match member.kind() {
             MemberKind::File => self.begin_file(&path, member, shown),

@@ -23,7 +23,7 @@ use pgbase_core::{CancelToken, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
-pub(super) use self::archive::{Archives, name_archive};
+pub(super) use self::archive::{Archives, name_archive, path_in_cluster};
 use self::output::Output;
 use self::review::Review;
 use super::chain::{ChainBackup, newest};
