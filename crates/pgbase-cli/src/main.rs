@@ -10,6 +10,7 @@ mod identity;
 mod interrupt;
 mod manual;
 mod receivewal;
+mod repo;
 mod storage;
 mod values;
 mod verify;
@@ -43,6 +44,9 @@ enum Command {
     Verify(verify::Args),
     /// Stream WAL into a directory, for point-in-time recovery
     Receivewal(Box<receivewal::Args>),
+    /// Keep backups and WAL in a repository, and restore from it
+    #[command(subcommand)]
+    Repo(Box<repo::Command>),
     /// Unpack a tar archive, compressed or not
     Extract(extract::Args),
     /// Print a completion script for a shell
@@ -58,6 +62,7 @@ fn run(command: Command) -> Result<()> {
         Command::Combine(args) => combine::run(args, &cancel),
         Command::Verify(args) => verify::run(args, &cancel),
         Command::Receivewal(args) => receivewal::run(*args, &cancel),
+        Command::Repo(command) => repo::run(*command, &cancel),
         Command::Extract(args) => extract::run(args, &cancel),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),

@@ -38,6 +38,9 @@ pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 pub use pgbase_local::{LocalError, LocalSource};
 #[cfg(feature = "object-store")]
 pub use pgbase_object_store::{BucketError, BucketStorage, BucketStore};
+/// A repository of backups and WAL, with recovery and retention.
+pub use pgbase_repo as repo;
+pub use pgbase_repo::Repository;
 pub use pgbase_restore::{
     BackupReader, ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile,
     CopyMethod, ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError,

@@ -3,18 +3,22 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use pgbase::age::{AgeKeys, AgeStore, Identity};
-use pgbase::{CancelToken, Error, Result, Store, StreamTarget};
+use pgbase::age::{AgeKeys, AgeStore, Identity, Recipient};
+use pgbase::repo::Settings;
+use pgbase::{CancelToken, Error, Repository, Result, Store, StreamTarget};
 
 pub struct Keys(AgeKeys);
 
+fn parse(recipients: &[String]) -> Result<Vec<Recipient>> {
+    let parse_one = |(text, number): (&String, u32)| {
+        text.parse().map_err(|error| Error::other(format!("--encrypt-to number {number}: {error}")))
+    };
+    recipients.iter().zip(1..).map(parse_one).collect()
+}
+
 impl Keys {
     pub fn public(recipients: &[String]) -> Result<Self> {
-        let mut keys = AgeKeys::new();
-        for (text, number) in recipients.iter().zip(1..) {
-            let invalid = |error| Error::other(format!("--encrypt-to number {number}: {error}"));
-            keys = keys.recipient(text.parse().map_err(invalid)?);
-        }
+        let keys = parse(recipients)?.into_iter().fold(AgeKeys::new(), AgeKeys::recipient);
         keys.check_recipients()?;
         Ok(Self(keys))
     }
@@ -25,6 +29,20 @@ impl Keys {
             keys = Identity::read_file(file)?.into_iter().fold(keys, AgeKeys::identity);
         }
         Ok(Self(keys))
+    }
+
+    /// Adds the public keys in `recipients` to the settings of a new repository.
+    pub fn encrypt_to(settings: Settings, recipients: &[String]) -> Result<Settings> {
+        Ok(parse(recipients)?.iter().fold(settings, Settings::with_recipient))
+    }
+
+    /// Gives `repository` the secret keys in `files`.
+    pub fn unlock(mut repository: Repository, files: &[PathBuf]) -> Result<Repository> {
+        for file in files {
+            repository =
+                Identity::read_file(file)?.into_iter().fold(repository, Repository::with_identity);
+        }
+        Ok(repository)
     }
 
     pub fn wrap(&self, store: Box<dyn Store>) -> Box<dyn Store> {

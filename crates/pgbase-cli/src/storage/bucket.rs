@@ -1,8 +1,9 @@
 //! The flags for object storage.
 
 use std::num::NonZeroU16;
+use std::sync::Arc;
 
-use pgbase::{Result, Store};
+use pgbase::{Result, Storage, Store};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,8 +45,26 @@ pub fn open(url: &str, args: &Args, upload: &UploadArgs) -> Result<Box<dyn Store
     Ok(Box::new(store))
 }
 
+#[cfg(feature = "object-store")]
+pub fn storage(url: &str, args: &Args) -> Result<Arc<dyn Storage>> {
+    let patience = std::time::Duration::from_secs(args.bucket_patience.into());
+    let warnings = pgbase::Context::new().with_observer(|event| {
+        if let pgbase::Event::Warning { message, .. } = event {
+            crate::console::warn(message);
+        }
+    });
+    Ok(Arc::new(pgbase::BucketStorage::from_env(url)?.patience(patience).warn_through(&warnings)))
+}
+
+#[cfg(not(feature = "object-store"))]
+const NOT_BUILT: &str = "this build has no object storage (its \"object-store\" feature is off)";
+
 #[cfg(not(feature = "object-store"))]
 pub fn open(_: &str, _: &Args, _: &UploadArgs) -> Result<Box<dyn Store>> {
-    let reason = "this build has no object storage (its \"object-store\" feature is off)";
-    Err(pgbase::Error::other(reason))
+    Err(pgbase::Error::other(NOT_BUILT))
+}
+
+#[cfg(not(feature = "object-store"))]
+pub fn storage(_: &str, _: &Args) -> Result<Arc<dyn Storage>> {
+    Err(pgbase::Error::other(NOT_BUILT))
 }

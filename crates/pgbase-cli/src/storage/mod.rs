@@ -6,6 +6,7 @@
 mod age;
 mod arguments;
 mod bucket;
+mod repository;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,7 @@ use pgbase::{
 
 use age::Keys;
 pub use arguments::refuse_stray_urls;
+pub use repository::RepositoryArgs;
 
 /// The flags of a command that writes a tar backup.
 #[derive(clap::Args)]

@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use pgbase::{CancelToken, Error, Result, Store, StreamTarget};
+use pgbase::repo::Settings;
+use pgbase::{CancelToken, Error, Repository, Result, Store, StreamTarget};
 
 /// Always an empty set.
 pub struct Keys;
@@ -15,6 +16,14 @@ impl Keys {
 
     pub fn secret(files: &[PathBuf]) -> Result<Self> {
         if files.is_empty() { Ok(Self) } else { Self::public(&[]) }
+    }
+
+    pub fn encrypt_to(settings: Settings, recipients: &[String]) -> Result<Settings> {
+        if recipients.is_empty() { Ok(settings) } else { Self::public(&[]).map(|_| settings) }
+    }
+
+    pub fn unlock(repository: Repository, files: &[PathBuf]) -> Result<Repository> {
+        Self::secret(files).map(|_| repository)
     }
 
     pub fn wrap(&self, store: Box<dyn Store>) -> Box<dyn Store> {

@@ -1,0 +1,104 @@
+//! `pgbase repo list`.
+
+use std::io::Write;
+
+use indicatif::HumanBytes;
+use jiff::tz::TimeZone;
+use pgbase::repo::{BackupRecord, Catalog, Timestamp};
+use pgbase::{CancelToken, Error, Result};
+use serde_json::{Value, json};
+
+use super::JsonArgs;
+use crate::console::{escape, json, warn};
+use crate::storage::RepositoryArgs;
+
+const HEADINGS: [&str; 9] =
+    ["ID", "KIND", "PARENT", "START", "END", "TIMELINE", "CLUSTER", "STORED", "LABEL"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: JsonArgs,
+
+    #[command(flatten)]
+    repository: RepositoryArgs,
+}
+
+pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
+    let is_json = args.output.enable();
+    let catalog = args.repository.open(cancel)?.catalog(cancel)?;
+    if is_json {
+        json::print(|| {
+            let backups: Vec<_> = catalog.backups().iter().map(describe).collect();
+            json!({ "event": "report", "backups": backups, "problems": problems(&catalog) })
+        });
+        return Ok(());
+    }
+    let rows = catalog.backups().iter().map(row);
+    let table = table([HEADINGS.map(String::from)].into_iter().chain(rows).collect());
+    match std::io::stdout().write_all(table.as_bytes()) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            return Err(Error::io("print the list", cause));
+        }
+        _ => problems(&catalog).iter().for_each(|problem| warn(problem)),
+    }
+    Ok(())
+}
+
+/// What the records alone show to be wrong.
+fn problems(catalog: &Catalog) -> Vec<String> {
+    let unreadable = catalog.unreadable().iter().map(|backup| backup.cause.to_string());
+    let broken = catalog.backups().iter().filter_map(|record| catalog.chain(&record.id).err());
+    unreadable.chain(broken.map(|error| error.to_string())).collect()
+}
+
+/// A backup as every command's JSON shows it.
+pub fn describe(record: &BackupRecord) -> Value {
+    json!({
+        "id": record.id.as_str(),
+        "kind": record.kind().to_string(),
+        "parent": record.parent.as_ref().map(|parent| parent.as_str()),
+        "label": record.label,
+        "start_time": record.start_time.to_string(),
+        "end_time": record.end_time.to_string(),
+        "start_lsn": record.start_lsn.to_string(),
+        "start_timeline": record.start_timeline,
+        "end_lsn": record.end_lsn.to_string(),
+        "end_timeline": record.end_timeline,
+        "system_identifier": record.system_identifier.to_string(),
+        "major_version": record.major_version,
+        "cluster_size": record.cluster_size,
+        "stored_size": record.stored_size(),
+    })
+}
+
+/// In this host's zone, with the offset.
+pub fn local_time(time: Timestamp) -> String {
+    time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S%:::z").to_string()
+}
+
+fn row(record: &BackupRecord) -> [String; 9] {
+    [
+        record.id.to_string(),
+        record.kind().to_string(),
+        record.parent.as_ref().map_or("-".into(), ToString::to_string),
+        local_time(record.start_time),
+        local_time(record.end_time),
+        record.end_timeline.to_string(),
+        HumanBytes(record.cluster_size).to_string(),
+        HumanBytes(record.stored_size()).to_string(),
+        escape::for_terminal(&record.label),
+    ]
+}
+
+/// Pads every column but the last to its widest cell.
+pub fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let (last, padded) = row.split_last().expect("a table has columns");
+        let cells = padded.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>() + last + "\n"
+    };
+    rows.iter().map(line).collect()
+}

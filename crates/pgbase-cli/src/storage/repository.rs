@@ -1,0 +1,101 @@
+//! The flags that name a repository and its keys.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::ValueHint;
+use pgbase::astreamer::sync_path;
+use pgbase::repo::Settings;
+use pgbase::{CancelToken, DirectoryStorage, Error, Repository, Result, Storage};
+
+use super::arguments::refuse_stray_url;
+use super::{Keys, bucket, url};
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Repository")]
+pub struct RepositoryArgs {
+    /// The repository's directory, or its s3://, gs:// or az:// URL [default: $PGBASE_REPO]
+    #[arg(long, value_name = "PATH|URL", value_hint = ValueHint::DirPath)]
+    pub repo: Option<PathBuf>,
+
+    /// Decrypt with the age secret keys in this file; can be repeated [default: $PGBASE_IDENTITY]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    identity: Vec<PathBuf>,
+
+    #[command(flatten)]
+    bucket: bucket::Args,
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+impl RepositoryArgs {
+    /// The directory or URL, from the flag or the environment.
+    pub fn place(&self) -> Result<PathBuf> {
+        if let Some(place) = &self.repo {
+            return Ok(place.clone());
+        }
+        let place = variable("PGBASE_REPO")
+            .ok_or_else(|| Error::other("must name a repository, with --repo or PGBASE_REPO"))?;
+        refuse_stray_url("PGBASE_REPO", &place, true)?;
+        Ok(place)
+    }
+
+    /// The identity files, from the flags or the environment.
+    pub fn identity_files(&self) -> Vec<PathBuf> {
+        if self.identity.is_empty() {
+            return variable("PGBASE_IDENTITY").into_iter().collect();
+        }
+        self.identity.clone()
+    }
+
+    fn storage(&self, place: &Path) -> Result<Arc<dyn Storage>> {
+        match url(place) {
+            Some(url) => bucket::storage(url, &self.bucket),
+            None => Ok(Arc::new(DirectoryStorage::new(place))),
+        }
+    }
+
+    /// Opens the repository for a command that needs no secret key. The identity files are not read,
+    /// so they may be missing on this host.
+    pub fn open(&self, cancel: &CancelToken) -> Result<Repository> {
+        Repository::open(self.storage(&self.place()?)?, cancel)
+    }
+
+    /// Opens the repository for a command that reads its data.
+    pub fn open_with_keys(&self, cancel: &CancelToken) -> Result<Repository> {
+        let repository = self.open(cancel)?;
+        if !repository.settings().is_encrypted() {
+            return Ok(repository);
+        }
+        Keys::unlock(repository, &self.identity_files())
+    }
+
+    /// Makes the repository, and its directory if that is missing.
+    pub fn init(
+        &self,
+        settings: Settings,
+        recipients: &[String],
+        cancel: &CancelToken,
+    ) -> Result<Repository> {
+        let (place, settings) = (self.place()?, Keys::encrypt_to(settings, recipients)?);
+        if url(&place).is_none() {
+            create_directory(&place)?;
+        }
+        Repository::init(self.storage(&place)?, settings, cancel)
+    }
+}
+
+/// Makes `path` and its missing parents, durably and for the owner alone.
+fn create_directory(path: &Path) -> Result<()> {
+    let path = std::path::absolute(path).map_err(|cause| Error::file("find", path, cause))?;
+    let missing = path.ancestors().take_while(|directory| !directory.exists()).count();
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+    created.map_err(|cause| Error::file("create directory", &path, cause))?;
+    path.ancestors().skip(1).take(missing).try_for_each(sync_path)
+}

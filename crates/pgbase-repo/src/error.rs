@@ -1,0 +1,105 @@
+//! Why a repository refused something.
+
+use pgbase_core::{Error, ErrorKind};
+
+use crate::BackupId;
+
+/// A failure of a repository's own. Get it back with [`Error::downcast_ref`].
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RepositoryError {
+    /// The storage has no `repository.json`.
+    #[error("there is no repository at {location:?}; `pgbase repo init` makes one")]
+    #[non_exhaustive]
+    NoRepository {
+        /// Where it was looked for.
+        location: String,
+    },
+    /// A new repository needs a place of its own.
+    #[error("cannot make a repository at {location:?}: {reason}")]
+    #[non_exhaustive]
+    Occupied {
+        /// The place.
+        location: String,
+        /// What is there.
+        reason: String,
+    },
+    /// An object was written by a later release.
+    #[error(
+        "{object:?} has format version {actual}, but this release reads only version {expected}; \
+         upgrade pgbase"
+    )]
+    #[non_exhaustive]
+    NewerFormat {
+        /// The object.
+        object: String,
+        /// The version that this release reads.
+        expected: u64,
+        /// The object's version.
+        actual: u64,
+    },
+    /// An object is not what its name says.
+    #[error("{object:?} is damaged: {reason}")]
+    #[non_exhaustive]
+    Damaged {
+        /// The object.
+        object: String,
+        /// What is wrong.
+        reason: String,
+    },
+    /// The repository belongs to another cluster.
+    #[error(
+        "the repository belongs to the cluster with system identifier {expected}, but this is \
+         cluster {actual}; each cluster needs a repository of its own, also after pg_upgrade"
+    )]
+    #[non_exhaustive]
+    OtherCluster {
+        /// The repository's cluster.
+        expected: u64,
+        /// The one that was offered.
+        actual: u64,
+    },
+    /// The text cannot be a backup's id.
+    #[error("{0:?} is not a backup id; `pgbase repo list` shows them")]
+    InvalidId(String),
+    /// No backup has this id.
+    #[error("the repository has no backup {0}")]
+    NoSuchBackup(BackupId),
+    /// No backup has been taken, or none is left.
+    #[error("the repository has no backup")]
+    NoBackup,
+    /// A backup needs another that is gone or unreadable.
+    #[error("backup {backup} cannot be restored: {reason}")]
+    #[non_exhaustive]
+    BrokenChain {
+        /// The backup that was asked for.
+        backup: BackupId,
+        /// What it lacks.
+        reason: String,
+    },
+    /// Encryption is needed, and the `age` feature is off.
+    #[error(
+        "the repository is encrypted, but this build has no encryption (its \"age\" feature is off)"
+    )]
+    EncryptionNotBuilt,
+}
+
+impl RepositoryError {
+    pub(crate) fn damaged(object: impl Into<String>, reason: impl ToString) -> Error {
+        Self::Damaged { object: object.into(), reason: reason.to_string() }.into()
+    }
+}
+
+impl From<RepositoryError> for Error {
+    fn from(error: RepositoryError) -> Self {
+        use RepositoryError::*;
+        let kind = match &error {
+            NoRepository { .. } | NoSuchBackup(_) | NoBackup => ErrorKind::NotFound,
+            Occupied { .. } => ErrorKind::AlreadyExists,
+            NewerFormat { .. } | EncryptionNotBuilt => ErrorKind::Unsupported,
+            Damaged { .. } | BrokenChain { .. } => ErrorKind::Corrupt,
+            OtherCluster { .. } | InvalidId(_) => ErrorKind::Other,
+        };
+        Error::new(kind, error)
+    }
+}

@@ -1,0 +1,26 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+#![allow(dead_code)]
+
+mod catalog;
+mod cluster;
+mod document;
+mod error;
+mod id;
+mod object;
+mod record;
+mod repository;
+mod settings;
+
+pub use catalog::{Catalog, UnfinishedBackup, UnreadableBackup};
+pub use error::RepositoryError;
+pub use id::BackupId;
+pub use jiff::Timestamp;
+pub use record::{BackupKind, BackupRecord, StoredObject};
+pub use repository::Repository;
+pub use settings::Settings;
+
+/// Locks a mutex even after a panic, which ends the run in any case.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
