@@ -155,6 +155,10 @@ pub enum TargetError {
     #[error("directory {path:?} is inside {inside:?}, which is being backed up")]
     #[non_exhaustive]
     InsideSource { path: PathBuf, inside: PathBuf },
+    /// A directory that would be brought up to date holds one that the source reads.
+    #[error("directory {path:?} holds {around:?}, which is being read and would be removed")]
+    #[non_exhaustive]
+    AroundSource { path: PathBuf, around: PathBuf },
     /// A method was called before the one that must precede it.
     #[error("the target was used before it was prepared and begun")]
     NotBegun,

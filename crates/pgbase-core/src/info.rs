@@ -40,6 +40,7 @@ pub struct BackupInfo {
     manifest: Option<ChecksumAlgorithm>,
     upstream: Option<Upstream>,
     clones: bool,
+    lock_file: Option<Vec<u8>>,
     pub(crate) links_for_map: bool,
     pub(crate) parent: Option<Arc<ParentBackup>>,
     pub(crate) stage: Option<SharedStage>,
@@ -64,6 +65,7 @@ impl BackupInfo {
             manifest: None,
             upstream: None,
             clones: false,
+            lock_file: None,
             links_for_map: false,
             parent: None,
             stage: None,
@@ -127,6 +129,12 @@ impl BackupInfo {
     /// Says how a standby reaches the server that is backed up.
     pub fn with_upstream(self, upstream: Option<Upstream>) -> Self {
         Self { upstream, ..self }
+    }
+
+    /// Gives the contents of the running source's `postmaster.pid`. By them, a target that updates a
+    /// directory knows the source's own, even where it cannot see the server's processes.
+    pub fn with_lock_file(self, lock_file: Option<Vec<u8>>) -> Self {
+        Self { lock_file, ..self }
     }
 
     /// Says that whole files will come by `data_from`, through [`Intake::more_members`], to be cloned
@@ -248,6 +256,11 @@ impl BackupInfo {
     /// How a standby reaches the server that is backed up, if the source said so.
     pub fn upstream(&self) -> Option<&Upstream> {
         self.upstream.as_ref()
+    }
+
+    /// The contents of the source's `postmaster.pid`, if it gave them.
+    pub fn lock_file(&self) -> Option<&[u8]> {
+        self.lock_file.as_deref()
     }
 
     /// Whether files come to be cloned.

@@ -29,7 +29,9 @@ pub use astreamer::{CancelToken, Error, ErrorKind, Result};
 pub use cipher::Cipher;
 pub use context::Context;
 pub use disk::{DirectoryLock, DiskOptions, Extract, StagedDirectory, resolve_path};
-pub use driver::{Backup, ClonedFile, Intake, StageContext, StageFactory};
+pub use driver::{
+    Backup, ClonedFile, DryRun, FetchedFile, Intake, StageContext, StageFactory, Survey,
+};
 pub use error::{CheckError, StageError, TargetError};
 pub use event::{Event, Phase, Progress};
 pub use info::{BackupEnd, BackupInfo, WalDelivery};

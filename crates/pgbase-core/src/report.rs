@@ -71,6 +71,8 @@ pub struct BackupReport {
     pub(crate) end: BackupEnd,
     pub(crate) bytes: u64,
     pub(crate) wal_bytes: u64,
+    pub(crate) fetched_bytes: u64,
+    pub(crate) reused_bytes: u64,
     pub(crate) files: Option<u64>,
     pub(crate) checked: Checked,
     pub(crate) wal_checked: bool,
@@ -109,6 +111,17 @@ impl BackupReport {
     /// The size of the base and tablespace archives as received, before compression.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// The bytes of files that the source had to fetch, WAL aside. This is [`bytes`](Self::bytes)
+    /// unless the source [counts them](crate::Intake::count_reuse).
+    pub fn fetched_bytes(&self) -> u64 {
+        self.fetched_bytes
+    }
+
+    /// The bytes of files that the source took from the target's earlier copy.
+    pub fn reused_bytes(&self) -> u64 {
+        self.reused_bytes
     }
 
     /// The size of the streamed WAL's archive.

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use astreamer::Result;
+use astreamer::{Error, ErrorKind, Result};
 use pgbase_format::manifest::ChecksumAlgorithm;
 
-use crate::{BackupEnd, BackupFormat, BackupInfo, Context, Intake};
+use crate::{BackupEnd, BackupFormat, BackupInfo, Context, Intake, Survey};
 
 /// Yields the archives, WAL and manifest of one backup.
 ///
@@ -25,6 +25,14 @@ pub trait Source: Send {
     /// The local directories that it reads. Asked first of all, so that a target inside one of them
     /// is refused before anything is created.
     fn directories(&self) -> Vec<PathBuf>;
+
+    /// For a [dry run](crate::Backup::dry_run), in place of `start` and `send`: begins `survey`, and
+    /// tells it of each member that a backup would send. It makes no checkpoint, holds no slot, and
+    /// fetches no file's contents. The default refuses.
+    fn survey(self: Box<Self>, request: &SourceRequest, survey: &mut Survey<'_>) -> Result<()> {
+        let _ = (request, survey);
+        Err(Error::new(ErrorKind::Unsupported, "this source cannot make a dry run"))
+    }
 }
 
 /// For a source that is chosen at run time.
@@ -40,6 +48,10 @@ impl<S: Source + ?Sized> Source for Box<S> {
     fn directories(&self) -> Vec<PathBuf> {
         S::directories(self)
     }
+
+    fn survey(self: Box<Self>, request: &SourceRequest, survey: &mut Survey<'_>) -> Result<()> {
+        S::survey(*self, request, survey)
+    }
 }
 
 /// What the driver would like from a [`Source`]. It copes with a source that does otherwise.
@@ -50,6 +62,7 @@ pub struct SourceRequest {
     pub(crate) has_stages: bool,
     pub(crate) wants_upstream: bool,
     pub(crate) can_clone: bool,
+    pub(crate) has_existing: bool,
 }
 
 impl SourceRequest {
@@ -72,6 +85,11 @@ impl SourceRequest {
     /// the user's might read a file in place of passing it on.
     pub fn can_clone(&self) -> bool {
         self.can_clone
+    }
+
+    /// Whether the target holds an earlier copy, so that [`Intake::existing`] is worth asking.
+    pub fn has_existing(&self) -> bool {
+        self.has_existing
     }
 
     /// Whether the backup is to become a standby of the source, which needs

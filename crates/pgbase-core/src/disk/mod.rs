@@ -9,6 +9,7 @@ mod occupant;
 mod places;
 mod staged;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use astreamer::{CancelToken, Error, Result, SyncMethod};
@@ -137,6 +138,14 @@ pub fn resolve_path(path: &Path) -> Result<PathBuf> {
         resolved = resolved.canonicalize().unwrap_or(resolved);
     }
     Ok(resolved)
+}
+
+/// Whether `path`, which need not exist, is `directory` or lies below it. This goes by inode, which
+/// sees through a second mount.
+pub(crate) fn lies_in(path: &Path, directory: &Path) -> Result<bool> {
+    let inode = |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
+    let Some(wanted) = inode(directory) else { return Ok(false) };
+    Ok(resolve_path(path)?.ancestors().any(|above| inode(above) == Some(wanted)))
 }
 
 /// The absolute path under which a destination is created. It has no `..`, since a directory that

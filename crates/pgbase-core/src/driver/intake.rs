@@ -1,6 +1,8 @@
 //! Assembles the chain for each archive that a source begins.
 
 use std::fmt;
+use std::fs::File;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Blackhole, ByteSink, Filter, Member, MemberSink, Result, TarParser, Tee};
@@ -132,6 +134,26 @@ impl<'a> Intake<'a> {
     /// left. The driver reads those that the source leaves.
     pub fn next_clone(&self) -> Result<Option<ClonedFile<'_>>> {
         self.manifest.clones.as_ref().map_or(Ok(None), |clones| clones.next(self.target))
+    }
+
+    /// Whether the target holds an earlier copy, so that [`existing`](Self::existing) is worth asking.
+    pub fn has_existing(&self) -> bool {
+        self.target.has_existing()
+    }
+
+    /// Opens the file that the target holds at `path` of `archive`, so that the source can take from it
+    /// what it would otherwise fetch. The member must still be sent whole.
+    ///
+    /// Ask before beginning the member. The file may be of any length and hold anything, and it changes
+    /// as the target writes: send the very bytes that you compared, by a digest of at least 128 bits.
+    pub fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
+        self.target.existing(archive, path)
+    }
+
+    /// Adds to the report's counts of the bytes of files that were fetched, and that were taken from
+    /// [`existing`](Self::existing) instead. A source that counts any file counts all, WAL aside.
+    pub fn count_reuse(&self, fetched_bytes: u64, reused_bytes: u64) {
+        self.meter.count_reuse(fetched_bytes, reused_bytes);
     }
 
     /// Begins the source's manifest, which may come before, between or after the archives. The sink

@@ -18,12 +18,17 @@ pub(super) struct Totals {
     pub bytes: u64,
     pub wal_bytes: u64,
     pub files: Option<u64>,
+    pub fetched_bytes: u64,
+    pub reused_bytes: u64,
 }
 
 pub(super) struct Meter {
     context: Context,
     progress: ProgressMeter,
     wal_bytes: AtomicU64,
+    /// Unset unless the source counts what it fetches.
+    fetched_bytes: OnceLock<AtomicU64>,
+    reused_bytes: AtomicU64,
     /// Unset while no archive but the WAL's has been opened.
     stored_files: OnceLock<Arc<AtomicU64>>,
 }
@@ -31,8 +36,8 @@ pub(super) struct Meter {
 impl Meter {
     pub fn new(context: Context, estimate: Option<u64>) -> Arc<Self> {
         let progress = ProgressMeter::new(&context, estimate);
-        let (wal_bytes, stored_files) = Default::default();
-        Arc::new(Self { context, progress, wal_bytes, stored_files })
+        let (wal_bytes, fetched_bytes, reused_bytes, stored_files) = Default::default();
+        Arc::new(Self { context, progress, wal_bytes, fetched_bytes, reused_bytes, stored_files })
     }
 
     /// Counts what the source sends, which is what its estimate is of.
@@ -61,10 +66,18 @@ impl Meter {
         self.progress.raise_to(bytes);
     }
 
+    pub fn count_reuse(&self, fetched_bytes: u64, reused_bytes: u64) {
+        self.fetched_bytes.get_or_init(AtomicU64::default).fetch_add(fetched_bytes, Relaxed);
+        self.reused_bytes.fetch_add(reused_bytes, Relaxed);
+    }
+
     /// Reports the final figures, which replace the estimate.
     pub fn close(&self) -> Totals {
+        let bytes = self.progress.finish().bytes();
         Totals {
-            bytes: self.progress.finish().bytes(),
+            bytes,
+            fetched_bytes: self.fetched_bytes.get().map_or(bytes, |fetched| fetched.load(Relaxed)),
+            reused_bytes: self.reused_bytes.load(Relaxed),
             wal_bytes: self.wal_bytes.load(Relaxed),
             files: self.stored_files.get().map(|files| files.load(Relaxed)),
         }

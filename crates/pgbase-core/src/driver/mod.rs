@@ -9,6 +9,7 @@ mod overlap;
 mod parent;
 pub(crate) mod spool;
 mod stage;
+mod survey;
 mod tablespaces;
 mod tracked;
 mod wal;
@@ -24,6 +25,7 @@ pub use clones::ClonedFile;
 pub use intake::Intake;
 pub(crate) use stage::SharedStage;
 pub use stage::{StageContext, StageFactory};
+pub use survey::{DryRun, FetchedFile, Survey};
 
 use crate::{
     Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
@@ -43,6 +45,20 @@ struct Settings {
 }
 
 impl Settings {
+    fn request(&self, target: &dyn Target) -> SourceRequest {
+        SourceRequest {
+            format: target.format(),
+            manifest: self.manifest.clone().or(self.check.then(ManifestOptions::default)),
+            has_stages: self.has_stages(),
+            wants_upstream: self
+                .standby
+                .as_ref()
+                .is_some_and(StandbyConfig::needs_sources_upstream),
+            can_clone: target.can_clone() && self.stages.is_empty(),
+            has_existing: target.has_existing(),
+        }
+    }
+
     fn has_stages(&self) -> bool {
         self.may_change(Archive::Base)
     }
@@ -193,21 +209,13 @@ fn drive(
         context.emit(Event::Phase(phase));
         Result::<Instant>::Ok(Instant::now())
     };
-    overlap::refuse(&target.directories(), &source.directories())?;
+    overlap::refuse(target, &source.directories())?;
     // First, so that a bad destination does not cost the server a checkpoint.
     target.prepare(context)?;
 
     let began = enter(Phase::Checkpoint)?;
-    let manifest = settings.manifest.clone().or(settings.check.then(ManifestOptions::default));
+    let mut info = source.start(&settings.request(target), context)?;
     let standby = settings.standby.as_ref();
-    let request = SourceRequest {
-        format: target.format(),
-        manifest,
-        has_stages: settings.has_stages(),
-        wants_upstream: standby.is_some_and(StandbyConfig::needs_sources_upstream),
-        can_clone: target.can_clone() && settings.stages.is_empty(),
-    };
-    let mut info = source.start(&request, context)?;
     standby.map_or(Ok(()), |standby| standby.validate(&info))?;
     settings.stages.splice(..0, info.stage.take().map(|stage| stage.0));
     settings.writes_map = info.links_for_map;
@@ -236,6 +244,8 @@ fn drive(
         bytes: totals.bytes,
         wal_bytes: totals.wal_bytes,
         files: totals.files,
+        fetched_bytes: totals.fetched_bytes,
+        reused_bytes: totals.reused_bytes,
         checked: verdict.files,
         wal_checked: verdict.wal,
         receipt,

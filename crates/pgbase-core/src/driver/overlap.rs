@@ -1,22 +1,22 @@
-//! Keeps a backup from being written into what it copies.
+//! Keeps a backup from being written into what it copies, or over it.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use astreamer::Result;
 
-use crate::{TargetError, resolve_path};
+use crate::disk::lies_in;
+use crate::{Target, TargetError};
 
-/// Fails if one of `destinations`, which need not exist, is one of `sources` or lies below it.
-pub(super) fn refuse(destinations: &[PathBuf], sources: &[PathBuf]) -> Result<()> {
-    // By inode, which sees through a second mount of the source.
-    let identity = |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
-    for source in sources {
-        let Some(wanted) = identity(source) else { continue };
-        for path in destinations {
-            if resolve_path(path)?.ancestors().any(|above| identity(above) == Some(wanted)) {
-                let (path, inside) = (path.clone(), source.clone());
-                return Err(TargetError::InsideSource { path, inside }.into());
+/// Fails if a directory of `target`, which need not exist, is one of `sources` or lies below it. A
+/// target that updates its directories would also remove a source that lies below them.
+pub(super) fn refuse(target: &dyn Target, sources: &[PathBuf]) -> Result<()> {
+    for path in target.directories() {
+        for source in sources {
+            if lies_in(&path, source)? {
+                return Err(TargetError::InsideSource { path, inside: source.clone() }.into());
+            }
+            if target.has_existing() && lies_in(source, &path)? {
+                return Err(TargetError::AroundSource { path, around: source.clone() }.into());
             }
         }
     }

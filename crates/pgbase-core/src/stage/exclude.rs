@@ -118,7 +118,7 @@ impl Excluder {
         }
     }
 
-    fn drops(&self, path: &str, is_directory: bool) -> Result<bool, StageError> {
+    pub fn drops(&self, path: &str, is_directory: bool) -> Result<bool, StageError> {
         let mut dropped = false;
         for (exclusion, used) in self.0.iter().filter(|it| it.0.matches(path, is_directory)) {
             if is_needed(path.as_bytes()) {

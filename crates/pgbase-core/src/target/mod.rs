@@ -11,7 +11,7 @@ mod unpack;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use astreamer::{ByteSink, Codec, Error, MemberSink, Result};
+use astreamer::{ByteSink, Codec, Error, ErrorKind, MemberSink, Result};
 
 pub use blackhole::BlackholeTarget;
 pub use directory::DirectoryTarget;
@@ -41,6 +41,8 @@ pub enum BackupFormat {
 /// A wrapper that does not forward [`tar`](Self::tar) and [`more_members`](Self::more_members) is
 /// correct, but slower. To take clones, it forwards `more_members`, [`can_clone`](Self::can_clone)
 /// and [`read_back`](Self::read_back); without them, a backup that asks for clones is refused.
+/// Around a target that updates a directory, it forwards [`has_existing`](Self::has_existing),
+/// [`existing`](Self::existing) and [`inventory`](Self::inventory).
 pub trait Target: Send + Sync {
     /// How the backup is kept.
     fn format(&self) -> BackupFormat;
@@ -82,6 +84,27 @@ pub trait Target: Send + Sync {
     fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
         let _ = archive;
         Err(Error::file("read back", path, std::io::ErrorKind::Unsupported))
+    }
+
+    /// Whether the target holds an earlier copy that it brings up to date, so that
+    /// [`existing`](Self::existing) is worth asking. The answer never changes.
+    fn has_existing(&self) -> bool {
+        false
+    }
+
+    /// Opens for reading the regular file that the target holds at `path` of `archive`, if there is
+    /// one. The target is still given every file whole. See [`Intake::existing`](crate::Intake::existing).
+    fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
+        let _ = (archive, path);
+        Ok(None)
+    }
+
+    /// For a [dry run](crate::Backup::dry_run): refuses what `prepare` and `begin` would, changes
+    /// nothing, and lists all that would be removed if the source did not send it, by its path in the
+    /// data directory. Only [`existing`](Self::existing) is called afterwards.
+    fn inventory(&mut self, info: &BackupInfo, context: &Context) -> Result<Vec<PathBuf>> {
+        let _ = (info, context);
+        Err(Error::new(ErrorKind::Unsupported, "this target cannot make a dry run"))
     }
 
     /// The local directories that it was told to write in. None may lie inside the source's.
@@ -143,6 +166,18 @@ impl<T: Target + ?Sized> Target for Box<T> {
 
     fn read_back(&self, archive: Archive, path: &Path) -> Result<File> {
         T::read_back(self, archive, path)
+    }
+
+    fn has_existing(&self) -> bool {
+        T::has_existing(self)
+    }
+
+    fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
+        T::existing(self, archive, path)
+    }
+
+    fn inventory(&mut self, info: &BackupInfo, context: &Context) -> Result<Vec<PathBuf>> {
+        T::inventory(self, info, context)
     }
 
     fn directories(&self) -> Vec<PathBuf> {
