@@ -77,6 +77,12 @@ pub enum RepositoryError {
         /// What it lacks.
         reason: String,
     },
+    /// A run was taken for dead.
+    #[error(
+        "this run could not renew its lease for five minutes, so another took it for dead, and \
+         what it needs may have expired; run it again"
+    )]
+    LeaseLost,
     /// Encryption is needed, and the `age` feature is off.
     #[error(
         "the repository is encrypted, but this build has no encryption (its \"age\" feature is off)"
@@ -95,6 +101,7 @@ impl From<RepositoryError> for Error {
         use RepositoryError::*;
         let kind = match &error {
             NoRepository { .. } | NoSuchBackup(_) | NoBackup => ErrorKind::NotFound,
+            LeaseLost => ErrorKind::Transient,
             Occupied { .. } => ErrorKind::AlreadyExists,
             NewerFormat { .. } | EncryptionNotBuilt => ErrorKind::Unsupported,
             Damaged { .. } | BrokenChain { .. } => ErrorKind::Corrupt,
