@@ -66,6 +66,9 @@ pub enum ClientError {
     /// The server sent what the protocol does not allow.
     #[error("protocol violation by the server: {0}")]
     Protocol(String),
+    /// The server does not descend from the backup that an incremental one was to build on.
+    #[error("{0}")]
+    ForeignParent(String),
     /// What was asked for cannot be done, at all or with this server. The message says what to do.
     #[error("{}", hide_secrets(.0))]
     Refused(String),
@@ -126,6 +129,7 @@ impl ClientError {
             }
             Self::Attempts(errors) => errors.last().map_or(ErrorKind::Other, Self::kind),
             Self::Server(error) => error.kind,
+            Self::ForeignParent(_) => ErrorKind::NeedsFullBackup,
             Self::Config(_) | Self::Protocol(_) | Self::Refused(_) => ErrorKind::Other,
         }
     }

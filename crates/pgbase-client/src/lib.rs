@@ -18,6 +18,7 @@ pub use config::{Config, Endpoint, PromptWhen};
 pub use connection::ConnectorStream;
 pub use connection::{Connection, Mode, Row};
 pub use error::{ClientError, ServerError};
+pub use replication::ServerIdentity;
 pub use wal::BackupWal;
 pub use wal::{
     BackupSlot, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalStreaming,

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use astreamer::ErrorKind;
-use pgbase_core::Result;
-use pgbase_format::WalSegmentSize;
+use pgbase_core::{Error, Result};
+use pgbase_format::{Lsn, TimelineHistory, WalSegmentSize};
 
 use crate::{ClientError, Connection};
 
@@ -12,7 +12,50 @@ use crate::{ClientError, Connection};
 const SUPPORTED_VERSIONS: RangeInclusive<u32> = 13..=18;
 const SLOT_NAME_LIMIT: usize = 63;
 
+/// Which cluster a server is, and how far its WAL has come.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ServerIdentity {
+    /// The cluster's system identifier.
+    pub system_identifier: u64,
+    /// The server's timeline, and those that led to it.
+    pub history: TimelineHistory,
+    /// Where its flushed WAL ends.
+    pub position: Lsn,
+}
+
+impl ServerIdentity {
+    /// Describes a server.
+    pub fn new(system_identifier: u64, history: TimelineHistory, position: Lsn) -> Self {
+        Self { system_identifier, history, position }
+    }
+}
+
 impl Connection {
+    /// Asks the server who it is. Needs [`Mode::Replication`](crate::Mode::Replication), and blocks.
+    pub fn identify(&mut self) -> Result<ServerIdentity> {
+        let row = self.query_one("IDENTIFY_SYSTEM")?;
+        let timeline = row.get(1)?;
+        // The first timeline has no history file.
+        let text = if timeline > 1 { self.timeline_history(timeline)? } else { Vec::new() };
+        let history = TimelineHistory::parse(timeline, &text).map_err(ClientError::protocol)?;
+        Ok(ServerIdentity::new(row.get(0)?, history, row.get(2)?))
+    }
+
+    /// Fails with the kind `NeedsFullBackup` unless the server makes the WAL summaries that an
+    /// incremental backup needs. Blocks.
+    pub fn require_summaries(&mut self) -> Result<()> {
+        let supported = self.require_version(17, "an incremental backup", "take a full backup");
+        supported.map_err(|error| Error::new(ErrorKind::NeedsFullBackup, error))?;
+        if self.show("summarize_wal")? != "on" {
+            return Err(ClientError::needs_full_backup(
+                "an incremental backup needs WAL summaries, but summarize_wal is off; \
+                 set summarize_wal = on, reload the server, and take a new full backup",
+            ));
+        }
+        Ok(())
+    }
+
     /// Fails with [`ClientError::Refused`] unless the server is PostgreSQL 13 to 18.
     pub fn require_supported_version(&self) -> Result<()> {
         let (major, (oldest, newest)) = (self.major_version(), SUPPORTED_VERSIONS.into_inner());

@@ -188,11 +188,11 @@ impl Connection {
 }
 
 fn foreign(parent: WalRange, evidence: impl Display) -> Error {
-    ClientError::needs_full_backup(format_args!(
+    Error::from(ClientError::ForeignParent(format!(
         "the prior backup, from {} on timeline {}, is not in this server's history: {evidence}; \
          take a full backup",
         parent.start, parent.timeline
-    ))
+    )))
 }
 
 /// Every backup starts where a checkpoint does, and so does a summary.

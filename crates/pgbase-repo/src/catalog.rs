@@ -1,11 +1,11 @@
 //! The backups of a repository, as one listing found them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use pgbase_core::{CancelToken, Error, ErrorKind, Result, workers};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result, names, workers};
 
 use crate::id::BACKUPS;
 use crate::record::RECORD;
@@ -21,6 +21,8 @@ pub struct Catalog {
     positions: HashMap<BackupId, usize>,
     unreadable: Vec<UnreadableBackup>,
     unfinished: Vec<UnfinishedBackup>,
+    /// For each backup that lacks volumes, one of them.
+    missing: HashMap<BackupId, String>,
 }
 
 /// A backup whose record is damaged, or from a later release.
@@ -93,6 +95,8 @@ impl Catalog {
     }
 
     /// The backups that restore `id`: a full one first, and `id` last.
+    ///
+    /// Fails if one of them is gone or unreadable, or lacks a volume.
     pub fn chain(&self, id: &BackupId) -> Result<Vec<&BackupRecord>> {
         let broken =
             |reason| Err(RepositoryError::BrokenChain { backup: id.clone(), reason }.into());
@@ -108,24 +112,94 @@ impl Catalog {
             };
             chain.push(link);
         }
+        for record in &chain {
+            if let Some(name) = self.missing.get(&record.id) {
+                return broken(format!("{:?} is missing", record.id.object(name)));
+            }
+        }
         chain.reverse();
         Ok(chain)
     }
 }
 
+/// The objects that a listing found under one backup's prefix.
+struct Listed {
+    /// Without `.age`.
+    names: HashSet<String>,
+    newest: SystemTime,
+}
+
+impl Listed {
+    fn new() -> Self {
+        Self { names: HashSet::new(), newest: SystemTime::UNIX_EPOCH }
+    }
+
+    fn add(&mut self, name: &str, modified: SystemTime) {
+        self.names.insert(name.strip_suffix(names::ENCRYPTED_SUFFIX).unwrap_or(name).into());
+        self.newest = self.newest.max(modified);
+    }
+
+    /// A volume of `record` that is not here. Its other objects can be done without.
+    fn missing_volume<'a>(&self, record: &'a BackupRecord) -> Option<&'a str> {
+        let mut names = record.objects.iter().map(|object| object.name.as_str());
+        names.find(|name| name.contains(".tar") && !self.names.contains(*name))
+    }
+}
+
+type Found = std::result::Result<BackupRecord, UnreadableBackup>;
+
 impl Repository {
     /// Lists the backups and reads their records. It needs no key, and fails if it cannot see them all.
     pub fn catalog(&self, cancel: &CancelToken) -> Result<Catalog> {
+        let mut listed = BTreeMap::new();
+        let (mut backups, mut unreadable, mut missing) = (Vec::new(), Vec::new(), HashMap::new());
+        for found in self.find_records(&mut listed, cancel)? {
+            let id = found.as_ref().map_or_else(|backup| &backup.id, |record| &record.id);
+            let objects = listed.remove(id).unwrap_or_else(Listed::new);
+            let record = match found {
+                Ok(record) => record,
+                Err(backup) => {
+                    unreadable.push(backup);
+                    continue;
+                }
+            };
+            if objects.missing_volume(&record).is_some() {
+                // A listing is no snapshot, and the backup may have been committed or removed meanwhile.
+                let objects = self.list_backup(&record.id, cancel)?;
+                if !objects.names.contains(RECORD) {
+                    continue;
+                }
+                if let Some(name) = objects.missing_volume(&record) {
+                    missing.insert(record.id.clone(), name.into());
+                }
+            }
+            backups.push(record);
+        }
+        unreadable.sort_by(|a, b| a.id.cmp(&b.id));
+        let unfinished =
+            listed.into_iter().map(|(id, it)| UnfinishedBackup { id, modified: it.newest });
+        Ok(Catalog {
+            unreadable,
+            unfinished: unfinished.collect(),
+            missing,
+            ..Catalog::new(backups)
+        })
+    }
+
+    /// Fetches the records while the listing goes on, and notes all objects in `listed`.
+    fn find_records(
+        &self,
+        listed: &mut BTreeMap<BackupId, Listed>,
+        cancel: &CancelToken,
+    ) -> Result<Vec<Found>> {
         let cancel = cancel.child();
-        let mut last_written = BTreeMap::new();
         let recorded = self.storage().list(BACKUPS, &cancel)?.filter_map(|entry| {
             let entry = match entry {
                 Ok(entry) => entry,
                 Err(error) => return Some(Err(error)),
             };
             let (id, name) = BackupId::of_object(&entry.name)?;
-            let modified = last_written.entry(id.clone()).or_insert(entry.modified);
-            *modified = entry.modified.max(*modified);
+            listed.entry(id.clone()).or_insert_with(Listed::new).add(name, entry.modified);
             (name == RECORD).then_some(Ok(id))
         });
         let found = Mutex::new(Vec::new());
@@ -144,20 +218,58 @@ impl Repository {
             Ok(())
         };
         workers::for_each(FETCHES, &cancel, recorded, || (), fetch)?;
+        Ok(std::mem::take(&mut crate::lock(&found)))
+    }
 
-        let (mut backups, mut unreadable) = (Vec::new(), Vec::new());
-        for record in crate::lock(&found).drain(..) {
-            match record {
-                Ok(record) => backups.push(record),
-                Err(backup) => unreadable.push(backup),
+    fn list_backup(&self, id: &BackupId, cancel: &CancelToken) -> Result<Listed> {
+        let mut listed = Listed::new();
+        for entry in self.storage().list(&id.object(""), cancel)? {
+            let entry = entry?;
+            if let Some((_, name)) = BackupId::of_object(&entry.name) {
+                listed.add(name, entry.modified);
             }
         }
-        unreadable.sort_by(|a, b| a.id.cmp(&b.id));
-        for id in backups.iter().map(|it| &it.id).chain(unreadable.iter().map(|it| &it.id)) {
-            last_written.remove(id);
-        }
-        let unfinished =
-            last_written.into_iter().map(|(id, modified)| UnfinishedBackup { id, modified });
-        Ok(Catalog { unreadable, unfinished: unfinished.collect(), ..Catalog::new(backups) })
+        Ok(listed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn backup(id: &str, parent: Option<&str>) -> BackupRecord {
+        BackupRecord { parent: parent.map(|id| id.parse().unwrap()), ..BackupRecord::example(id) }
+    }
+
+    fn chain(catalog: &Catalog, id: &str) -> std::result::Result<String, String> {
+        let chain = catalog.chain(&id.parse().unwrap()).map_err(|error| error.to_string())?;
+        Ok(chain.iter().map(|record| record.id.as_str()).collect())
+    }
+
+    #[test]
+    fn a_chain_is_whole_or_says_what_it_lacks() {
+        let links = [("a", None), ("b", Some("a")), ("c", Some("b")), ("d", Some("gone"))];
+        let looped = [("x", Some("y")), ("y", Some("x"))];
+        let records = links.into_iter().chain(looped).map(|(id, parent)| backup(id, parent));
+        let mut catalog = Catalog::new(records.collect());
+        assert_eq!(chain(&catalog, "c").unwrap(), "abc");
+        assert!(chain(&catalog, "d").unwrap_err().contains("no backup gone"));
+        assert!(chain(&catalog, "x").unwrap_err().contains("loop"));
+        catalog.missing.insert("b".parse().unwrap(), "0001.tar".into());
+        assert!(chain(&catalog, "c").unwrap_err().contains("backups/b/0001.tar"));
+        assert_eq!(chain(&catalog, "a").unwrap(), "a");
+    }
+
+    #[test]
+    fn an_older_backup_does_not_stand_in_for_an_unreadable_one() {
+        let mut catalog = Catalog::new(vec![backup("2", None)]);
+        let cause = RepositoryError::Damaged { object: "record".into(), reason: "cut".into() };
+        catalog
+            .unreadable
+            .push(UnreadableBackup { id: "1".parse().unwrap(), cause: cause.clone() });
+        assert_eq!(catalog.choose(None).unwrap().id.as_str(), "2");
+        catalog.unreadable.push(UnreadableBackup { id: "3".parse().unwrap(), cause });
+        assert_eq!(catalog.choose(None).unwrap_err().kind(), ErrorKind::Corrupt);
+        assert!(catalog.choose(Some(&"2".parse().unwrap())).is_ok());
     }
 }

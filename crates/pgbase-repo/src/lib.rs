@@ -6,9 +6,12 @@ mod catalog;
 mod cluster;
 mod document;
 mod error;
+#[cfg(test)]
+mod example;
 mod id;
 mod lease;
 mod object;
+mod parent;
 mod record;
 mod repository;
 mod settings;

@@ -90,15 +90,7 @@ impl PriorManifest {
 
     /// The manifest's bytes, and what to call it in messages.
     fn open(self, connection: &mut Connection) -> Result<(Box<dyn Read + Send>, String)> {
-        let supported =
-            connection.require_version(17, "an incremental backup", "take a full backup");
-        supported.map_err(|error| Error::new(ErrorKind::NeedsFullBackup, error))?;
-        if connection.show("summarize_wal")? != "on" {
-            return Err(ClientError::needs_full_backup(
-                "an incremental backup needs WAL summaries, but summarize_wal is off; \
-                 set summarize_wal = on, reload the server, and take a new full backup",
-            ));
-        }
+        connection.require_summaries()?;
         let cancel = connection.wire.context().cancel_token();
         match self.0 {
             Origin::Reader(reader) => Ok((reader, "the prior manifest".into())),

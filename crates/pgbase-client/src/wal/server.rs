@@ -11,7 +11,7 @@ use super::stream::Position;
 use crate::connection::Reply;
 use crate::error::from_wire;
 use crate::replication::quote_slot;
-use crate::{ClientError, Connection};
+use crate::{ClientError, Connection, ServerIdentity};
 
 /// The SQLSTATE for WAL that the server has removed.
 const UNDEFINED_FILE: &str = "58P01";
@@ -25,11 +25,8 @@ pub(super) struct Server {
 
 impl Server {
     pub fn identify(mut connection: Connection) -> Result<Self> {
-        let (system_identifier, end) = identify_system(&mut connection)?;
-        // The first timeline has no history file.
-        let text =
-            if end.timeline > 1 { connection.timeline_history(end.timeline)? } else { Vec::new() };
-        let history = TimelineHistory::parse(end.timeline, &text).map_err(ClientError::protocol)?;
+        let ServerIdentity { system_identifier, history, position } = connection.identify()?;
+        let end = Position { timeline: history.timeline(), lsn: position };
         Ok(Self { connection, system_identifier, end, history })
     }
 
