@@ -3,9 +3,11 @@
 mod init;
 mod list;
 
+use std::io::IsTerminal;
+
 use pgbase::{CancelToken, Result};
 
-use crate::console::json;
+use crate::console::{Console, json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -39,5 +41,26 @@ impl JsonArgs {
             json::enable(json::Stream::Stdout);
         }
         self.json
+    }
+}
+
+/// The flags of a command that takes a while.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Options")]
+pub struct ProgressArgs {
+    /// Show progress also where standard error is no terminal, as plain lines
+    #[arg(short = 'P', long)]
+    progress: bool,
+
+    /// Say what is being done
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+impl ProgressArgs {
+    /// Make it after JSON is enabled.
+    pub fn console(&self) -> Console {
+        Console::new(self.verbose, self.progress || std::io::stderr().is_terminal())
     }
 }
