@@ -66,7 +66,10 @@ pub use sink::{ByteSink, Flush, MemberSink, read_range};
 pub use tee::Tee;
 pub use throttle::{RateLimit, Throttle};
 
-/// Locks a mutex whose data stays sound after a panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Locks a mutex even if a thread panicked while it held it.
+///
+/// For what stages share with their owner: a panic ends the run in any case, and the clean-up that
+/// follows must not panic in turn.
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -12,6 +12,7 @@ mod summaries;
 mod tls;
 mod wal;
 
+use astreamer::lock;
 pub use backup::{Checkpoint, PriorManifest, ServerSource, ServerTarget, WalMethod};
 pub use backup::{DEFAULT_LABEL, check_label};
 pub use config::{Config, Endpoint, PromptWhen};
@@ -24,8 +25,3 @@ pub use wal::{
     BackupSlot, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalStreaming,
     WalSync,
 };
-
-/// Locks a mutex even after a panic, which ends the run in any case.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -25,6 +25,7 @@ pub mod workers;
 
 pub use ancestry::{Divergence, Lineage, ParentBackup, RestoredFrom};
 pub use archive::{Archive, Tablespace};
+use astreamer::lock;
 pub use astreamer::{CancelToken, Error, ErrorKind, Result};
 pub use cipher::Cipher;
 pub use context::Context;
@@ -45,8 +46,3 @@ pub use target::{
     Target,
 };
 pub use task::Task;
-
-/// Locks a mutex even after a panic, which ends the run in any case.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -16,6 +16,7 @@ mod storage;
 mod store;
 mod upload;
 
+use astreamer::lock;
 pub use error::BucketError;
 /// The crate that [`BucketStore::from_object_store_0_14`] takes its argument from.
 #[cfg(feature = "object-store-0-14")]
@@ -28,9 +29,4 @@ const MIB: u64 = 1 << 20;
 /// A number that differs between calls, processes and hosts: the system seeds the hasher's keys.
 fn random() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
-}
-
-/// Locks a mutex even after a panic, which ends the run in any case.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -9,6 +9,7 @@ mod stored;
 mod verify;
 
 #[cfg(any(fuzzing, clippy))]
+use astreamer::lock;
 pub use combine::fuzzing;
 pub use combine::{
     ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
@@ -18,11 +19,6 @@ pub use pgbase_core::BackupFormat;
 pub use reader::BackupReader;
 pub use stored::StoredBackup;
 pub use verify::{Problem, Verify, VerifyError, VerifyReport};
-
-/// Locks a mutex even after a panic, which ends the run in any case.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// The time in seconds since 1970, as tar headers and manifests have it.
 fn now() -> i64 {

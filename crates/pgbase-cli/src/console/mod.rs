@@ -7,18 +7,15 @@ mod secrets;
 
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
+use pgbase::astreamer::lock;
 use pgbase::{BackupReport, Error, Event, Phase};
 
 use crate::identity;
 use gauge::Gauge;
 
 const MIB: f64 = (1 << 20) as f64;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Prints a message, in which a server or a file name may have put anything. Only its first line
 /// starts with the program's name, so that no other can pass for a message.
