@@ -9,14 +9,14 @@ use futures_util::stream::BoxStream;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::{Path, PathPart};
 use object_store::{
-    Attributes, GetOptions, MultipartId, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
-    PutOptions, PutPayload,
+    Attributes, GetOptions, GetResult, MultipartId, ObjectMeta, ObjectStore, ObjectStoreExt,
+    PutMode, PutOptions, PutPayload,
 };
 use pgbase_core::{Context, Result};
 
 use crate::http::ONLY_IF_ABSENT;
-use crate::publish::Answer;
-use crate::retry::{Attempts, Failure};
+use crate::publish::{Answer, STAGING};
+use crate::retry::{Attempts, Failure, describe};
 use crate::runtime::{Job, Runtime};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
@@ -68,11 +68,11 @@ impl Client {
         self.prefix.parts().chain(parts).collect()
     }
 
-    /// What a listed object is called below the prefix.
+    /// What a listed object is called below the prefix, unless it is not to be shown.
     pub fn name_of<'a>(&self, object: &'a ObjectMeta) -> Option<&'a str> {
         let rest = object.location.as_ref().strip_prefix(self.prefix.as_ref())?;
         let name = if self.prefix.is_root() { rest } else { rest.strip_prefix('/')? };
-        Some(name).filter(|name| !name.is_empty())
+        Some(name).filter(|name| !name.is_empty() && !name.starts_with(STAGING))
     }
 
     /// Makes this the client of the whole bucket, and gives the prefix that it had.
@@ -133,11 +133,14 @@ impl Client {
         self.backend.list(Some(&self.path_of(prefix)))
     }
 
-    pub async fn head(&self, name: &str) -> Result<(ObjectMeta, Attributes)> {
+    pub async fn get(&self, name: &str, options: GetOptions) -> Result<GetResult> {
         let path = self.path_of(name);
-        let attempt = || self.backend.get_opts(&path, GetOptions::new().with_head(true));
-        let reply = self.retry("open", name, Duration::ZERO, attempt).await?;
-        Ok((reply.meta, reply.attributes))
+        self.retry("open", name, Duration::ZERO, || self.backend.get_opts(&path, options.clone()))
+            .await
+    }
+
+    pub async fn head(&self, name: &str) -> Result<GetResult> {
+        self.get(name, GetOptions::new().with_head(true)).await
     }
 
     pub async fn put(
@@ -207,15 +210,36 @@ impl Client {
         let path = self.path_of(name);
         // Joining thousands of parts can take minutes.
         let extra = Duration::from_millis(200 * parts.len() as u64);
+        let is_repeated = AtomicBool::new(false);
         let attempt = || async {
+            let is_first = !is_repeated.swap(true, Relaxed);
             let request = self.backend.complete_multipart(&path, id, parts.to_vec());
             match ONLY_IF_ABSENT.scope(only_if_absent, request).await {
                 Err(error) if only_if_absent && is_conflict(&error) => Ok(Answer::NameTaken),
+                // Azure has discarded our blocks. After a lost reply, we may be the cause of that.
+                Err(error)
+                    if is_first
+                        && describe(&error).contains(">InvalidBlockList<")
+                        && only_if_absent =>
+                {
+                    Ok(Answer::NameTaken)
+                }
                 outcome => outcome.map(|_| Answer::Unconfirmed),
             }
         };
         let outcome = self.retry("complete the upload of", name, extra, attempt).await;
         outcome.or_else(|error| or_absent(Err(error)).map(|()| Answer::Unconfirmed))
+    }
+
+    pub async fn copy_if_absent(&self, from: &str, name: &str) -> Result<Answer> {
+        let (from, to) = (self.path_of(from), self.path_of(name));
+        let attempt = || async {
+            match self.backend.copy_if_not_exists(&from, &to).await {
+                Err(error) if is_conflict(&error) => Ok(Answer::NameTaken),
+                outcome => outcome.map(|()| Answer::Unconfirmed),
+            }
+        };
+        self.retry("write", name, Duration::from_secs(300), attempt).await
     }
 
     /// Succeeds if the upload is gone already.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use object_store::GetOptions;
-use pgbase_core::{CancelToken, Error, Result};
+use object_store::{GetOptions, GetResult, ObjectMeta};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_storage::RangeReader;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -29,7 +29,7 @@ struct Object {
     e_tag: Option<String>,
 }
 
-/// Reads part of an object in order, from ranges that are fetched side by side. The first read starts them.
+/// Reads part of an object in order, from ranges that are fetched side by side.
 pub(crate) struct Download {
     client: Client,
     cancel: CancelToken,
@@ -48,10 +48,10 @@ impl Download {
         range: Range<u64>,
         cancel: &CancelToken,
     ) -> Result<RangeReader> {
-        let owned = name.to_owned();
-        let (meta, _) =
-            client.spawn(|client| async move { client.head(&owned).await }).wait(cancel)?;
-        let download = Self {
+        let first = range.start..range.end.min(range.start.saturating_add(RANGE));
+        let (owned, wanted) = (name.to_owned(), first.clone());
+        let (meta, reply) = client.spawn(|client| begin(client, owned, wanted)).wait(cancel)?;
+        let mut download = Self {
             client: client.clone(),
             cancel: cancel.clone(),
             object: Arc::new(Object { name: name.into(), bytes: meta.size, e_tag: meta.e_tag }),
@@ -60,7 +60,19 @@ impl Download {
             unrequested: range.start..range.end.min(meta.size),
             has_failed: false,
         };
+        if reply.is_some() {
+            download.request(reply, None);
+        }
         Ok(RangeReader::new(download, range, meta.size))
+    }
+
+    /// Queues the next range, for which there may be a `reply` already.
+    fn request(&mut self, reply: Option<GetResult>, permit: Option<OwnedSemaphorePermit>) {
+        let Range { start, end } = self.unrequested;
+        let range = start..start.saturating_add(RANGE).min(end);
+        self.unrequested.start = range.end;
+        let object = Arc::clone(&self.object);
+        self.queue.push_back((self.client.spawn(|it| fetch(it, object, range, reply)), permit));
     }
 
     /// The first in the queue needs no permit, so that no reader waits for another.
@@ -76,11 +88,7 @@ impl Download {
                     Err(_) => break,
                 },
             };
-            let Range { start, end } = self.unrequested;
-            let range = start..start.saturating_add(RANGE).min(end);
-            self.unrequested.start = range.end;
-            let object = Arc::clone(&self.object);
-            self.queue.push_back((self.client.spawn(|it| fetch(it, object, range)), permit));
+            self.request(None, permit);
         }
         if let Some((job, _)) = self.queue.pop_front() {
             self.current = job.wait(&self.cancel)?;
@@ -104,13 +112,37 @@ impl Read for Download {
     }
 }
 
+/// Learns the object's size and version from the reply for its first range, which saves a request.
+async fn begin(
+    client: Client,
+    name: String,
+    range: Range<u64>,
+) -> Result<(ObjectMeta, Option<GetResult>)> {
+    if !range.is_empty() {
+        match client.get(&name, GetOptions::new().with_range(Some(range))).await {
+            Ok(reply) => return Ok((reply.meta.clone(), Some(reply))),
+            // Services have several ways to refuse a range that starts past the end.
+            Err(error) if error.kind() == ErrorKind::Other => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((client.head(&name).await?.meta, None))
+}
+
 /// After a broken connection, asks only for what is missing.
-async fn fetch(client: Client, object: Arc<Object>, range: Range<u64>) -> Result<Buffer> {
+async fn fetch(
+    client: Client,
+    object: Arc<Object>,
+    range: Range<u64>,
+    mut reply: Option<GetResult>,
+) -> Result<Buffer> {
     let mut buffer = Buffer::new(&client.runtime.pool);
     let mut attempts = Attempts::new(&client, "download", &object.name);
     while buffer.len() < range.end - range.start {
         let had = buffer.len();
-        match receive(&client, &object, range.start + had..range.end, &mut buffer).await {
+        match receive(&client, &object, range.start + had..range.end, reply.take(), &mut buffer)
+            .await
+        {
             Ok(Version::Same) => {}
             Ok(Version::Other) => {
                 return Err(BucketError::Changed { url: client.url_of(&object.name) }.into());
@@ -135,11 +167,15 @@ async fn receive(
     client: &Client,
     object: &Object,
     range: Range<u64>,
+    reply: Option<GetResult>,
     buffer: &mut Buffer,
 ) -> Result<Version, Failure> {
     let (path, mut missing) = (client.path_of(&object.name), range.end - range.start);
     let options = GetOptions::new().with_range(Some(range)).with_if_match(object.e_tag.clone());
-    let reply = client.in_time(Duration::ZERO, client.backend.get_opts(&path, options)).await?;
+    let reply = match reply {
+        Some(reply) => reply,
+        None => client.in_time(Duration::ZERO, client.backend.get_opts(&path, options)).await?,
+    };
     // Not every server honours the condition.
     if reply.meta.size != object.bytes || reply.meta.e_tag != object.e_tag {
         return Ok(Version::Other);

@@ -8,12 +8,15 @@ pub(crate) struct Limits {
     parts: u64,
     pub part_bytes: u64,
     object_bytes: u64,
+    /// Whether parts cannot be joined on a condition, and so are joined under a name of their own.
+    pub needs_staging: bool,
 }
 
 impl Limits {
-    pub const S3: Self = Self { parts: 10_000, part_bytes: 5 << 30, object_bytes: u64::MAX };
-    pub const GOOGLE: Self = Self { object_bytes: 5 << 40, ..Self::S3 };
-    pub const AZURE: Self = Self { parts: 50_000, part_bytes: 4000 * MIB, object_bytes: u64::MAX };
+    pub const S3: Self =
+        Self { parts: 10_000, part_bytes: 5 << 30, object_bytes: u64::MAX, needs_staging: false };
+    pub const GOOGLE: Self = Self { object_bytes: 5 << 40, needs_staging: true, ..Self::S3 };
+    pub const AZURE: Self = Self { parts: 50_000, part_bytes: 4000 * MIB, ..Self::S3 };
 }
 
 /// The least that S3 and Google accept for any part but the last.

@@ -1,4 +1,8 @@
 //! Makes an object of an upload without replacing one, and makes sure that it is there.
+//!
+//! Every service takes a condition on a single request. For parts, S3 takes one too. Azure discards
+//! all other blocks of a name when it makes an object, so of two writers that have sent theirs and
+//! found the name free, only one can join them. Google has neither, but can copy on a condition.
 
 use astreamer::{Error, ErrorKind, Result};
 use object_store::multipart::PartId;
@@ -6,7 +10,11 @@ use object_store::{Attribute, AttributeValue, Attributes, MultipartId, PutPayloa
 
 use crate::client::Client;
 use crate::listing::Pages;
-use crate::{BucketError, random};
+use crate::upload::ABORT_PATIENCE;
+use crate::{BucketError, BucketStorage, random};
+
+/// The prefix of objects whose parts were joined, but which are not yet copied to their names.
+pub(crate) const STAGING: &str = ".pgbase_upload_";
 
 /// The metadata by which an upload knows its own object, when a repeated request finds the name taken.
 const WRITER: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("pgbaseupload"));
@@ -15,6 +23,8 @@ const WRITER: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("pgbase
 pub(crate) struct Destination {
     pub client: Client,
     pub name: String,
+    /// The name that parts are sent to.
+    pub parts_name: String,
     /// Set unless a backup's claim keeps other writers out. It makes the write conditional.
     pub writer: Option<AttributeValue>,
 }
@@ -39,9 +49,14 @@ struct Found {
 }
 
 impl Destination {
-    pub fn new(client: &Client, name: &str, is_claimed: bool) -> Self {
-        let writer = (!is_claimed).then(|| format!("{:016x}{:016x}", random(), random()).into());
-        Self { client: client.clone(), name: name.into(), writer }
+    pub fn new(storage: &BucketStorage, name: &str) -> Self {
+        let writer = (!storage.is_claimed).then(|| format!("{:016x}{:016x}", random(), random()));
+        let parts_name = match &writer {
+            Some(writer) if storage.limits.needs_staging => format!("{STAGING}{writer}"),
+            _ => name.into(),
+        };
+        let (client, writer) = (storage.client.clone(), writer.map(Into::into));
+        Self { client, name: name.into(), parts_name, writer }
     }
 
     pub fn attributes(&self) -> Attributes {
@@ -62,10 +77,26 @@ impl Destination {
             Contents::Whole(payload) => {
                 client.put(&self.name, payload, self.attributes(), is_conditional).await
             }
-            Contents::Parts(id, parts) => {
+            Contents::Parts(id, parts) if self.parts_name == self.name => {
                 client.complete_upload(&self.name, &id, &parts, is_conditional).await
             }
+            Contents::Parts(id, parts) => {
+                client.complete_upload(&self.parts_name, &id, &parts, false).await?;
+                let answer = client.copy_if_absent(&self.parts_name, &self.name).await?;
+                client.delete(&self.parts_name).await.map(|()| answer)
+            }
         }
+    }
+
+    /// Removes the parts of an upload, and what they may have been joined into.
+    pub async fn discard(&self, id: &MultipartId) -> Result<()> {
+        let mut client = self.client.clone();
+        client.patience = client.patience.min(ABORT_PATIENCE);
+        client.abort_upload(&self.parts_name, id).await?;
+        if self.parts_name != self.name {
+            client.delete(&self.parts_name).await?;
+        }
+        Ok(())
     }
 
     /// Fails unless the object is there, with `bytes` bytes, and is this upload's.
@@ -93,9 +124,9 @@ impl Destination {
     async fn find(&self) -> Result<Option<Found>> {
         if self.writer.is_some() {
             match self.client.head(&self.name).await {
-                Ok((object, attributes)) => {
-                    let writer = attributes.get(&WRITER).cloned();
-                    return Ok(Some(Found { bytes: object.size, writer }));
+                Ok(reply) => {
+                    let writer = reply.attributes.get(&WRITER).cloned();
+                    return Ok(Some(Found { bytes: reply.meta.size, writer }));
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Denied => {}
@@ -110,5 +141,36 @@ impl Destination {
                 return Ok(entry.map(|entry| Found { bytes: entry.stored_size, writer: None }));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use futures_util::StreamExt;
+    use object_store::memory::InMemory;
+
+    use super::*;
+    use crate::parts::Limits;
+
+    /// Like Google, `InMemory` joins parts over whatever has the name.
+    #[test]
+    fn of_two_writers_that_found_a_name_free_on_google_only_the_first_succeeds() {
+        let client = Client::new(Arc::new(InMemory::new()), "p".into(), "gs://b/p".into()).unwrap();
+        let storage = BucketStorage::new(client.clone(), Limits::GOOGLE);
+        let write = |text: &'static str| {
+            let to = Destination::new(&storage, "a");
+            let job = client.spawn(|client| async move {
+                let id = client.begin_upload(&to.parts_name, to.attributes()).await?;
+                let part = client.put_part(&to.parts_name, &id, 0, text.into()).await?;
+                let answer = to.write(Contents::Parts(id, vec![part])).await?;
+                assert_eq!(client.list("").count().await, 1);
+                to.confirm(answer, 4).await
+            });
+            job.wait(&astreamer::CancelToken::new())
+        };
+        write("kept").unwrap();
+        assert_eq!(write("late").unwrap_err().kind(), ErrorKind::AlreadyExists);
     }
 }

@@ -14,8 +14,8 @@ use crate::parts::{Limits, Parts};
 use crate::upload::{BucketUpload, Slots};
 use crate::{MIB, service};
 
-/// An object that is announced as no larger goes up in one request, which every service can make
-/// conditional. A WAL segment of the usual size is one.
+/// An object that is announced as no larger goes up in one request.
+/// A WAL segment of the usual size is one.
 const SMALL_OBJECT: u64 = 32 * MIB;
 /// Of a backup's objects, only the claim needs to be visible before commit.
 const SMALL_CLAIMED_OBJECT: u64 = 1 << 10;
@@ -23,8 +23,8 @@ const SMALL_CLAIMED_OBJECT: u64 = 1 << 10;
 /// The objects under a prefix of a bucket. Clones share connections and the limit on parts in flight.
 ///
 /// Publishing looks whether the name is free, and then writes on the condition that it still is.
-/// Google and Azure take that condition only for an object whose size hint is right and at most
-/// 32 MiB, so there two writers of a larger one must not publish it at the same moment.
+/// On Google, an object that goes up in parts is joined as `.pgbase_upload_…`, which is never listed,
+/// and then copied within the bucket.
 ///
 /// Every call blocks, and may be made from any thread. Requests run on up to eight threads that the
 /// whole process shares. Its failures are [`BucketError`](crate::BucketError)s.

@@ -52,7 +52,7 @@ pub(crate) struct BucketUpload {
 impl BucketUpload {
     pub fn new(storage: &BucketStorage, name: &str, parts: Parts, cancel: &CancelToken) -> Self {
         Self {
-            destination: Arc::new(Destination::new(&storage.client, name, storage.is_claimed)),
+            destination: Arc::new(Destination::new(storage, name)),
             cancel: cancel.clone(),
             id: None,
             slots: storage.slots.clone(),
@@ -78,8 +78,9 @@ impl BucketUpload {
             return Ok(id.clone());
         }
         self.cancel.check()?;
-        let job =
-            self.spawn(|to| async move { to.client.begin_upload(&to.name, to.attributes()).await });
+        let job = self.spawn(|to| async move {
+            to.client.begin_upload(&to.parts_name, to.attributes()).await
+        });
         Ok(self.id.insert(job.settle(&self.cancel)?).clone())
     }
 
@@ -99,7 +100,7 @@ impl BucketUpload {
         let (index, payload) = (self.next_index(), self.filling.take_payload());
         self.in_flight.push(self.spawn(|to| async move {
             let _slot = slot;
-            Ok((index, to.client.put_part(&to.name, &id, index, payload).await?))
+            Ok((index, to.client.put_part(&to.parts_name, &id, index, payload).await?))
         }));
         Ok(())
     }
@@ -122,11 +123,7 @@ impl BucketUpload {
         for part in self.in_flight.drain(..) {
             part.wait_until(deadline);
         }
-        Some(self.spawn(|to| async move {
-            let mut client = to.client.clone();
-            client.patience = client.patience.min(ABORT_PATIENCE);
-            client.abort_upload(&to.name, &id).await
-        }))
+        Some(self.spawn(|to| async move { to.discard(&id).await }))
     }
 }
 
@@ -163,6 +160,10 @@ impl Upload for BucketUpload {
     }
 
     fn publish(&mut self) -> Result<()> {
+        if self.bytes == 0 && self.destination.writer.is_some() {
+            // Joining no parts would replace an object on Azure.
+            self.abort(&self.cancel.clone())?;
+        }
         let contents = match self.id.clone() {
             None => Contents::Whole(self.filling.take_payload()),
             Some(id) => {

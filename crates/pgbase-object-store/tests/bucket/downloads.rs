@@ -13,13 +13,13 @@ use crate::support::*;
 #[test]
 fn ranges_are_fetched_side_by_side() {
     let Some(server) = S3Server::shared() else { return };
-    let (prefix, bytes) = (server.prefix(), noise(1, 8 * MIB + 1));
+    let (prefix, bytes) = (server.prefix(), noise(1, 16 * MIB + 1));
     prefix.put("base.tar", &bytes);
     let (asked, overlapped) = (AtomicUsize::new(0), std::sync::Arc::new(AtomicBool::new(false)));
     let seen = overlapped.clone();
-    // Each download's first range is held for a while, in which its second must be asked for.
+    // Each download's second range is held for a while, in which its third must be asked for.
     let proxy = HttpProxy::start(server.port(), move |request| {
-        match request.header("range").map(|range| range.starts_with("bytes=0-")) {
+        match request.header("range").map(|range| range.starts_with("bytes=8388608-")) {
             Some(true) => {
                 asked.fetch_add(1, SeqCst);
                 std::thread::sleep(Duration::from_millis(500));
@@ -75,9 +75,10 @@ fn an_object_that_is_replaced_or_removed_is_an_error() {
     let prefix = server.prefix();
     let store = store(&prefix, server.port());
     let open = || store.open("base.tar", &CancelToken::new());
-    prefix.put("base.tar", b"old");
+    // Opening fetches the first range.
+    prefix.put("base.tar", &noise(3, 8 * MIB + 1));
     let mut reader = open().unwrap();
-    prefix.put("base.tar", b"new");
+    prefix.put("base.tar", &noise(4, 8 * MIB + 1));
     let error = read_all(&mut reader).unwrap_err();
     assert!(matches!(bucket_error(&error), BucketError::Changed { .. }), "{error}");
     assert!(reader.read(&mut [0]).is_err(), "a failure is not followed by the end");
@@ -95,7 +96,7 @@ fn every_stalled_read_can_be_cancelled() {
     let Some(server) = S3Server::shared() else { return };
     let prefix = server.prefix();
     prefix.put(MANIFEST, b"{}");
-    for (method, text) in [("GET", "list-type"), ("HEAD", MANIFEST), ("GET", MANIFEST)] {
+    for (method, text) in [("GET", "list-type"), ("GET", MANIFEST)] {
         let cancel = CancelToken::new();
         let trigger = cancel.clone();
         let proxy = HttpProxy::start(server.port(), move |request| {
