@@ -1,41 +1,39 @@
 //! The reader that decrypts.
 
 use std::io::{self, BufRead, BufReader, Chain, Cursor, ErrorKind, Read, Seek, SeekFrom};
+use std::sync::Arc;
 
 use age::stream::StreamReader;
 use age::{DecryptError, Decryptor};
 use pgbase_core::{Error, Result};
 
+use crate::header::{Header, Unwrapper};
 use crate::layout::{CHUNK, plain_size};
 use crate::{AgeError, Identity};
-
-const MAGIC: &[u8] = b"age-encryption.org/v1\n";
-const ARMOR: &[u8] = b"-----BEGIN AGE ENCRYPTED FILE-----";
-/// How much of a file [`looks_encrypted`] needs.
-pub(crate) const SNIFF_LENGTH: u64 = ARMOR.len() as u64;
-
-/// The age crate sets no limit, and parses the header anew after each line.
-const HEADER_LIMIT: u64 = 128 << 10;
-const HEADER_LINE_LIMIT: usize = 4096;
-
-pub(crate) fn looks_encrypted(start: &[u8]) -> bool {
-    start.starts_with(MAGIC) || start.starts_with(ARMOR)
-}
 
 /// Gives out only what is authentic, and reaches the end only if the file is whole.
 pub(crate) struct Decrypt<R> {
     /// Gone after a failure, which a later read must not take for the end.
     stream: Option<StreamReader<Rejoined<R>>>,
     name: String,
-    header_length: u64,
+    header: Arc<Header>,
     offset: u64,
 }
 
 impl<R: Read> Decrypt<R> {
     pub fn new(identities: &[Identity], input: R, name: &str) -> Result<Self> {
-        let name = name.to_owned();
         let mut input = BufReader::new(Input(input));
-        let header = read_header(&mut input, &name)?;
+        Self::after(Arc::new(Header::read(&mut input, name)?), identities, input, name)
+    }
+
+    /// `input` stands at the end of `header`.
+    fn after(
+        header: Arc<Header>,
+        identities: &[Identity],
+        input: BufReader<Input<R>>,
+        name: &str,
+    ) -> Result<Self> {
+        let name = name.to_owned();
         let explain = |error| {
             let name = name.clone();
             match error {
@@ -46,9 +44,8 @@ impl<R: Read> Decrypt<R> {
                 _ => Error::from(AgeError::DamagedHeader { name }),
             }
         };
-        let header_length = header.len() as u64;
-        let file =
-            Decryptor::new_buffered(Rejoined(Cursor::new(header).chain(input))).map_err(explain)?;
+        let whole = Rejoined(Cursor::new(header.bytes.clone()).chain(input));
+        let file = Decryptor::new_buffered(whole).map_err(explain)?;
         if file.is_scrypt() {
             let reason = "it was encrypted with a passphrase, which is not supported";
             return Err(AgeError::Unsupported { name, reason }.into());
@@ -56,8 +53,9 @@ impl<R: Read> Decrypt<R> {
         if identities.is_empty() {
             return Err(AgeError::NoIdentity { name }.into());
         }
-        let stream = file.decrypt(identities.iter().map(Identity::key)).map_err(explain)?;
-        Ok(Self { stream: Some(stream), name, header_length, offset: 0 })
+        let key: &dyn age::Identity = &Unwrapper(&header, identities);
+        let stream = file.decrypt([key].into_iter()).map_err(explain)?;
+        Ok(Self { stream: Some(stream), name, header, offset: 0 })
     }
 
     /// Makes one call on the stream. An error that is not the input's own means damage.
@@ -71,27 +69,6 @@ impl<R: Read> Decrypt<R> {
             cause.downcast().unwrap_or_else(|_| Error::from(AgeError::Damaged { name, offset }))
         })
     }
-}
-
-fn read_header(input: &mut impl BufRead, name: &str) -> Result<Vec<u8>> {
-    let unsupported = |reason| Err(AgeError::Unsupported { name: name.into(), reason }.into());
-    let (mut input, mut header) = (input.take(HEADER_LIMIT), Vec::new());
-    for _ in 0..HEADER_LINE_LIMIT {
-        let line = header.len();
-        let read = input.read_until(b'\n', &mut header);
-        let read = read.map_err(|cause| Error::io("read the input", cause))?;
-        if header.starts_with(ARMOR) {
-            return unsupported("it is ASCII-armored; only binary age files are supported");
-        } else if !header.starts_with(MAGIC) && !MAGIC.starts_with(&header) {
-            let reason = "it is not an age file, or its start is altered";
-            return Err(Error::Damaged(AgeError::Unsupported { name: name.into(), reason }.into()));
-        } else if header[line..].starts_with(b"--- ") && header.ends_with(b"\n") {
-            return Ok(header);
-        } else if read == 0 {
-            break;
-        }
-    }
-    Err(AgeError::DamagedHeader { name: name.into() }.into())
 }
 
 impl<R: Read> Read for Decrypt<R> {
@@ -109,11 +86,25 @@ pub(crate) struct Seekable<R> {
 }
 
 impl<R: Read + Seek> Seekable<R> {
-    pub fn new(identities: &[Identity], mut input: R, name: &str) -> Result<Self> {
-        let length = input.seek(SeekFrom::End(0)).and_then(|end| input.rewind().map(|()| end));
-        let length = length.map_err(|cause| Error::file("seek in", name, cause))?;
-        let decrypt = Decrypt::new(identities, input, name)?;
-        Ok(Self { size: plain_size(length.saturating_sub(decrypt.header_length)), decrypt })
+    /// The file's start is not read if its `header` is known.
+    pub fn new(
+        identities: &[Identity],
+        header: Option<Arc<Header>>,
+        mut input: R,
+        name: &str,
+    ) -> Result<Self> {
+        let mut seek = |to| input.seek(to).map_err(|cause| Error::file("seek in", name, cause));
+        let length = seek(SeekFrom::End(0))?;
+        seek(SeekFrom::Start(header.as_ref().map_or(0, |header| header.len())))?;
+        let decrypt = match header {
+            Some(header) => Decrypt::after(header, identities, BufReader::new(Input(input)), name)?,
+            None => Decrypt::new(identities, input, name)?,
+        };
+        Ok(Self { size: plain_size(length.saturating_sub(decrypt.header.len())), decrypt })
+    }
+
+    pub fn header(&self) -> Arc<Header> {
+        Arc::clone(&self.decrypt.header)
     }
 
     /// The plain size that the file's length implies. Coming to the end authenticates it.
@@ -139,6 +130,10 @@ impl<R: Read + Seek> Seek for Seekable<R> {
         // The age crate takes a position past the end for a sign that the file is cut.
         let inside = position.min(self.size);
         self.decrypt.offset = inside - inside % CHUNK;
+        if inside.is_multiple_of(CHUNK) && (1..self.size).contains(&inside) {
+            // Sent straight to a chunk's start, the age crate would fetch the file's last chunk too.
+            self.decrypt.call(|stream| stream.seek(SeekFrom::Start(inside + 1)))?;
+        }
         self.decrypt.call(|stream| stream.seek(SeekFrom::Start(inside)))?;
         self.decrypt.offset = position;
         Ok(position)

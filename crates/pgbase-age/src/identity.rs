@@ -10,7 +10,7 @@ use std::sync::Arc;
 use pgbase_core::{Error, Result};
 use zeroize::Zeroizing;
 
-use crate::{AgeError, Recipient, decrypt};
+use crate::{AgeError, Recipient, header};
 
 const FILE_LIMIT: usize = 1 << 20;
 
@@ -45,7 +45,7 @@ impl Identity {
         File::open(path)
             .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut bytes))
             .map_err(|cause| Error::file("read the identity file", path, cause))?;
-        if decrypt::looks_encrypted(&bytes) {
+        if header::looks_encrypted(&bytes) {
             return Err(invalid("it is itself encrypted; decrypt it with `age -d`".into()).into());
         }
         let text = str::from_utf8(&bytes).ok().filter(|text| text.len() <= FILE_LIMIT);

@@ -1,10 +1,12 @@
 //! The keys of one operation.
 
 use std::io::{Cursor, Read, Seek};
+use std::sync::Arc;
 
 use astreamer::{ByteSink, Offload};
 use pgbase_core::{CancelToken, Cipher, Error, Result};
 
+use crate::header::{self, Header};
 use crate::{Identity, Recipient, decrypt, encrypt};
 
 /// The public keys to encrypt to, and the secret keys to decrypt with. Either set may be empty.
@@ -49,9 +51,9 @@ impl AgeKeys {
         cancel: &CancelToken,
     ) -> Result<Box<dyn Read + Send>> {
         let mut start = Vec::new();
-        let read = input.by_ref().take(decrypt::SNIFF_LENGTH).read_to_end(&mut start);
+        let read = input.by_ref().take(header::SNIFF_LENGTH).read_to_end(&mut start);
         read.map_err(|cause| Error::io("read the input", cause))?;
-        let is_encrypted = decrypt::looks_encrypted(&start);
+        let is_encrypted = header::looks_encrypted(&start);
         let input = Box::new(Cursor::new(start).chain(input));
         if is_encrypted { self.decrypt(input, name, cancel) } else { Ok(input) }
     }
@@ -64,12 +66,13 @@ impl AgeKeys {
     /// Decrypts the object `name` at `location`.
     pub(crate) fn decrypt_seekable<R: Read + Seek>(
         &self,
+        header: Option<Arc<Header>>,
         input: R,
         location: &str,
         name: &str,
     ) -> Result<decrypt::Seekable<R>> {
         let name = format!("{}/{name}", location.trim_end_matches('/'));
-        decrypt::Seekable::new(&self.identities, input, &name)
+        decrypt::Seekable::new(&self.identities, header, input, &name)
     }
 }
 

@@ -4,6 +4,7 @@
 mod decrypt;
 mod encrypt;
 mod error;
+mod header;
 mod identity;
 mod keys;
 mod layout;

@@ -1,25 +1,33 @@
 //! A storage that encrypts another.
 
-use std::io::Seek;
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::{Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::{fmt, io};
+use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, CancelToken, Error, ErrorKind, Result};
+use astreamer::{ByteSink, CancelToken, Error, ErrorKind, Result, lock};
+use pgbase_core::names;
 use pgbase_storage::{
     Entry, Listing, RangeReader, SeekableObject, SharedUpload, Storage, Upload, check_name,
 };
 
 use crate::AgeKeys;
+use crate::decrypt::Seekable;
 use crate::encrypt::Encrypt;
-use crate::layout::{CHUNK, encrypted_name, encrypted_size, plain_name};
+use crate::header::{HEADER_LIMIT, Header};
+use crate::layout::{CHUNK, chunk_offset, encrypted_name, encrypted_size};
 
-/// Keeps each object in another storage, encrypted and with `.age` added to its name.
+/// How many objects' headers are remembered.
+const REMEMBERED: usize = 256;
+
+/// Keeps each object in another storage, encrypted and with `.age` added to its name. Objects of
+/// other names are not listed, read or deleted, so none can pass for an encrypted one.
 ///
-/// Creating needs a recipient, reading an identity, and listing and deleting no key. A read fetches
-/// only the file's header and the chunks of its range, and gives out nothing that is not authentic.
-/// Objects that are not encrypted are listed, read and deleted as they are.
+/// Creating needs a recipient, reading an identity, and listing and deleting no key. A read gives
+/// out nothing that is not authentic. The headers and keys of the objects that were read last are
+/// remembered, and shared by clones, so a further range of one costs one read of its own chunks.
 ///
 /// For a backup, put an [`AgeStore`](crate::AgeStore) around its store instead. That also leaves the
 /// outline which the next incremental backup needs.
@@ -27,12 +35,70 @@ use crate::layout::{CHUNK, encrypted_name, encrypted_size, plain_name};
 pub struct AgeStorage {
     inner: Arc<dyn Storage>,
     keys: AgeKeys,
+    /// By the objects' stored names, the oldest first.
+    headers: Arc<Mutex<Headers>>,
 }
+
+type Headers = VecDeque<(String, Arc<Header>)>;
 
 impl AgeStorage {
     /// Wraps `inner`. Nothing is opened or created yet.
     pub fn new(inner: impl Storage + 'static, keys: AgeKeys) -> Self {
-        Self { inner: Arc::new(inner), keys }
+        Self { inner: Arc::new(inner), keys, headers: Arc::default() }
+    }
+
+    /// Opens the object `stored` at the start of `range`, with one request for all its chunks.
+    fn open(
+        &self,
+        stored: &str,
+        header: Option<Arc<Header>>,
+        range: &Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Seekable<SeekableObject>> {
+        let first = range.start / CHUNK;
+        let (start, end) =
+            (chunk_offset(first), chunk_offset(range.end.div_ceil(CHUNK).max(first + 1)));
+        let request = match &header {
+            Some(header) => start.saturating_add(header.len())..end.saturating_add(header.len()),
+            None => 0..end.saturating_add(HEADER_LIMIT),
+        };
+        let input = SeekableObject::open_at(Arc::clone(&self.inner), stored, request, cancel)?;
+        let mut plain = self.keys.decrypt_seekable(header, input, &self.location(), stored)?;
+        if range.start > 0 {
+            let sought = plain.seek(SeekFrom::Start(range.start));
+            sought.map_err(|cause| Error::io("seek in an object", cause))?;
+        }
+        Ok(plain)
+    }
+
+    fn remember(&self, stored: &str, header: Arc<Header>) {
+        let mut headers = lock(&self.headers);
+        headers.retain(|(name, _)| name != stored);
+        if headers.len() == REMEMBERED {
+            headers.pop_front();
+        }
+        headers.push_back((stored.into(), header));
+    }
+
+    /// Does as `open` for a range that lies too far in to be fetched with the header.
+    fn open_further_in(
+        &self,
+        stored: &str,
+        range: &Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Seekable<SeekableObject>> {
+        let known = lock(&self.headers).iter().find(|it| it.0 == stored).map(|it| it.1.clone());
+        if known.is_some() {
+            // Opening authenticates a chunk, which fails if the object was deleted and made anew.
+            match self.open(stored, known, range, cancel) {
+                Err(error) if error.kind() == ErrorKind::Corrupt => {}
+                // There was no chunk at the range's start to authenticate.
+                Ok(plain) if plain.size() <= range.start => {}
+                outcome => return outcome,
+            }
+        }
+        let header = self.open(stored, None, &(0..0), cancel)?.header();
+        self.open(stored, Some(header), range, cancel)
     }
 }
 
@@ -42,8 +108,10 @@ impl Storage for AgeStorage {
     }
 
     fn list(&self, prefix: &str, cancel: &CancelToken) -> Result<Listing> {
-        let rename =
-            |it: Entry| Some(Entry::new(plain_name(&it.name)?, it.stored_size, it.modified));
+        let rename = |it: Entry| {
+            let name = it.name.strip_suffix(names::ENCRYPTED_SUFFIX)?;
+            Some(Entry::new(name, it.stored_size, it.modified))
+        };
         let stored = self.inner.list(prefix, cancel)?;
         Ok(Box::new(stored.filter_map(move |entry| entry.map(rename).transpose())))
     }
@@ -51,19 +119,13 @@ impl Storage for AgeStorage {
     fn read(&self, name: &str, range: Range<u64>, cancel: &CancelToken) -> Result<RangeReader> {
         check_name(name)?;
         let stored = encrypted_name(name);
-        let input = match SeekableObject::open(Arc::clone(&self.inner), &stored, cancel) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return self.inner.read(name, range, cancel);
-            }
-            input => input?,
+        let plain = if range.start < CHUNK {
+            self.open(&stored, None, &range, cancel)?
+        } else {
+            self.open_further_in(&stored, &range, cancel)?
         };
-        // The chunks at both ends of the range are needed whole.
-        let length = range.end.saturating_sub(range.start).saturating_add(2 * CHUNK);
-        let input = input.read_ahead(encrypted_size(length));
-        let mut plain = self.keys.decrypt_seekable(input, &self.location(), &stored)?;
+        self.remember(&stored, plain.header());
         let size = plain.size();
-        let start = plain.seek(io::SeekFrom::Start(range.start));
-        start.map_err(|cause| Error::io("seek in an object", cause))?;
         Ok(RangeReader::new(plain, range, size))
     }
 
@@ -73,12 +135,7 @@ impl Storage for AgeStorage {
         size_hint: Option<u64>,
         cancel: &CancelToken,
     ) -> Result<Box<dyn Upload>> {
-        // An encrypted object would hide one of the same name that is not encrypted.
-        match self.inner.read(name, 0..0, cancel) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(error),
-            Ok(_) => return Err(Error::file("create", name, io::ErrorKind::AlreadyExists)),
-        }
+        check_name(name)?;
         let inner = self.inner.create(&encrypted_name(name), size_hint.map(encrypted_size), cancel);
         let inner = SharedUpload::new(inner?);
         let encrypt = Some(self.keys.stage(Box::new(inner.clone()))?);
@@ -86,7 +143,7 @@ impl Storage for AgeStorage {
     }
 
     fn delete(&self, name: &str, cancel: &CancelToken) -> Result<()> {
-        self.inner.delete(name, cancel)?;
+        check_name(name)?;
         self.inner.delete(&encrypted_name(name), cancel)
     }
 

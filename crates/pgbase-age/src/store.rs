@@ -9,7 +9,7 @@ use pgbase_core::{
 use pgbase_storage::ReadSeek;
 
 use crate::AgeKeys;
-use crate::layout::{encrypted_name, encrypted_size, plain_name};
+use crate::layout::{encrypted_name, encrypted_size};
 use crate::outline::Outline;
 
 /// Keeps each object in another store, encrypted and with `.age` added to its name.
@@ -77,8 +77,10 @@ impl<S: Store> Store for AgeStore<S> {
 
     fn list(&self, cancel: &CancelToken) -> Result<Vec<String>> {
         let stored = self.inner.list(cancel)?;
-        let mut plain: Vec<String> =
-            stored.iter().filter_map(|name| plain_name(name)).map(String::from).collect();
+        let shown = stored.iter().filter(|name| *name != names::MANIFEST_OUTLINE);
+        let mut plain: Vec<String> = shown
+            .map(|name| name.strip_suffix(names::ENCRYPTED_SUFFIX).unwrap_or(name).into())
+            .collect();
         plain.sort();
         plain.dedup();
         Ok(plain)
@@ -98,9 +100,12 @@ impl<S: Store> Store for AgeStore<S> {
     fn open_seekable(&self, name: &str, cancel: &CancelToken) -> Result<Option<Box<dyn ReadSeek>>> {
         let stored = encrypted_name(name);
         match self.inner.open_seekable(&stored, cancel) {
-            Ok(Some(input)) => {
-                Ok(Some(Box::new(self.keys.decrypt_seekable(input, &self.location(), &stored)?)))
-            }
+            Ok(Some(input)) => Ok(Some(Box::new(self.keys.decrypt_seekable(
+                None,
+                input,
+                &self.location(),
+                &stored,
+            )?))),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.inner.open_seekable(name, cancel)
             }

@@ -84,28 +84,27 @@ pub struct SeekableObject {
     cancel: CancelToken,
     current: RangeReader,
     position: u64,
-    /// How many bytes the last request asked for.
+    /// How many bytes a request asks for.
     window: u64,
-    smallest_window: u64,
 }
 
 impl SeekableObject {
     /// Fails as [`Storage::read`] does.
     pub fn open(storage: Arc<dyn Storage>, name: &str, cancel: &CancelToken) -> Result<Self> {
-        Ok(Self {
-            current: storage.read(name, 0..FIRST_WINDOW, cancel)?,
-            storage,
-            name: name.into(),
-            cancel: cancel.clone(),
-            position: 0,
-            window: FIRST_WINDOW,
-            smallest_window: FIRST_WINDOW,
-        })
+        Self::open_at(storage, name, 0..FIRST_WINDOW, cancel)
     }
 
-    /// Asks for at least `bytes` in each further request, for a caller that knows it will read them.
-    pub fn read_ahead(self, bytes: u64) -> Self {
-        Self { smallest_window: bytes.max(FIRST_WINDOW), ..self }
+    /// Asks for all of `range` at once, and stands at its start. For a caller that knows what it
+    /// will read.
+    pub fn open_at(
+        storage: Arc<dyn Storage>,
+        name: &str,
+        range: Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
+        let (position, current) = (range.start, storage.read(name, range, cancel)?);
+        let (name, cancel) = (name.into(), cancel.clone());
+        Ok(Self { storage, name, cancel, current, position, window: FIRST_WINDOW })
     }
 
     /// Makes `current` stand at the position, or at the object's end if that comes first.
@@ -118,8 +117,8 @@ impl SeekableObject {
             Some(gap) if position < unread.end => {
                 return io::copy(&mut self.current.by_ref().take(gap), &mut io::sink()).map(drop);
             }
-            Some(_) => self.window = self.window.saturating_mul(4).max(self.smallest_window),
-            None => self.window = self.smallest_window,
+            Some(_) => self.window = self.window.saturating_mul(4),
+            None => self.window = FIRST_WINDOW,
         }
         let range = position..position.saturating_add(self.window);
         let next = self.storage.read(&self.name, range, &self.cancel)?;

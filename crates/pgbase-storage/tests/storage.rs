@@ -75,6 +75,68 @@ fn writers_and_deleters_share_a_subdirectory() {
     });
 }
 
+#[test]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
+fn an_upload_that_is_never_dropped_leaves_nothing() {
+    let root = tempfile::tempdir().unwrap();
+    let storage = DirectoryStorage::new(root.path());
+    let mut upload = storage.create("a/b", None, &CancelToken::new()).unwrap();
+    upload.write(&vec![1; 5 << 20]).unwrap();
+    upload.finish().unwrap();
+    std::mem::forget(upload);
+    assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
+}
+
+#[test]
+fn a_listing_removes_only_the_old_uploads_of_dead_writers() {
+    let root = tempfile::tempdir().unwrap();
+    let leave = |directory: &str, is_old: bool| {
+        fs::create_dir(root.path().join(directory)).unwrap();
+        let file = fs::File::create(root.path().join(directory).join(".pgbase_upload_1")).unwrap();
+        if is_old {
+            file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+        file
+    };
+    let (_dead, _new, live) = (leave("dead", true), leave("new", false), leave("live", true));
+    live.lock().unwrap();
+    let listing = DirectoryStorage::new(root.path()).list("", &CancelToken::new());
+    assert_eq!(listing.unwrap().count(), 0);
+    let kept = ["dead", "new", "live"].map(|name| root.path().join(name).exists());
+    assert_eq!(kept, [false, true, true]);
+}
+
+#[test]
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
+fn a_large_object_stays_out_of_the_page_cache() {
+    let Some(fincore) = pgbase_testkit::require_program("fincore", "util-linux-extra") else {
+        return;
+    };
+    // The usual temporary directory may be in memory.
+    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let bytes: Vec<u8> = (0..=250).collect::<Vec<u8>>().repeat(100_000);
+    put(&DirectoryStorage::new(root.path()), "a", &bytes).unwrap();
+    let mut fincore = std::process::Command::new(fincore);
+    let cached = fincore.args(["-nb", "-oRES"]).arg(root.path().join("a")).output().unwrap();
+    let cached: u64 = String::from_utf8(cached.stdout).unwrap().trim().parse().unwrap();
+    assert!(cached < 1 << 20, "{cached}");
+    assert!(fs::read(root.path().join("a")).unwrap() == bytes);
+}
+
+#[test]
+fn what_root_writes_goes_to_the_owner_of_the_directory() {
+    use std::os::unix::fs::{MetadataExt, chown};
+    let root = tempfile::tempdir().unwrap();
+    if chown(&root, Some(4321), Some(4322)).is_err() {
+        return pgbase_testkit::skip_unsupported("only root can give a directory away");
+    }
+    put(&DirectoryStorage::new(root.path()), "a/b/c", b"").unwrap();
+    for name in ["a", "a/b", "a/b/c"] {
+        let status = root.path().join(name).metadata().unwrap();
+        assert_eq!((status.uid(), status.gid()), (4321, 4322), "{name}");
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Fault {
     None,

@@ -2,11 +2,15 @@
 
 use std::fs;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use astreamer::ErrorKind;
 use pgbase_age::{AgeKeys, AgeStorage, AgeStore, Identity};
 use pgbase_core::{CancelToken, DirectoryStore, Result, Store};
-use pgbase_storage::{DirectoryStorage, MemoryStorage, Storage, conformance};
+use pgbase_storage::{
+    DirectoryStorage, Listing, MemoryStorage, RangeReader, Storage, Upload, conformance,
+};
 use pgbase_testkit::{Scratch, noise};
 
 use crate::support::{CHUNK, decrypt, encrypt, keys_of, read_all};
@@ -17,7 +21,7 @@ fn put(storage: &dyn Storage, name: &str, bytes: &[u8]) -> Result<()> {
     upload.publish()
 }
 
-fn get(storage: &dyn Storage, name: &str, range: std::ops::Range<usize>) -> Result<Vec<u8>> {
+fn get(storage: &dyn Storage, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
     read_all(storage.read(name, range.start as u64..range.end as u64, &CancelToken::new())?)
 }
 
@@ -41,8 +45,74 @@ fn an_object_is_an_age_file_that_only_its_key_reads() {
     }
 
     put(&inner, "plain", b"readable").unwrap();
-    assert_eq!(put(&writer, "plain", b"").unwrap_err().kind(), ErrorKind::AlreadyExists);
-    assert_eq!(get(&writer, "plain", 4..8).unwrap(), b"able");
+    put(&inner, "wal/1", b"readable").unwrap();
+    assert_eq!(get(&writer, "plain", 0..8).unwrap_err().kind(), ErrorKind::NotFound);
+    let cancel = CancelToken::new();
+    let names: Vec<_> = writer.list("", &cancel).unwrap().map(|it| it.unwrap().name).collect();
+    assert_eq!(names, ["wal/1"]);
+    writer.delete("wal/1", &cancel).unwrap();
+    assert_eq!(get(&writer, "wal/1", 0..8).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(get(&inner, "wal/1", 0..8).unwrap(), b"readable");
+}
+
+/// Memory that notes the ranges that are read.
+#[derive(Clone, Default)]
+struct Watched(MemoryStorage, Arc<Mutex<Vec<Range<u64>>>>);
+
+impl Storage for Watched {
+    fn location(&self) -> String {
+        self.0.location()
+    }
+
+    fn list(&self, prefix: &str, cancel: &CancelToken) -> Result<Listing> {
+        self.0.list(prefix, cancel)
+    }
+
+    fn read(&self, name: &str, range: Range<u64>, cancel: &CancelToken) -> Result<RangeReader> {
+        self.1.lock().unwrap().push(range.clone());
+        self.0.read(name, range, cancel)
+    }
+
+    fn create(&self, name: &str, _: Option<u64>, cancel: &CancelToken) -> Result<Box<dyn Upload>> {
+        self.0.create(name, None, cancel)
+    }
+
+    fn delete(&self, name: &str, cancel: &CancelToken) -> Result<()> {
+        self.0.delete(name, cancel)
+    }
+}
+
+#[test]
+fn each_further_range_is_one_read_of_its_own_chunks() {
+    let (inner, size) = (Watched::default(), 40 * CHUNK + 9);
+    let storage = AgeStorage::new(inner.clone(), keys_of(&Identity::generate()));
+    let requests = || std::mem::take(&mut *inner.1.lock().unwrap());
+    let plain = noise(4, size);
+    put(&storage, "a", &plain).unwrap();
+    assert_eq!(requests(), []);
+    assert!(get(&storage, "a", 0..usize::MAX).unwrap() == plain);
+    assert_eq!(requests().len(), 1);
+
+    for (range, chunks) in
+        [(CHUNK..9 * CHUNK, 8), (20 * CHUNK - 1..30 * CHUNK + 1, 12), (39 * CHUNK..size, 2)]
+    {
+        assert!(get(&storage.clone(), "a", range.clone()).unwrap() == plain[range]);
+        let [request] = requests().try_into().unwrap();
+        assert_eq!(request.end - request.start, chunks * (CHUNK as u64 + 16));
+    }
+}
+
+#[test]
+fn an_object_that_another_host_made_anew_is_read_with_its_new_key() {
+    let (inner, keys) = (MemoryStorage::new(), keys_of(&Identity::generate()));
+    let (reader, writer) =
+        (AgeStorage::new(inner.clone(), keys.clone()), AgeStorage::new(inner, keys));
+    for (seed, size) in [(1, 3 * CHUNK), (2, 3 * CHUNK), (3, CHUNK + 5), (4, 0), (5, 2 * CHUNK)] {
+        let plain = noise(seed, size);
+        writer.delete("a", &CancelToken::new()).unwrap();
+        put(&writer, "a", &plain).unwrap();
+        assert!(get(&reader, "a", CHUNK..usize::MAX).unwrap() == plain[size.min(CHUNK)..]);
+    }
 }
 
 #[test]

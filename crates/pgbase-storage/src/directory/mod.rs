@@ -1,25 +1,27 @@
 //! Objects as files below a directory.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+mod unpublished;
+mod upload;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use astreamer::{CancelToken, Error, Result, sync_path};
-use tempfile::NamedTempFile;
 
 use crate::{Entry, Listing, RangeReader, Storage, Upload, check_name, check_prefix};
-
-/// How the name of a file starts until it is published.
-const UNPUBLISHED: &str = ".pgbase_upload_";
-/// How often `create` starts over because a `delete` removed the directory that it had just made.
-const CREATE_ATTEMPTS: usize = 100;
+use upload::FileUpload;
 
 /// Keeps each object as a file below a directory, which must exist. Only the owner can read them.
+/// What root creates goes to the owner of the directory that holds it.
 ///
-/// Subdirectories come and go with their objects. An upload is a file called `.pgbase_upload_…`
-/// beside its final place, which is never listed, and which a killed process leaves behind.
+/// Subdirectories come and go with their objects. A large object is written in the background and
+/// past the page cache, through 16 MiB of buffers.
+///
+/// An upload is a file without a name, so a killed process leaves nothing. Where the file system has
+/// no such files it is a locked one called `.pgbase_upload_…`, which is never listed. A listing
+/// removes those that are not locked and have not changed for an hour.
 #[derive(Debug, Clone)]
 pub struct DirectoryStorage {
     root: PathBuf,
@@ -49,15 +51,9 @@ impl DirectoryStorage {
         self.subdirectories(name).rev().all(|directory| fs::remove_dir(directory).is_ok());
     }
 
-    fn create_unpublished(&self, name: &str) -> io::Result<NamedTempFile> {
-        let mut parent = self.root.clone();
-        for directory in self.subdirectories(name) {
-            match DirBuilder::new().mode(0o700).create(&directory) {
-                Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
-                _ => parent = directory,
-            }
-        }
-        NamedTempFile::with_prefix_in(UNPUBLISHED, parent)
+    /// The directories that lead to an object, from its own to the root.
+    fn ancestors(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        self.subdirectories(name).rev().chain([self.root.clone()])
     }
 
     /// The objects directly under `prefix`. Adds the prefixes below it to `pending`.
@@ -74,6 +70,9 @@ impl DirectoryStorage {
             let file = file.map_err(unreadable)?;
             let (path, segment) = (file.path(), file.file_name().to_string_lossy().into_owned());
             if is_hidden(&segment) {
+                if segment.starts_with(unpublished::PREFIX) && unpublished::remove_if_stale(&path) {
+                    self.prune(prefix);
+                }
                 continue;
             }
             match fs::metadata(&path).and_then(|metadata| Ok((metadata.modified()?, metadata))) {
@@ -91,7 +90,7 @@ impl DirectoryStorage {
 }
 
 fn is_hidden(segment: &str) -> bool {
-    segment.starts_with(UNPUBLISHED) || segment == "lost+found"
+    segment.starts_with(unpublished::PREFIX) || segment == "lost+found"
 }
 
 fn is_absent(cause: &io::Error) -> bool {
@@ -136,16 +135,8 @@ impl Storage for DirectoryStorage {
         RangeReader::seek_in(file, range)
     }
 
-    fn create(&self, name: &str, _: Option<u64>, _: &CancelToken) -> Result<Box<dyn Upload>> {
-        let path = self.path_of(name)?;
-        let mut created = self.create_unpublished(name);
-        for _ in 1..CREATE_ATTEMPTS {
-            if created.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
-                created = self.create_unpublished(name);
-            }
-        }
-        let file = Some(created.map_err(|cause| Error::file("create", &path, cause))?);
-        Ok(Box::new(FileUpload { storage: self.clone(), name: name.into(), path, file }))
+    fn create(&self, name: &str, _: Option<u64>, cancel: &CancelToken) -> Result<Box<dyn Upload>> {
+        Ok(Box::new(FileUpload::new(self, name, cancel)?))
     }
 
     fn delete(&self, name: &str, _: &CancelToken) -> Result<()> {
@@ -167,42 +158,5 @@ impl Storage for DirectoryStorage {
 
     fn directories(&self, prefix: &str) -> Vec<PathBuf> {
         vec![self.root.join(prefix)]
-    }
-}
-
-struct FileUpload {
-    storage: DirectoryStorage,
-    name: String,
-    path: PathBuf,
-    /// Gone once the upload is published or aborted.
-    file: Option<NamedTempFile>,
-}
-
-impl Upload for FileUpload {
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let file = self.file.as_mut().ok_or(Error::AlreadyFailed)?.as_file_mut();
-        file.write_all(bytes).map_err(|cause| Error::file("write", &self.path, cause))
-    }
-
-    fn publish(&mut self) -> Result<()> {
-        let file = self.file.take().ok_or(Error::AlreadyFailed)?;
-        file.as_file().sync_all().map_err(|cause| Error::file("sync", &self.path, cause))?;
-        let renamed = file.persist_noclobber(&self.path);
-        renamed.map_err(|failure| Error::file("create", &self.path, failure.error))?;
-        // Whoever made a directory on the way may not have synced its parent yet.
-        self.storage.subdirectories(&self.name).rev().try_for_each(sync_path)?;
-        sync_path(&self.storage.root)
-    }
-
-    fn abort(&mut self, _: &CancelToken) -> Result<()> {
-        let removed = self.file.take().map_or(Ok(()), NamedTempFile::close);
-        removed.map_err(|cause| Error::file("remove the upload of", &self.path, cause))
-    }
-}
-
-impl Drop for FileUpload {
-    fn drop(&mut self) {
-        self.file = None;
-        self.storage.prune(&self.name);
     }
 }
