@@ -27,4 +27,4 @@ pub use lsn::{Lsn, WalRange};
 pub use page_checksum::Page;
 pub use relation::{Fork, Relation, RelationFile};
 pub use segment::{WalSegment, WalSegmentSize};
-pub use wal_check::{WalCheck, WalFault, WalFaultKind, WalHazard};
+pub use wal_check::{WalCheck, WalFault, WalFaultKind, WalHazard, WalMark, WalMarkKind};

@@ -4,8 +4,8 @@ use super::record::HEADER;
 use crate::native::u32_at;
 
 // Resource managers.
-const LOG: u8 = 0;
-const TRANSACTION: u8 = 1;
+pub(super) const LOG: u8 = 0;
+pub(super) const TRANSACTION: u8 = 1;
 const STORAGE: u8 = 2;
 const DATABASE: u8 = 4;
 const TABLESPACE: u8 = 5;
@@ -13,8 +13,8 @@ const RELATION_MAP: u8 = 7;
 const HEAP: u8 = 10;
 
 // Kinds of record, each within its resource manager.
-const ONLINE_CHECKPOINT: u8 = 0x10;
-const ABORT: u8 = 0x20;
+pub(super) const ONLINE_CHECKPOINT: u8 = 0x10;
+pub(super) const ABORT: u8 = 0x20;
 const CREATE_FILE: u8 = 0x10;
 const TRUNCATE_FILE: u8 = 0x20;
 /// Every `CREATE DATABASE` before version 15, and since then one with `STRATEGY FILE_COPY`.
@@ -113,7 +113,7 @@ fn first_relation(body: &[u8], magic: u16) -> Option<(u32, u32)> {
 }
 
 /// The start of the main data of a record that has no block reference.
-fn main_data(mut body: &[u8]) -> Option<&[u8]> {
+pub(super) fn main_data(mut body: &[u8]) -> Option<&[u8]> {
     loop {
         body = match *body.first()? {
             ORIGIN => body.get(3..)?,

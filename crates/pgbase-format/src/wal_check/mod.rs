@@ -3,6 +3,7 @@ mod boundary;
 mod fault;
 mod hazard;
 mod hazard_search;
+mod mark;
 mod page;
 mod record;
 mod scanner;
@@ -15,6 +16,7 @@ use boundary::Tail;
 pub use fault::{WalFault, WalFaultKind};
 pub use hazard::WalHazard;
 use hazard_search::HazardSearch;
+pub use mark::{WalMark, WalMarkKind};
 use scanner::Scanner;
 
 use crate::{Lsn, WalRange, WalSegment, WalSegmentSize};
@@ -108,10 +110,26 @@ impl WalCheck {
 
     /// Takes the next bytes of the segment, split anywhere. Bytes past its end, or before any segment, are ignored.
     pub fn feed(&mut self, bytes: &[u8]) {
+        self.feed_noting(bytes, |_, _| ());
+    }
+
+    /// As [`feed`](Self::feed), and gives `visit` each sound record that ends in these bytes.
+    pub fn feed_marks(&mut self, bytes: &[u8], mut visit: impl FnMut(WalMark<'_>)) {
+        self.feed_noting(bytes, |lsn, front| visit(WalMark::of(lsn, front)));
+    }
+
+    fn feed_noting(&mut self, bytes: &[u8], mut visit: impl FnMut(Lsn, &[u8])) {
         let Some(scanner) = self.current.map(|index| &mut self.scanners[index]) else { return };
         // An older timeline's records at the same positions are no part of the backup's history.
-        let search = self.search.as_mut().filter(|search| search.timeline <= scanner.timeline());
-        let Some(tail) = scanner.feed(bytes, search) else { return };
+        let mut search =
+            self.search.as_mut().filter(|search| search.timeline <= scanner.timeline());
+        let note = |lsn, front: &[u8], magic| {
+            if let Some(search) = &mut search {
+                search.note(lsn, front, magic);
+            }
+            visit(lsn, front);
+        };
+        let Some(tail) = scanner.feed(bytes, note) else { return };
         if self.tails.len() == MAX_TAILS {
             let starts_timeline = |tail: &Tail| {
                 self.scanners

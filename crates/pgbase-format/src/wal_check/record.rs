@@ -10,13 +10,13 @@ pub(super) const HEADER: usize = 24;
 const LENGTH_SIZE: usize = 4;
 /// The CRC ends the header. It covers the body first, and then the header up to here.
 const CRC_OFFSET: usize = 20;
-/// The header, and enough of the body to tell the record's effect and action.
-const FRONT: usize = HEADER + 32;
+/// The header, and enough of the body to tell the record's effect, action and mark.
+const FRONT: usize = HEADER + 80;
 
 // The kinds of record, among those about the log itself, that bear on its structure.
-const SHUTDOWN_CHECKPOINT: u8 = 0x00;
+pub(super) const SHUTDOWN_CHECKPOINT: u8 = 0x00;
 const SWITCH: u8 = 0x40;
-const END_OF_RECOVERY: u8 = 0x90;
+pub(super) const END_OF_RECOVERY: u8 = 0x90;
 
 /// What a sound record means for the chain.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,6 @@
 //! Follows the chain of records through the files of one timeline.
 
 use super::boundary::{Head, Tail};
-use super::hazard_search::HazardSearch;
 use super::page::{Identity, LONG_HEADER, Opening, Page, SHORT_HEADER};
 use super::record::{Checked, Digested, Effect, HEADER, Record};
 use super::spans::{Span, Spans};
@@ -93,10 +92,11 @@ impl Scanner {
     }
 
     /// Returns the state of the chain if these bytes bring it soundly to the end of the segment.
+    /// `note` gets the position and first bytes of each sound record, and its page's magic.
     pub(super) fn feed(
         &mut self,
         mut bytes: &[u8],
-        mut search: Option<&mut HazardSearch>,
+        mut note: impl FnMut(Lsn, &[u8], u16),
     ) -> Option<Tail> {
         let (start, end) = (self.segment.start().0, self.segment.end().0);
         if self.position == end {
@@ -113,7 +113,7 @@ impl Scanner {
             let part;
             (part, bytes) = bytes.split_at(size);
             if offset >= header_size {
-                self.payload(part, search.as_deref_mut());
+                self.payload(part, &mut note);
                 continue;
             }
             self.header[offset..][..size].copy_from_slice(part);
@@ -219,7 +219,7 @@ impl Scanner {
     }
 
     /// Takes bytes that lie between one page's header and its end.
-    fn payload(&mut self, mut bytes: &[u8], mut search: Option<&mut HazardSearch>) {
+    fn payload(&mut self, mut bytes: &[u8], note: &mut impl FnMut(Lsn, &[u8], u16)) {
         let magic = self.identity.map_or(0, |identity| identity.magic);
         while !bytes.is_empty() {
             let taken = match self.state {
@@ -235,11 +235,8 @@ impl Scanner {
                 }
                 State::InRecord => {
                     let start = Lsn(self.record.start);
-                    let (taken, outcome) = self.record.take(bytes, |front| {
-                        if let Some(search) = &mut search {
-                            search.note(start, front, magic);
-                        }
-                    });
+                    let (taken, outcome) =
+                        self.record.take(bytes, |front| note(start, front, magic));
                     match outcome
                         .map(|outcome| outcome.and_then(|record| self.append(record, taken)))
                     {

@@ -1,0 +1,74 @@
+//! What a record means for a recovery target.
+
+use super::action::{ABORT, LOG, ONLINE_CHECKPOINT, TRANSACTION, main_data};
+use super::record::{END_OF_RECOVERY, HEADER, SHUTDOWN_CHECKPOINT};
+use crate::Lsn;
+use crate::native::{u32_at, u64_at};
+
+const COMMIT: u8 = 0x00;
+const PREPARE: u8 = 0x10;
+const COMMIT_PREPARED: u8 = 0x30;
+const ABORT_PREPARED: u8 = 0x40;
+const RESTORE_POINT: u8 = 0x70;
+
+/// Where a checkpoint has the second at which it began.
+const CHECKPOINT_TIME: usize = 64;
+/// The server counts time from 2000.
+const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
+
+/// A sound record, from [`WalCheck::feed_marks`](crate::WalCheck::feed_marks).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WalMark<'a> {
+    /// Where it starts.
+    pub lsn: Lsn,
+    /// The transaction that wrote it, or 0.
+    pub transaction: u32,
+    /// What it is.
+    pub kind: WalMarkKind<'a>,
+    /// A time that the server's clock had reached when it wrote the record, in microseconds since 1970.
+    pub time: Option<i64>,
+}
+
+/// The sorts of record at which a recovery can be told to stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WalMarkKind<'a> {
+    /// A commit or a rollback. Only these end a recovery to a time.
+    TransactionEnd,
+    /// `PREPARE TRANSACTION`.
+    Prepare,
+    /// A restore point, with its name.
+    RestorePoint(&'a [u8]),
+    /// Any other record.
+    Other,
+}
+
+impl<'a> WalMark<'a> {
+    /// `front` is the record's header, and as much of its body as is kept.
+    pub(super) fn of(lsn: Lsn, front: &'a [u8]) -> Self {
+        let data = main_data(&front[HEADER..]).unwrap_or_default();
+        let number = |at: usize| data.get(at..at + 8).map(|bytes| u64_at(bytes, 0) as i64);
+        let stamp = || number(0)?.checked_add(EPOCH_MICROSECONDS);
+        let (manager, kind) = (front[17], front[16] & 0xF0);
+        // Transactions use the highest bit as a flag.
+        let operation = if manager == TRANSACTION { kind & 0x70 } else { kind };
+        let (kind, time) = match (manager, operation) {
+            (TRANSACTION, COMMIT | ABORT | COMMIT_PREPARED | ABORT_PREPARED) => {
+                (WalMarkKind::TransactionEnd, stamp())
+            }
+            (TRANSACTION, PREPARE) => (WalMarkKind::Prepare, None),
+            (LOG, RESTORE_POINT) => {
+                let name = data.get(8..).unwrap_or_default().split(|byte| *byte == 0).next();
+                (WalMarkKind::RestorePoint(name.unwrap_or_default()), stamp())
+            }
+            (LOG, END_OF_RECOVERY) => (WalMarkKind::Other, stamp()),
+            (LOG, ONLINE_CHECKPOINT | SHUTDOWN_CHECKPOINT) => {
+                let seconds = number(CHECKPOINT_TIME);
+                (WalMarkKind::Other, seconds.and_then(|seconds| seconds.checked_mul(1_000_000)))
+            }
+            _ => (WalMarkKind::Other, None),
+        };
+        Self { lsn, transaction: u32_at(front, 4), kind, time }
+    }
+}
