@@ -39,7 +39,7 @@ pub use info::{BackupEnd, BackupInfo, WalDelivery};
 pub use progress::ProgressMeter;
 pub use report::{BackupReport, Checked, Receipt};
 pub use source::{ManifestOptions, SideEffect, Source, SourceRequest};
-pub use stage::{Exclusion, StandbyConfig, Upstream};
+pub use stage::{Exclusion, RecoveryConfig, StandbyConfig, Upstream};
 pub use store::{BlackholeStore, DirectoryStore, NewObject, StorageStore, Store};
 pub use target::{
     BackupFormat, BlackholeTarget, DirectoryTarget, StreamTarget, TablespaceMapping, TarTarget,

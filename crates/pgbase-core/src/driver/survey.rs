@@ -38,8 +38,8 @@ impl Backup {
         if settings.manifest.is_some() {
             strays.remove(Path::new(names::MANIFEST));
         }
-        if settings.standby.is_some() {
-            strays.remove(Path::new(names::STANDBY_SIGNAL));
+        if let Some(standby) = &settings.standby {
+            strays.remove(Path::new(standby.signal()));
             strays.remove(Path::new(names::AUTO_CONFIGURATION));
         }
         found.removed = strays.into_iter().collect();
