@@ -42,7 +42,9 @@ pub use archive::{TarParser, TarReader, TarWriter};
 pub use blackhole::Blackhole;
 pub use byte_counter::ByteCounter;
 pub use cancel::CancelToken;
-pub use codec::{Codec, Compression, compress, decompress, decompress_any};
+pub use codec::{
+    Codec, Compression, FrameCompressor, compress, decompress, decompress_any, decompress_frame,
+};
 pub use collect::{Collect, Collected};
 pub use detached::Detached;
 #[cfg(feature = "checksum")]

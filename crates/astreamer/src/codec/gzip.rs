@@ -16,10 +16,14 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn new(level: i32) -> Self {
-        // Level 1 of zlib-rs uses fixed Huffman codes, and its output is far larger than that of
-        // `gzip -1`. Its level 2 is the counterpart.
-        Self { level: flate2::Compression::new(level.max(2) as u32), crc: Crc::new() }
+        Self { level: level_for(level), crc: Crc::new() }
     }
+}
+
+/// Level 1 of zlib-rs uses fixed Huffman codes, and its output is far larger than that of
+/// `gzip -1`. Its level 2 is the counterpart.
+pub(super) fn level_for(level: i32) -> flate2::Compression {
+    flate2::Compression::new(level.max(2) as u32)
 }
 
 impl Container for Member {

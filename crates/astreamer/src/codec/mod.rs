@@ -2,6 +2,7 @@
 
 #[cfg(any(feature = "gzip", feature = "lz4"))]
 mod chunked;
+mod frame;
 #[cfg(feature = "gzip")]
 mod gzip;
 #[cfg(feature = "lz4")]
@@ -16,6 +17,7 @@ mod zstd;
 use std::fmt;
 use std::str::FromStr;
 
+pub use frame::{FrameCompressor, decompress_frame};
 pub use settings::Compression;
 pub use sniff::decompress_any;
 
