@@ -16,6 +16,7 @@ mod store;
 pub use error::AgeError;
 pub use identity::Identity;
 pub use keys::AgeKeys;
+pub use outline::Outline;
 pub use recipient::Recipient;
 pub use storage::AgeStorage;
 pub use store::AgeStore;

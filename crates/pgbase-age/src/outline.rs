@@ -21,7 +21,10 @@ const LINEAGE: [&str; 4] =
 const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 
 /// Takes a manifest and passes on its outline, which is a valid manifest too.
-pub(crate) struct Outline {
+///
+/// It holds what the next incremental backup needs, and may stay readable beside an encrypted one:
+/// the WAL ranges, and the names and sizes of relation files and labels, without checksums.
+pub struct Outline {
     pipe: PipeSink,
     /// The parser pulls its input, so it has a thread.
     parser: Option<JoinHandle<Result<Parsed>>>,
@@ -36,7 +39,14 @@ struct Parsed {
     summary: manifest::Summary,
 }
 
+impl std::fmt::Debug for Outline {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Outline").finish_non_exhaustive()
+    }
+}
+
 impl Outline {
+    /// A stage that writes to `next` when it is finished. Fails if it cannot start its thread.
     pub fn new(next: Box<dyn ByteSink>, cancel: &CancelToken) -> Result<Self> {
         let (pipe, reader) = astreamer::pipe(cancel);
         let parser = std::thread::Builder::new()

@@ -15,6 +15,9 @@ mod parent;
 mod record;
 mod repository;
 mod settings;
+mod stored;
+mod target;
+mod volume;
 
 pub use catalog::{Catalog, UnfinishedBackup, UnreadableBackup};
 pub use error::RepositoryError;
@@ -24,6 +27,7 @@ pub use lease::{Lease, Needs};
 pub use record::{BackupKind, BackupRecord, StoredObject};
 pub use repository::Repository;
 pub use settings::Settings;
+pub use target::RepositoryTarget;
 
 /// Locks a mutex even after a panic, which ends the run in any case.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

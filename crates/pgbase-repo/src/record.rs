@@ -1,9 +1,10 @@
 //! `backup.json`, whose presence makes a backup.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use jiff::Timestamp;
-use pgbase_core::{CancelToken, Result};
+use pgbase_core::{Archive, CancelToken, Result};
 use pgbase_format::{Lsn, WalRange, WalSegmentSize};
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +80,12 @@ pub struct StoredObject {
     pub name: String,
     /// Its length, compressed but not yet encrypted.
     pub size: u64,
+    /// For a volume, the archive whose members it holds.
+    #[serde(default, with = "archive", skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
+    /// The BLAKE3 hash of its bytes, in hexadecimal. A volume has none, since the index covers it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blake3: Option<String>,
 }
 
 impl BackupRecord {
@@ -90,6 +97,11 @@ impl BackupRecord {
     /// The bytes in its own objects.
     pub fn stored_size(&self) -> u64 {
         self.objects.iter().map(|object| object.size).fold(0, u64::saturating_add)
+    }
+
+    /// Its volumes.
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = &StoredObject> + Send {
+        self.objects.iter().filter(|object| object.archive.is_some())
     }
 
     /// From its start to its end, on the timeline on which it ends.
@@ -107,8 +119,26 @@ impl BackupRecord {
         if self.end_lsn < self.start_lsn || self.end_timeline < self.start_timeline {
             return Some("it ends before it starts".into());
         }
+        let mut names = HashSet::new();
+        if let Some(twice) = self.objects.iter().find(|object| !names.insert(&object.name)) {
+            return Some(format!("it lists {:?} twice", twice.name));
+        }
         let stray = self.objects.iter().find(|object| !is_segment(&object.name))?;
         Some(format!("it lists {:?}, which is outside the backup", stray.name))
+    }
+}
+
+mod archive {
+    use pgbase_core::Archive;
+    use serde::{Deserialize, Deserializer, de};
+
+    pub use crate::document::optional_text::serialize;
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Archive>, D::Error> {
+        match Archive::from_file_name(&(String::deserialize(input)? + ".tar")) {
+            Some((archive, _)) => Ok(Some(archive)),
+            None => Err(de::Error::custom("a volume is of an unknown archive")),
+        }
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Repository {
     settings: Arc<Settings>,
     #[cfg(feature = "age")]
     keys: AgeKeys,
+    /// Whether one of the identities is a recipient's.
+    #[cfg(feature = "age")]
+    has_key: bool,
 }
 
 impl Repository {
@@ -85,13 +88,14 @@ impl Repository {
             keys.check_recipients()?;
         }
         let (data, settings) = (Arc::clone(&storage), Arc::new(settings));
-        Ok(Self { storage, data, settings, keys: AgeKeys::new() }.with_keys(keys))
+        Ok(Self { storage, data, settings, keys: AgeKeys::new(), has_key: false }.with_keys(keys))
     }
 
     /// Adds a secret key to decrypt with. Backing up, archiving WAL, listing and expiring need none.
     #[cfg(feature = "age")]
     #[must_use]
-    pub fn with_identity(self, identity: Identity) -> Self {
+    pub fn with_identity(mut self, identity: Identity) -> Self {
+        self.has_key |= self.settings.recipients().contains(&identity.recipient().to_string());
         let keys = self.keys.clone().identity(identity);
         self.with_keys(keys)
     }
@@ -102,6 +106,18 @@ impl Repository {
             self.data = Arc::new(AgeStorage::new(Arc::clone(&self.storage), keys.clone()));
         }
         Self { keys, ..self }
+    }
+
+    /// Whether `error` says that no key fits an object, although one fits the repository. Then the
+    /// object is at fault, and not the key.
+    #[cfg(feature = "age")]
+    pub(crate) fn is_undecryptable(&self, error: &pgbase_core::Error) -> bool {
+        self.has_key && matches!(error.downcast_ref(), Some(pgbase_age::AgeError::WrongKey { .. }))
+    }
+
+    #[cfg(not(feature = "age"))]
+    pub(crate) fn is_undecryptable(&self, _: &pgbase_core::Error) -> bool {
+        false
     }
 
     /// How it stores things.

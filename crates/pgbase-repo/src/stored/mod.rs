@@ -1,0 +1,5 @@
+//! A backup in a repository, as an input.
+
+mod index;
+mod objects;
+mod rebuild;

@@ -1,0 +1,190 @@
+//! A repository as the target of a backup.
+
+mod manifest;
+mod objects;
+mod packer;
+mod pipeline;
+mod run;
+mod sink;
+mod survey;
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use astreamer::{ByteSink, MemberSink};
+use jiff::Timestamp;
+use pgbase_core::{
+    Archive, BackupFormat, BackupInfo, Context, Error, ErrorKind, Receipt, Result, Target,
+    TargetError, WalDelivery,
+};
+
+use self::run::Run;
+use crate::{BackupId, BackupRecord, Lease, Needs, Repository};
+
+/// Adds one backup to a [`Repository`], from any source that brings its WAL.
+///
+/// It holds a [`Lease`] while it runs. The first backup binds the repository to its cluster, and
+/// one of another cluster is refused. The backup is listed only once all of it is durable; after
+/// that, [`Repository::record`] describes it.
+///
+/// With the default [`jobs`](Self::jobs), its buffers and those of a bucket stay under 256 MiB,
+/// whatever the size of the cluster.
+#[must_use]
+pub struct RepositoryTarget {
+    repository: Repository,
+    id: BackupId,
+    parent: Option<BackupId>,
+    times: Option<(Timestamp, Timestamp)>,
+    jobs: Option<NonZeroUsize>,
+    prepared: Option<Prepared>,
+    run: Option<Run>,
+    may_have_record: bool,
+}
+
+struct Prepared {
+    context: Context,
+    lease: Lease,
+    parent: Option<BackupRecord>,
+    start_time: Timestamp,
+}
+
+impl RepositoryTarget {
+    /// Chooses the backup's id. Nothing is opened or created yet.
+    pub fn new(repository: &Repository) -> Result<Self> {
+        Ok(Self {
+            repository: repository.clone(),
+            id: BackupId::generate(Timestamp::now())?,
+            parent: None,
+            times: None,
+            jobs: None,
+            prepared: None,
+            run: None,
+            may_have_record: false,
+        })
+    }
+
+    /// The id that the backup will have.
+    pub fn id(&self) -> &BackupId {
+        &self.id
+    }
+
+    /// Names the backup that an incremental one builds on, whose
+    /// [manifest](Repository::prior_manifest) the source was given. If the source sends a full backup
+    /// all the same, that has no parent.
+    pub fn parent(self, parent: BackupId) -> Self {
+        Self { parent: Some(parent), ..self }
+    }
+
+    /// Says when the backup began and ended, for a source that copies one taken earlier. The default
+    /// is the time of this run.
+    pub fn times(self, start: Timestamp, end: Timestamp) -> Self {
+        Self { times: Some((start, end)), ..self }
+    }
+
+    /// Sets how many threads compress, and how many volumes are filled at once. Each job takes about
+    /// 10 MiB for the one and 12 MiB for the other. The defaults are the number of cores, up to 8, and 4.
+    pub fn jobs(self, jobs: NonZeroUsize) -> Self {
+        Self { jobs: Some(jobs), ..self }
+    }
+
+    fn run(&self) -> Result<&Run> {
+        self.run.as_ref().ok_or_else(|| TargetError::NotBegun.into())
+    }
+}
+
+impl Target for RepositoryTarget {
+    fn format(&self) -> BackupFormat {
+        BackupFormat::Tar
+    }
+
+    fn prepare(&mut self, context: &Context) -> Result<()> {
+        let (repository, cancel) = (&self.repository, context.cancel_token());
+        repository.settings().compression().map_or(Ok(()), |it| it.validate())?;
+        let needs = self.parent.iter().cloned().fold(Needs::new(), Needs::backup);
+        let lease = repository.lease_for_writing(needs.backup(self.id.clone()), cancel)?;
+        let parent = match &self.parent {
+            Some(id) => repository.catalog(cancel)?.chain(id)?.pop().cloned(),
+            None => None,
+        };
+        let (context, start_time) = (context.clone(), Timestamp::now());
+        self.prepared = Some(Prepared { context, lease, parent, start_time });
+        Ok(())
+    }
+
+    fn begin(&mut self, info: &BackupInfo) -> Result<()> {
+        let prepared = self.prepared.as_mut().ok_or(TargetError::NotBegun)?;
+        let cancel = prepared.context.cancel_token();
+        if info.wal() == WalDelivery::None {
+            let reason = "a backup in a repository must bring its own WAL, and this one has none";
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        }
+        if info.major_version().is_none() {
+            return Err(Error::other("the source does not say which version its cluster has"));
+        }
+        if !info.is_incremental() {
+            prepared.parent = None;
+        } else if prepared.parent.is_none() {
+            return Err(Error::other("an incremental backup needs a parent in the repository"));
+        }
+        if let Some(system_identifier) = info.system_identifier() {
+            self.repository.bind_cluster(system_identifier, cancel)?;
+        }
+        self.run = Some(Run::start(&self.repository, &self.id, info, self.jobs, cancel)?);
+        Ok(())
+    }
+
+    fn members(&self, archive: Archive) -> Result<Box<dyn MemberSink>> {
+        Ok(self.run()?.sink(archive, true))
+    }
+
+    fn more_members(&self, archive: Archive) -> Result<Option<Box<dyn MemberSink>>> {
+        Ok(Some(self.run()?.sink(archive, false)))
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        self.repository.storage().directories("")
+    }
+
+    fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
+        self.run()?.manifest(size)
+    }
+
+    fn commit(&mut self) -> Result<Receipt> {
+        let prepared = self.prepared.as_ref().ok_or(TargetError::NotBegun)?;
+        let (run, cancel) = (self.run()?, prepared.context.cancel_token());
+        let mut record = run.finish(&self.id, prepared.parent.as_ref(), prepared.start_time)?;
+        if let Some(times) = self.times {
+            (record.start_time, record.end_time) = times;
+        }
+        if run.info().system_identifier() != Some(record.system_identifier) {
+            self.repository.bind_cluster(record.system_identifier, cancel)?;
+        }
+        self.may_have_record = true;
+        prepared.lease.commit(&record, cancel)?;
+        (self.run, self.prepared, self.may_have_record) = (None, None, false);
+        let is_durable = self.repository.storage().is_durable();
+        Ok(if is_durable { Receipt::durable() } else { Receipt::not_durable() })
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        // The lease goes last, at the end of this call.
+        let (_prepared, run) = (self.prepared.take(), self.run.take());
+        if self.may_have_record {
+            // If the record may stay, so must all that it lists.
+            let record = self.id.object(crate::record::RECORD);
+            self.repository.storage().delete(&record, &pgbase_core::CancelToken::new())?;
+        }
+        run.map_or(Ok(()), Run::abort)
+    }
+}
+
+impl fmt::Debug for RepositoryTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RepositoryTarget")
+            .field("repository", &self.repository)
+            .field("id", &self.id)
+            .field("parent", &self.parent)
+            .finish_non_exhaustive()
+    }
+}

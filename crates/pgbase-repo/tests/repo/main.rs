@@ -1,0 +1,4 @@
+//! A repository through its library, against real servers.
+
+mod support;
+mod target;
