@@ -8,8 +8,8 @@ mod reader;
 mod stored;
 mod verify;
 
-#[cfg(any(fuzzing, clippy))]
 use astreamer::lock;
+#[cfg(any(fuzzing, clippy))]
 pub use combine::fuzzing;
 pub use combine::{
     ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
