@@ -33,7 +33,11 @@ pub(crate) struct Encrypt(StreamWriter<SinkWriter>);
 
 impl Encrypt {
     pub fn new(recipients: &[Recipient], next: Box<dyn ByteSink>) -> Result<Self> {
-        encryptor(recipients)?.wrap_output(SinkWriter::new(next)).map(Self).map_err(failed)
+        Self::with(encryptor(recipients)?, next)
+    }
+
+    pub fn with(encryptor: Encryptor, next: Box<dyn ByteSink>) -> Result<Self> {
+        encryptor.wrap_output(SinkWriter::new(next)).map(Self).map_err(failed)
     }
 
     /// Writes the last chunk, and gives the rest of the chain back unfinished.

@@ -58,6 +58,10 @@ impl AgeKeys {
         if is_encrypted { self.decrypt(input, name, cancel) } else { Ok(input) }
     }
 
+    pub(crate) fn recipients(&self) -> &[Recipient] {
+        &self.recipients
+    }
+
     /// A stage that encrypts on its caller's thread.
     pub(crate) fn stage(&self, next: Box<dyn ByteSink>) -> Result<encrypt::Encrypt> {
         encrypt::Encrypt::new(&self.recipients, next)

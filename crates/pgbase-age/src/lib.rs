@@ -8,6 +8,7 @@ mod header;
 mod identity;
 mod keys;
 mod layout;
+mod note;
 mod outline;
 mod recipient;
 mod storage;

@@ -18,6 +18,7 @@ mod settings;
 mod stored;
 mod target;
 mod volume;
+mod wal;
 
 pub use catalog::{Catalog, UnfinishedBackup, UnreadableBackup};
 pub use error::RepositoryError;
@@ -28,6 +29,10 @@ pub use record::{BackupKind, BackupRecord, StoredObject};
 pub use repository::Repository;
 pub use settings::Settings;
 pub use target::RepositoryTarget;
+pub use wal::{
+    ArchiveCommand, ArchivedFile, Fetched, LazyRepository, Pushed, RestoreCommand, WalArchiveError,
+    WalArchiveProblem, WalFile, WalListing, WalVerification,
+};
 
 /// Locks a mutex even after a panic, which ends the run in any case.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

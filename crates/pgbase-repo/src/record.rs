@@ -142,7 +142,7 @@ mod archive {
     }
 }
 
-mod segment_size {
+pub(crate) mod segment_size {
     use pgbase_format::WalSegmentSize;
     use serde::{Deserialize, Deserializer, Serializer, de};
 

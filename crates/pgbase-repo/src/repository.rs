@@ -141,6 +141,12 @@ impl Repository {
         &self.data
     }
 
+    /// The keys, if the repository is encrypted.
+    #[cfg(feature = "age")]
+    pub(crate) fn keys(&self) -> Option<&AgeKeys> {
+        self.settings.is_encrypted().then_some(&self.keys)
+    }
+
     /// What messages call the object `name`.
     pub(crate) fn describe(&self, name: &str) -> String {
         object::describe(self.storage(), name)

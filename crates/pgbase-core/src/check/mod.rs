@@ -3,8 +3,10 @@
 
 mod files;
 mod recorded;
+mod segment;
 mod wal;
 
 pub use files::{Checklist, FileCheck, Mismatch, is_exempt};
 pub(crate) use recorded::{RecordedFiles, Recorder};
+pub use segment::SegmentCheck;
 pub use wal::{RecoveryCheck, WalProblem};
