@@ -88,10 +88,11 @@ pub enum TargetError {
     /// A destination holds what a killed run left.
     #[error(
         "directory {path:?} is not empty: it holds what an unfinished run left; \
-         remove the contents of {remove:?} and try again"
+         remove the contents of {remove:?} and try again{}",
+        if *can_resume { ", or go on from there with --delta" } else { "" }
     )]
     #[non_exhaustive]
-    Abandoned { path: PathBuf, remove: Vec<PathBuf> },
+    Abandoned { path: PathBuf, remove: Vec<PathBuf>, can_resume: bool },
     /// Two parts of a backup would go to one directory.
     #[error("directory {path:?} is the destination of two parts of the backup")]
     #[non_exhaustive]
@@ -159,6 +160,67 @@ pub enum TargetError {
     #[error("directory {path:?} holds {around:?}, which is being read and would be removed")]
     #[non_exhaustive]
     AroundSource { path: PathBuf, around: PathBuf },
+    /// A directory that would be brought up to date is a running server's, lies in one or holds one.
+    #[error("directory {path:?} is in use by a running server (process {process})")]
+    #[non_exhaustive]
+    UsedByServer { path: PathBuf, process: u32 },
+    /// A directory's `postmaster.pid` names a process that lives.
+    #[error(
+        "a server seems to be running in {path:?}; stop it, or remove postmaster.pid if process \
+         {process} is something else"
+    )]
+    #[non_exhaustive]
+    LiveLockFile { path: PathBuf, process: u32 },
+    /// A directory has the source's own `postmaster.pid`.
+    #[error(
+        "directory {path:?} is the running source's own; if it is only a copy of that, remove its \
+         postmaster.pid"
+    )]
+    #[non_exhaustive]
+    IsSource { path: PathBuf },
+    /// A directory's control file changed while the source started the backup.
+    #[error("the control file in {path:?} has just changed, so a server is running there")]
+    #[non_exhaustive]
+    ChangedMeanwhile { path: PathBuf },
+    /// A directory holds a copy of another cluster.
+    #[error(
+        "directory {path:?} belongs to another cluster: its system identifier is {actual}, and the \
+         source's is {expected}"
+    )]
+    #[non_exhaustive]
+    OtherCluster { path: PathBuf, expected: u64, actual: u64 },
+    /// A directory holds something, but has no sound control file and is no unfinished backup.
+    #[error(
+        "directory {path:?} is not empty (it holds {entry:?}), and is neither a cluster with a \
+         valid global/pg_control nor an unfinished backup"
+    )]
+    #[non_exhaustive]
+    NotACluster { path: PathBuf, entry: OsString },
+    /// A directory for a tablespace or WAL holds something, and is not the updated copy's.
+    #[error(
+        "directory {path:?} is not empty, and is not one that {from:?} links to for this purpose"
+    )]
+    #[non_exhaustive]
+    NotLinked { path: PathBuf, from: PathBuf },
+    /// A directory for a tablespace or WAL is another data directory's too.
+    #[error("directory {path:?} also belongs to {from:?}, which a change would spoil")]
+    #[non_exhaustive]
+    AlsoLinked { path: PathBuf, from: PathBuf },
+    /// A tablespace's directory holds more than the tablespace.
+    #[error("directory {path:?} holds {entry:?}, which is no part of this cluster's tablespace")]
+    #[non_exhaustive]
+    SharedTablespace { path: PathBuf, entry: OsString },
+    /// An update writes a tablespace only where a mapping says.
+    #[error(
+        "tablespace {oid} is at {location:?} on the source; say where its copy is with a tablespace \
+         mapping (-T OLD=NEW), even if the path is the same"
+    )]
+    #[non_exhaustive]
+    NeedsMapping { oid: u32, location: PathBuf },
+    /// No directory can be brought up to date from this backup.
+    #[error("cannot bring a directory up to date: {reason}")]
+    #[non_exhaustive]
+    CannotUpdate { reason: &'static str },
     /// A method was called before the one that must precede it.
     #[error("the target was used before it was prepared and begun")]
     NotBegun,
@@ -236,6 +298,8 @@ impl From<TargetError> for Error {
         let kind = match &error {
             NotEmpty { .. } | Locked { .. } | Abandoned { .. } => ErrorKind::AlreadyExists,
             PrefixNotEmpty { .. } | Claimed { .. } => ErrorKind::AlreadyExists,
+            OtherCluster { .. } | NotACluster { .. } | NotLinked { .. } => ErrorKind::AlreadyExists,
+            CannotUpdate { .. } => ErrorKind::Unsupported,
             RelativeTablespace { .. } | TablespacesInStream { .. } => ErrorKind::Unsupported,
             _ => ErrorKind::Other,
         };

@@ -42,7 +42,7 @@ pub use source::{ManifestOptions, SideEffect, Source, SourceRequest};
 pub use stage::{Exclusion, RecoveryConfig, StandbyConfig, Upstream};
 pub use store::{BlackholeStore, DirectoryStore, NewObject, StorageStore, Store};
 pub use target::{
-    BackupFormat, BlackholeTarget, DirectoryTarget, StreamTarget, TablespaceMapping, TarTarget,
-    Target,
+    BackupFormat, BlackholeTarget, DeltaTarget, DirectoryTarget, StreamTarget, TablespaceMapping,
+    TarTarget, Target,
 };
 pub use task::Task;

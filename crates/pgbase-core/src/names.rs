@@ -26,6 +26,8 @@ pub const AUTO_CONFIGURATION: &str = "postgresql.auto.conf";
 pub const STANDBY_SIGNAL: &str = "standby.signal";
 /// The file that makes a server recover from an archive, and then start a new timeline.
 pub const RECOVERY_SIGNAL: &str = "recovery.signal";
+/// The file by which a running server claims its data directory.
+pub const LOCK_FILE: &str = "postmaster.pid";
 /// The directory of tablespace links.
 pub const TABLESPACE_DIRECTORY: &str = "pg_tblspc";
 /// The directory of WAL segments.
@@ -47,6 +49,18 @@ pub fn below<'a>(directory: &str, path: &'a [u8]) -> Option<&'a [u8]> {
 /// The name that a file has until its backup is committed.
 pub fn unfinished(name: &str) -> String {
     format!("{name}.partial")
+}
+
+/// The first [unfinished] name for `name` that is not taken. A source may hold the usual one, left
+/// there by the killed run that it was restored from.
+pub(crate) fn unfinished_unless(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut temporary = unfinished(name);
+    let mut number = 0_u64;
+    while is_taken(&temporary) {
+        number += 1;
+        temporary = unfinished(&format!("{name}.{number}"));
+    }
+    temporary
 }
 
 /// How `path` begins, if it looks like a URL or a mistyped one: `s3://vault`, `s3:/vault`, `s3:vault`,

@@ -23,14 +23,14 @@ pub use pgbase_client::{
 };
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,
-    BlackholeTarget, CancelToken, CheckError, Checked, Cipher, ClonedFile, Context, DirectoryLock,
-    DirectoryStore, DirectoryTarget, DiskOptions, Divergence, DryRun, Error, ErrorKind, Event,
-    Exclusion, Extract, FetchedFile, Intake, Lineage, ManifestOptions, NewObject, ParentBackup,
-    Phase, Progress, ProgressMeter, Receipt, RecoveryConfig, RestoredFrom, Result, SideEffect,
-    Source, SourceRequest, StageContext, StageError, StageFactory, StagedDirectory, StandbyConfig,
-    StorageStore, Store, StreamTarget, Survey, Tablespace, TablespaceMapping, TarTarget, Target,
-    TargetError, Task, Upstream, WalDelivery, check, checksum, names, needed, resolve_path,
-    workers,
+    BlackholeTarget, CancelToken, CheckError, Checked, Cipher, ClonedFile, Context, DeltaTarget,
+    DirectoryLock, DirectoryStore, DirectoryTarget, DiskOptions, Divergence, DryRun, Error,
+    ErrorKind, Event, Exclusion, Extract, FetchedFile, Intake, Lineage, ManifestOptions, NewObject,
+    ParentBackup, Phase, Progress, ProgressMeter, Receipt, RecoveryConfig, RestoredFrom, Result,
+    SideEffect, Source, SourceRequest, StageContext, StageError, StageFactory, StagedDirectory,
+    StandbyConfig, StorageStore, Store, StreamTarget, Survey, Tablespace, TablespaceMapping,
+    TarTarget, Target, TargetError, Task, Upstream, WalDelivery, check, checksum, names, needed,
+    resolve_path, workers,
 };
 /// The formats that errors mention, and that a source of your own may have to read.
 pub use pgbase_format as format;

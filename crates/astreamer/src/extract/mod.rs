@@ -18,10 +18,12 @@ use rustix::io::{self, Errno};
 #[cfg(feature = "fileclone")]
 use self::copied::{CopiedFile, Copying};
 use self::deferred::Deferred;
-use self::tree::{Directory, Inside, Missing, Tree, file_type};
+use self::tree::{Directory, Inside, Missing, Tree, file_type, give, give_entry};
 use crate::member_path::{ROOT, as_path};
 use crate::tally::Tally;
 use crate::{ByteSink, Error, Member, MemberKind, MemberSink, OpenWriter, Result, read_range};
+
+const SET_OWNER: &str = "set the owner of";
 
 type MapSymlink = dyn FnMut(&Member) -> Result<Vec<u8>> + Send;
 
@@ -34,7 +36,7 @@ type MapSymlink = dyn FnMut(&Member) -> Result<Vec<u8>> + Send;
 ///   are created with mode 0700. A member for the root itself is ignored.
 /// - Anything else that exists is an error, unless [`overwrite`](Self::overwrite) is set.
 /// - Modes are exact whatever the umask, but files lose their setuid, setgid and sticky bits. A file
-///   never has more permissions than its mode. Owners are not set.
+///   never has more permissions than its mode. Owners are set only by [`owner`](Self::owner).
 /// - A directory that its owner cannot write to gets that mode in `finish`. Such directories, and
 ///   all of them when times are preserved, are remembered until then, up to 256 MiB (over a million).
 ///
@@ -105,6 +107,12 @@ impl Extractor {
         Self { preserve_mtime, ..self }
     }
 
+    /// Gives all that is extracted to one user and group, whatever the members say. Only root may.
+    pub fn owner(mut self, uid: u32, gid: u32) -> Self {
+        self.tree.owner = Some((uid, gid));
+        self
+    }
+
     /// Lets `map` give the target of each symbolic link. An error from it fails the chain.
     pub fn map_symlinks(
         self,
@@ -162,6 +170,7 @@ impl Extractor {
         let mode = mode(member.mode() & 0o777);
         let fd = self.create("create", path, |parent| create_file(parent, path.name(), mode))?;
         let name = self.tree.name_of(path);
+        give(self.tree.owner, fd.as_fd()).map_err(|errno| Error::file(SET_OWNER, &name, errno))?;
         #[cfg(feature = "fileclone")]
         if self.copying.is_some() {
             self.copied = Some(CopiedFile::new(fd.into(), name, member.size()));
@@ -181,7 +190,10 @@ impl Extractor {
             }
         }
         let mode = mode(member.mode());
-        fs::fchmod(self.tree.enter(&path, Missing::Create)?, mode | Mode::RWXU)
+        let owner = self.tree.owner;
+        let directory = &*self.tree.enter(&path, Missing::Create)?;
+        give(owner, directory.as_fd()).map_err(|errno| Error::file(SET_OWNER, &name, errno))?;
+        fs::fchmod(directory, mode | Mode::RWXU)
             .map_err(|errno| Error::file("set the mode of", name, errno))?;
         self.deferred.directory(path, mode, self.preserve_mtime.then_some(member.mtime()))
     }
@@ -190,7 +202,10 @@ impl Extractor {
         let target = (self.map_symlink)(member)?;
         self.create("create symbolic link", path, |parent| {
             fs::symlinkat(&target[..], parent, path.name())
-        })
+        })?;
+        let owner = self.tree.owner;
+        give_entry(owner, self.tree.parent(path, Missing::Fail)?.as_fd(), path.name())
+            .map_err(|errno| Error::file(SET_OWNER, self.tree.name_of(path), errno))
     }
 
     fn hard_link(&mut self, member: &Member, path: &Inside) -> Result<()> {

@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::{self, Errno};
 
 use crate::member_path::{as_path, components, normalize};
@@ -81,13 +81,20 @@ pub(super) struct Tree {
     root: Directory,
     /// The directory last used. Archives keep a directory's files together, so most need no walk.
     last: Option<Directory>,
+    /// The user and group that get what is created.
+    pub(super) owner: Option<(u32, u32)>,
 }
 
 impl Tree {
     pub(super) fn open(root: &Path) -> Result<Self> {
         let fd = fs::open(root, DIRECTORY, Mode::empty())
             .map_err(|errno| Error::file("open directory", root, errno))?;
-        Ok(Self { root_name: root.to_owned(), root: Directory::new(fd, Vec::new()), last: None })
+        Ok(Self {
+            root_name: root.to_owned(),
+            root: Directory::new(fd, Vec::new()),
+            last: None,
+            owner: None,
+        })
     }
 
     pub(super) fn root_name(&self) -> &Path {
@@ -111,9 +118,9 @@ impl Tree {
             walked += name.len() + 1;
             let from = at.as_ref().unwrap_or(&self.root).as_fd();
             let opened = match open_directory(from, name) {
-                Err(Errno::NOENT) if missing == Missing::Create => {
-                    make_directory(from, name).and_then(|()| open_directory(from, name))
-                }
+                Err(Errno::NOENT) if missing == Missing::Create => make_directory(from, name)
+                    .and_then(|()| open_directory(from, name))
+                    .and_then(|made| give(self.owner, made.as_fd()).map(|()| made)),
                 opened => opened,
             };
             let fd = opened.map_err(|errno| self.blocked(path, walked - 1, from, name, errno))?;
@@ -151,6 +158,22 @@ impl Tree {
 
 pub(super) fn file_type(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<FileType> {
     Ok(FileType::from_raw_mode(fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode))
+}
+
+pub(super) fn give(owner: Option<(u32, u32)>, file: BorrowedFd<'_>) -> io::Result<()> {
+    let Some((uid, gid)) = owner else { return Ok(()) };
+    fs::fchown(file, Some(Uid::from_raw_unchecked(uid)), Some(Gid::from_raw_unchecked(gid)))
+}
+
+/// For a symbolic link, which cannot be opened.
+pub(super) fn give_entry(
+    owner: Option<(u32, u32)>,
+    parent: BorrowedFd<'_>,
+    name: &[u8],
+) -> io::Result<()> {
+    let Some((uid, gid)) = owner else { return Ok(()) };
+    let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
+    fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
 }
 
 fn open_directory(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<OwnedFd> {

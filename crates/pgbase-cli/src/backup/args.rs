@@ -51,6 +51,14 @@ pub struct Args {
     #[arg(long, overrides_with = "mend_incremental")]
     pub no_mend_incremental: bool,
 
+    /// Bring an existing copy of the cluster up to date, fetching only what differs; all else in it goes
+    #[arg(long)]
+    pub delta: bool,
+
+    /// With --delta: print what would be fetched and removed, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
     /// Limit the transfer of the data directory, in kB/s or with the suffix k or M
     #[arg(short = 'r', long, value_name = "RATE", value_parser = parse_rate)]
     pub max_rate: Option<u32>,

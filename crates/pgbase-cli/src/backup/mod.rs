@@ -7,13 +7,13 @@ mod source;
 use std::sync::Arc;
 
 use pgbase::{
-    Backup, BlackholeStore, BlackholeTarget, CancelToken, DirectoryTarget, ManifestOptions, Result,
-    StandbyConfig, TablespaceMapping, Target,
+    Backup, BlackholeStore, BlackholeTarget, CancelToken, DeltaTarget, DirectoryTarget,
+    ManifestOptions, Result, StandbyConfig, TablespaceMapping, Target,
 };
 
 pub use args::Args;
 
-use crate::console::{Console, json, warn};
+use crate::console::{Console, dry_run, json, warn};
 use crate::values::Format;
 use plan::{Destination, Plan};
 
@@ -36,6 +36,9 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     if args.no_check {
         backup = backup.skip_checks(true);
     }
+    if args.dry_run {
+        return dry_run::show(&backup.dry_run()?, args.json);
+    }
     console.show_report(&backup.run()?);
     Ok(())
 }
@@ -48,6 +51,11 @@ fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
     let target: Box<dyn Target> = match (&plan.destination, plan.format) {
         (Destination::Server(target), _) => {
             return Ok(source::server(args, plan)?.back_up_on_server(target.clone()));
+        }
+        (Destination::Directory(path), Format::Plain) if args.delta => {
+            let target = DeltaTarget::new(path).disk(disk);
+            let target = args.waldir.iter().fold(target, DeltaTarget::wal_directory);
+            Box::new(mappings.drain(..).fold(target, DeltaTarget::map_tablespace))
         }
         (Destination::Directory(path), Format::Plain) => {
             let target = DirectoryTarget::new(path).disk(disk);

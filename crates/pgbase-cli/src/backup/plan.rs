@@ -49,6 +49,16 @@ impl Plan {
 
         let refusals = [
             (
+                args.delta && !(in_directory && format == Format::Plain),
+                "--delta can only be used for a plain backup in a directory",
+            ),
+            (
+                args.delta && args.incremental.is_some(),
+                "--delta makes a whole copy of the cluster, so it cannot be incremental (-i)",
+            ),
+            (args.delta && args.clone, "--delta compares files, so it cannot clone them"),
+            (args.dry_run && !args.delta, "--dry-run needs --delta"),
+            (
                 !local && (args.jobs.is_some() || args.clone || args.read_size.is_some()),
                 "--jobs, --clone and --read-size need --source-dir: a server sends one stream",
             ),

@@ -95,7 +95,7 @@ pub(super) fn progress(reading: &Reading) {
 }
 
 /// A path that is not UTF-8 is also given exactly, in hexadecimal, under `encoded_` and its key.
-fn set_path(object: &mut Value, key: &str, path: &OsStr) {
+pub(super) fn set_path(object: &mut Value, key: &str, path: &OsStr) {
     object[key] = path.to_string_lossy().into();
     if path.to_str().is_none() {
         let digits = path.as_encoded_bytes().iter().map(|byte| format!("{byte:02x}"));
@@ -138,6 +138,8 @@ pub(super) fn report(report: &BackupReport) {
             "end_timeline": report.end_timeline(),
             "tablespaces": tablespaces.collect::<Vec<_>>(),
             "bytes": report.bytes(),
+            "fetched_bytes": report.fetched_bytes(),
+            "reused_bytes": report.reused_bytes(),
             "wal_bytes": report.wal_bytes(),
             "files": report.files(),
             "files_checked": report.files_checked().to_string(),

@@ -1,5 +1,6 @@
 //! What the user sees: messages, progress and the final report, as text or as JSON.
 
+pub mod dry_run;
 pub mod escape;
 mod gauge;
 pub mod json;
@@ -107,6 +108,13 @@ impl Console {
         ));
         if let Some(time) = report.backup_mode_time() {
             say(format_args!("in backup mode for {:.2} s", time.as_secs_f64()));
+        }
+        if report.reused_bytes() > 0 {
+            say(format_args!(
+                "fetched {:.1} MiB, and reused {:.1} MiB",
+                report.fetched_bytes() as f64 / MIB,
+                report.reused_bytes() as f64 / MIB,
+            ));
         }
         let files = report.files().map(|files| format!(" in {files} files")).unwrap_or_default();
         say(format_args!(

@@ -5,6 +5,7 @@ mod bucket;
 mod combine;
 mod connections;
 mod damage;
+mod delta;
 mod destinations;
 mod drop_in;
 #[cfg(feature = "age")]

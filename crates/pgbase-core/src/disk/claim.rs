@@ -10,8 +10,8 @@ use std::sync::Mutex;
 
 use astreamer::{CancelToken, Error, Result};
 
-use super::DirectoryLock;
 use super::marker::{FoundMarker, Marker};
+use super::{DirectoryLock, Owner};
 use crate::{TargetError, lock, names};
 
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub(super) struct Claim {
     sharing: Sharing,
     /// Keeps others out of an exclusive claim, and says afterwards that its run was killed.
     marker: Mutex<Option<Marker>>,
-    /// The lock of a shared claim.
+    /// The lock of a claim that has no marker of its own.
     lock: Option<DirectoryLock>,
     /// The directories that were made on the way, outermost first.
     created: Mutex<Vec<PathBuf>>,
@@ -36,6 +36,8 @@ pub(super) enum Sharing {
     Exclusive,
     /// The directory may hold other files, and other runs may be adding theirs.
     Shared,
+    /// The directory may hold files, and the run alone may change them.
+    Updated,
 }
 
 impl Claim {
@@ -60,6 +62,10 @@ impl Claim {
         if self.sharing == Sharing::Shared {
             self.lock = Some(DirectoryLock::try_shared(&self.path)?.ok_or_else(busy)?);
             return Ok(());
+        }
+        if self.sharing == Sharing::Updated {
+            let lock = DirectoryLock::try_exclusive(&self.path)?.ok_or_else(busy)?;
+            return self.lock.insert(lock).require_enforced();
         }
         self.require_empty()?;
         // The marker takes over from the lock, so that a tablespace costs only one descriptor.
@@ -108,8 +114,9 @@ impl Claim {
         if [names::CONTROL_FILE, names::MANIFEST].iter().any(|name| path.join(name).exists()) {
             return TargetError::NotEmpty { path, entry };
         }
+        let can_resume = marker.cluster().is_some();
         let remove = [path.clone()].into_iter().chain(marker.others()).collect();
-        TargetError::Abandoned { path, remove }
+        TargetError::Abandoned { path, remove, can_resume }
     }
 
     pub fn path(&self) -> &Path {
@@ -119,6 +126,17 @@ impl Claim {
     /// Notes in the marker that the run also writes to `other`.
     pub fn mention(&self, other: &Path) -> Result<()> {
         lock(&self.marker).as_mut().map_or(Ok(()), |marker| marker.mention(other))
+    }
+
+    pub fn note_cluster(&self, system_identifier: u64) -> Result<()> {
+        lock(&self.marker).as_mut().map_or(Ok(()), |marker| marker.note_cluster(system_identifier))
+    }
+
+    /// Gives `owner` the directory, and those that were made on the way to it.
+    pub fn give_to(&self, owner: Owner) -> Result<()> {
+        lock(&self.created).iter().try_for_each(|directory| owner.give_path(directory))?;
+        // The dot follows a link that the user named.
+        owner.give_path(&self.path.join("."))
     }
 
     /// Notes that the run is about to create `relative`, so that a clean-up removes it, and moves the

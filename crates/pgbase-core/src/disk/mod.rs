@@ -6,9 +6,12 @@ mod extract;
 mod lock;
 mod marker;
 mod occupant;
+mod owner;
 mod places;
 mod staged;
+mod update;
 
+use std::fs::DirEntry;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -18,7 +21,9 @@ use dio_writer::{Engine, Ring};
 pub(crate) use control::HeldControlFile;
 pub use extract::Extract;
 pub use lock::DirectoryLock;
+use owner::Owner;
 pub use staged::StagedDirectory;
+pub(crate) use update::{Destinations, Inventory, Update};
 
 use crate::Receipt;
 
@@ -39,6 +44,7 @@ pub struct DiskOptions {
     sync_method: SyncMethod,
     skip_sync: bool,
     keep_on_failure: bool,
+    keep_owner: bool,
 }
 
 impl Default for DiskOptions {
@@ -50,6 +56,7 @@ impl Default for DiskOptions {
             sync_method: SyncMethod::Fsync,
             skip_sync: false,
             keep_on_failure: false,
+            keep_owner: false,
         }
     }
 }
@@ -90,6 +97,13 @@ impl DiskOptions {
     /// Leaves a failed run's files for inspection. They neither verify nor boot.
     pub fn keep_on_failure(self, keep_on_failure: bool) -> Self {
         Self { keep_on_failure, ..self }
+    }
+
+    /// When root writes a plain backup into a directory that exists, gives everything to that
+    /// directory's user and group, so that their server can start there. A
+    /// [`DeltaTarget`](crate::DeltaTarget) always does.
+    pub fn keep_owner(self, keep_owner: bool) -> Self {
+        Self { keep_owner, ..self }
     }
 
     /// How the output is made durable, if it is.
@@ -140,10 +154,22 @@ pub fn resolve_path(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
+/// A device, and a file's number on it.
+type Inode = (u64, u64);
+
+/// Of what `path` leads to.
+fn inode(path: &Path) -> Option<Inode> {
+    path.metadata().ok().map(|status| (status.dev(), status.ino()))
+}
+
+/// As much of `directory` as can be read.
+fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    std::fs::read_dir(directory).into_iter().flatten().flatten()
+}
+
 /// Whether `path`, which need not exist, is `directory` or lies below it. This goes by inode, which
 /// sees through a second mount.
 pub(crate) fn lies_in(path: &Path, directory: &Path) -> Result<bool> {
-    let inode = |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
     let Some(wanted) = inode(directory) else { return Ok(false) };
     Ok(resolve_path(path)?.ancestors().any(|above| inode(above) == Some(wanted)))
 }

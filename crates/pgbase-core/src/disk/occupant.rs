@@ -1,9 +1,10 @@
 //! Tells whether a directory belongs to a backup, which anything written below it would spoil.
 
 use std::ffi::OsStr;
-use std::fs::{self, DirEntry};
+use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 
+use super::entries;
 use super::marker::FoundMarker;
 use crate::{Archive, TargetError, names};
 
@@ -36,10 +37,6 @@ impl Occupant {
     }
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten()
-}
-
 /// The manifest does not tell, since it stays when a server is started. The label is then renamed,
 /// and a running server has one only during an exclusive backup.
 fn is_plain_backup(directory: &Path) -> bool {
@@ -47,7 +44,7 @@ fn is_plain_backup(directory: &Path) -> bool {
     has(names::LABEL)
         && has(names::VERSION_FILE)
         && has(names::CONTROL_FILE)
-        && !has("postmaster.pid")
+        && !has(names::LOCK_FILE)
 }
 
 /// A directory with several subdirectories is somebody's working directory, such as a home to which

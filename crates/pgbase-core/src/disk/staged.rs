@@ -11,7 +11,7 @@ use dio_writer::Ring;
 
 use super::claim::{Claim, Sharing};
 use super::places::Places;
-use super::{DiskOptions, direct};
+use super::{DiskOptions, Owner, direct};
 use crate::{Context, Receipt, lock, names};
 
 /// The local directories that one run fills: a root, and perhaps others for tablespaces and WAL.
@@ -31,6 +31,8 @@ pub struct StagedDirectory {
     /// The root comes first.
     claims: Vec<Claim>,
     places: Places,
+    /// Nobody unless a plain backup is to keep its directory's owner.
+    owner: Owner,
     /// Files below the root that get their final names at commit, in this order.
     withheld: Mutex<Vec<Withheld>>,
 }
@@ -66,6 +68,7 @@ impl StagedDirectory {
             ring: options.ring(context.cancel_token())?,
             claims: vec![Claim::take(&direct(root)?, sharing)?],
             places: Places::default(),
+            owner: Owner::default(),
             withheld: Mutex::default(),
         })
     }
@@ -85,7 +88,25 @@ impl StagedDirectory {
         let path = direct(path)?;
         self.claims.push(Claim::take(&path, Sharing::Exclusive)?);
         self.claims[0].mention(&path)?;
+        self.claims[self.claims.len() - 1].give_to(self.owner)?;
         Ok(path)
+    }
+
+    /// From now on, gives all that is created to the root's owner, if the options ask for that.
+    pub(crate) fn keep_owner(&mut self) -> Result<()> {
+        if self.options.keep_owner {
+            self.owner = Owner::of(self.root())?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    /// Notes which cluster the run writes, so that an update can go on from what a kill leaves.
+    pub(crate) fn note_cluster(&self, system_identifier: u64) -> Result<()> {
+        self.claims[0].note_cluster(system_identifier)
     }
 
     /// Creates a directory that the run leaves empty, if it is missing. `path` is absolute.
@@ -144,7 +165,8 @@ impl StagedDirectory {
     /// Notes that `name` below the root is written under the returned name until commit. That is one
     /// which is free now, so the source's files must have been created before.
     pub fn withhold(&self, name: &str) -> String {
-        let temporary = temporary_name(self.root(), name);
+        let is_taken = |it: &str| self.root().join(it).symlink_metadata().is_ok();
+        let temporary = names::unfinished_unless(name, is_taken);
         self.own(self.root(), Path::new(&temporary));
         lock(&self.withheld).push(Withheld {
             name: name.into(),
@@ -166,6 +188,7 @@ impl StagedDirectory {
         let file = file
             .and_then(|file| file.set_permissions(Permissions::from_mode(mode)).map(|()| file))
             .map_err(|cause| Error::file("create", &path, cause))?;
+        self.owner.give(&file, &path)?;
         self.ring.open(file, &path, size)
     }
 
@@ -223,18 +246,6 @@ impl StagedDirectory {
         let removals: Vec<_> = self.claims.iter_mut().rev().map(Claim::remove).collect();
         removals.into_iter().collect()
     }
-}
-
-/// An unused name for the file `name` below `root` to have until it is committed. A source may hold
-/// the usual one, left there by the killed run that it was restored from.
-fn temporary_name(root: &Path, name: &str) -> String {
-    let mut temporary = names::unfinished(name);
-    let mut number = 0_u64;
-    while root.join(&temporary).symlink_metadata().is_ok() {
-        number += 1;
-        temporary = names::unfinished(&format!("{name}.{number}"));
-    }
-    temporary
 }
 
 #[cfg(test)]

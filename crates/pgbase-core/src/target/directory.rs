@@ -9,7 +9,8 @@ use std::sync::Arc;
 use astreamer::{ByteSink, Error, Extractor, Filter, MemberSink, Result};
 use fileclone::{Copier, Method};
 
-use super::unpack::{BaseRouter, Route, owning};
+use super::layout::Layout;
+use super::unpack::{BaseRouter, owning};
 use super::{BackupFormat, TablespaceMapping, Target};
 use crate::disk::StagedDirectory;
 use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, TargetError, names};
@@ -23,10 +24,8 @@ use crate::{Archive, BackupInfo, Context, DiskOptions, Receipt, Tablespace, Targ
 #[derive(Debug)]
 #[must_use]
 pub struct DirectoryTarget {
-    path: PathBuf,
+    layout: Layout,
     options: DiskOptions,
-    mappings: Vec<TablespaceMapping>,
-    wal_directory: Option<PathBuf>,
     context: Context,
     destinations: Option<Arc<StagedDirectory>>,
     tablespaces: BTreeMap<u32, PathBuf>,
@@ -40,10 +39,8 @@ impl DirectoryTarget {
     /// A target at `path`. Nothing is opened or created yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self {
-            path: path.into(),
+            layout: Layout::new(path.into()),
             options: DiskOptions::new(),
-            mappings: Vec::new(),
-            wal_directory: None,
             context: Context::new(),
             destinations: None,
             tablespaces: BTreeMap::new(),
@@ -61,13 +58,14 @@ impl DirectoryTarget {
     /// Moves a tablespace. The first mapping that matches counts; one that matches nothing is a
     /// warning.
     pub fn map_tablespace(mut self, mapping: TablespaceMapping) -> Self {
-        self.mappings.push(mapping);
+        self.layout.mappings.push(mapping);
         self
     }
 
     /// Puts the WAL in `path`, and makes `pg_wal` a link to it.
-    pub fn wal_directory(self, path: impl Into<PathBuf>) -> Self {
-        Self { wal_directory: Some(path.into()), ..self }
+    pub fn wal_directory(mut self, path: impl Into<PathBuf>) -> Self {
+        self.layout.wal_directory = Some(path.into());
+        self
     }
 
     fn destinations(&self) -> Result<&Arc<StagedDirectory>, TargetError> {
@@ -81,8 +79,8 @@ impl DirectoryTarget {
 
     fn destination_of(&self, tablespace: &Tablespace) -> Result<PathBuf, TargetError> {
         let location = tablespace.location();
-        match self.mappings.iter().find(|mapping| mapping.matches(location)) {
-            Some(mapping) => Ok(mapping.new_location().into()),
+        match self.layout.mapped(tablespace) {
+            Some(path) => Ok(path.into()),
             None if location.is_absolute() => Ok(location.into()),
             None => Err(TargetError::RelativeTablespace {
                 oid: tablespace.oid(),
@@ -103,7 +101,8 @@ impl DirectoryTarget {
                 .create(&path)
                 .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode))),
         };
-        made.map_err(|cause| Error::file("create", path, cause))
+        made.map_err(|cause| Error::file("create", &path, cause))?;
+        destinations.owner().give_path(&path)
     }
 
     fn directory_of(&self, archive: Archive) -> Result<PathBuf, TargetError> {
@@ -114,7 +113,7 @@ impl DirectoryTarget {
                 self.tablespaces.get(&oid).ok_or(TargetError::NotBegun)?.clone()
             }
             Archive::Wal => {
-                self.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY))
+                self.layout.wal_directory.clone().unwrap_or_else(|| root.join(names::WAL_DIRECTORY))
             }
         })
     }
@@ -124,15 +123,10 @@ impl DirectoryTarget {
         if archive != Archive::Base {
             return Ok(Box::new(data));
         }
-        Ok(Box::new(BaseRouter {
-            destinations: Arc::clone(self.destinations()?),
-            data,
-            wal: self.unpacker(Archive::Wal, None)?,
-            route: Route::Nowhere,
-            control_file: None,
-            announced: self.announced.clone(),
-            context: self.context.clone(),
-        }))
+        let wal = Box::new(self.unpacker(Archive::Wal, None)?);
+        let destinations = Arc::clone(self.destinations()?);
+        let withhold = Box::new(move |name| destinations.withhold(name));
+        Ok(Box::new(BaseRouter::new(Box::new(data), wal, withhold, &self.announced, &self.context)))
     }
 
     fn unpacker(&self, archive: Archive, copier: Option<&Copier>) -> Result<Filter> {
@@ -152,33 +146,26 @@ impl Target for DirectoryTarget {
 
     fn prepare(&mut self, context: &Context) -> Result<()> {
         self.context = context.clone();
-        let fixed = || [self.path.as_path()].into_iter().chain(self.wal_directory.as_deref());
-        StagedDirectory::check_paths(fixed())?;
-        // Not against one another yet, since a mapping may turn out to be unused.
-        for mapping in &self.mappings {
-            StagedDirectory::check_paths(fixed().chain([mapping.new_location()]))?;
-        }
+        self.layout.check_paths()?;
         self.destinations =
-            Some(Arc::new(StagedDirectory::claim(&self.path, &self.options, context)?));
-        if let Some(path) = self.wal_directory.clone() {
-            self.wal_directory = Some(self.destinations_mut()?.claim_another(&path)?);
+            Some(Arc::new(StagedDirectory::claim(&self.layout.path, &self.options, context)?));
+        self.destinations_mut()?.keep_owner()?;
+        if let Some(path) = self.layout.wal_directory.clone() {
+            self.layout.wal_directory = Some(self.destinations_mut()?.claim_another(&path)?);
         }
         Ok(())
     }
 
     fn begin(&mut self, info: &BackupInfo) -> Result<()> {
-        for mapping in &self.mappings {
-            if !info.tablespaces().iter().any(|space| mapping.matches(space.location())) {
-                let old = mapping.old_location();
-                self.context
-                    .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
-            }
+        self.layout.warn_of_unused(info, &self.context);
+        if let Some(cluster) = info.system_identifier() {
+            self.destinations()?.note_cluster(cluster)?;
         }
         let mode = info.directory_mode();
         self.file_mode = info.file_mode();
         self.announced = info.tablespaces().into();
         self.copier = info.clones().then(|| Copier::only(Method::Clone));
-        self.place(names::WAL_DIRECTORY, self.wal_directory.as_deref(), mode)?;
+        self.place(names::WAL_DIRECTORY, self.layout.wal_directory.as_deref(), mode)?;
         self.place(names::TABLESPACE_DIRECTORY, None, mode)?;
         for tablespace in info.tablespaces() {
             let link = format!("{}/{}", names::TABLESPACE_DIRECTORY, tablespace.oid());
@@ -213,8 +200,7 @@ impl Target for DirectoryTarget {
     }
 
     fn directories(&self) -> Vec<PathBuf> {
-        let tablespaces = self.mappings.iter().map(|mapping| mapping.new_location().into());
-        tablespaces.chain([self.path.clone()]).chain(self.wal_directory.clone()).collect()
+        self.layout.directories()
     }
 
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {
@@ -230,6 +216,7 @@ impl Target for DirectoryTarget {
     fn abort(&mut self) -> Result<()> {
         let Some(destinations) = self.destinations.take() else { return Ok(()) };
         let sole = Arc::into_inner(destinations);
-        sole.ok_or_else(|| Error::other(format!("a sink still writes to {:?}", self.path)))?.abort()
+        sole.ok_or_else(|| Error::other(format!("a sink still writes to {:?}", self.layout.path)))?
+            .abort()
     }
 }

@@ -1,7 +1,9 @@
 //! Where backups go.
 
 mod blackhole;
+mod delta;
 mod directory;
+mod layout;
 mod mapping;
 mod output;
 mod stream;
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 use astreamer::{ByteSink, Codec, Error, ErrorKind, MemberSink, Result};
 
 pub use blackhole::BlackholeTarget;
+pub use delta::DeltaTarget;
 pub use directory::DirectoryTarget;
 pub use mapping::TablespaceMapping;
 pub use stream::StreamTarget;
@@ -124,7 +127,8 @@ pub trait Target: Send + Sync {
     /// meanwhile, and calls [`abort`](Self::abort) after an error.
     fn commit(&mut self) -> Result<Receipt>;
 
-    /// Removes what this run created and nothing else.
+    /// Removes what this run created and nothing else. A target that updates a directory may keep its
+    /// work instead, in a state that cannot start.
     ///
     /// It can come without `prepare`, or after one that refused the destination, whose contents must
     /// then stay. Its error only becomes a warning.

@@ -20,6 +20,7 @@ pub(super) fn owning(
     directory: PathBuf,
     extractor: Extractor,
 ) -> Filter {
+    let extractor = destinations.owner().give_output_of(extractor);
     let own = move |member: &Member| {
         destinations.own(&directory, member.as_path());
         true
@@ -27,7 +28,7 @@ pub(super) fn owning(
     Filter::new(own, Box::new(extractor))
 }
 
-pub(super) enum Route {
+enum Route {
     Data,
     Wal,
     ControlFile,
@@ -37,16 +38,30 @@ pub(super) enum Route {
 /// Sorts the members of the base archive: WAL goes to its own directory, the control file last
 /// to a temporary name, and the source's tablespace links nowhere, since the target made its own.
 pub(super) struct BaseRouter {
-    pub destinations: Arc<StagedDirectory>,
-    pub data: Filter,
-    pub wal: Filter,
-    pub route: Route,
-    pub control_file: Option<HeldControlFile>,
-    pub announced: Vec<Tablespace>,
-    pub context: Context,
+    data: Box<dyn MemberSink>,
+    wal: Box<dyn MemberSink>,
+    withhold: Box<Withhold>,
+    route: Route,
+    control_file: Option<HeldControlFile>,
+    announced: Vec<Tablespace>,
+    context: Context,
 }
 
+/// Gives the name that a file is to have until commit.
+type Withhold = dyn FnOnce(&'static str) -> String + Send;
+
 impl BaseRouter {
+    pub fn new(
+        data: Box<dyn MemberSink>,
+        wal: Box<dyn MemberSink>,
+        withhold: Box<Withhold>,
+        announced: &[Tablespace],
+        context: &Context,
+    ) -> Self {
+        let (announced, context) = (announced.into(), context.clone());
+        Self { data, wal, withhold, route: Route::Nowhere, control_file: None, announced, context }
+    }
+
     /// A link's header has a checksum, and the announcement that the target went by has none.
     fn check_link(&self, link: &Member) -> Result<()> {
         let location = Path::new(OsStr::from_bytes(link.link_target()));
@@ -63,7 +78,7 @@ impl BaseRouter {
         })
     }
 
-    fn forward(&mut self, call: impl FnOnce(&mut Filter) -> Result<()>) -> Result<()> {
+    fn forward(&mut self, call: impl FnOnce(&mut dyn MemberSink) -> Result<()>) -> Result<()> {
         match self.route {
             Route::Data => call(&mut self.data),
             Route::Wal => call(&mut self.wal),
@@ -83,7 +98,10 @@ impl MemberSink for BaseRouter {
             && names::below(names::TABLESPACE_DIRECTORY, path).is_some()
         {
             self.check_link(member)?;
-            if !self.destinations.root().join(member.as_path()).is_symlink() {
+            let is_its = |space: &Tablespace| {
+                member.as_path() == Path::new(&Archive::Tablespace(space.oid()).path_prefix())
+            };
+            if !self.announced.iter().any(is_its) {
                 self.context.warn(format_args!(
                     "tablespace {:?} was created during the backup; recovery will create it at {:?}",
                     member.as_path(),
@@ -119,15 +137,15 @@ impl MemberSink for BaseRouter {
     }
 
     fn end(&mut self) -> Result<()> {
-        self.forward(Filter::end)
+        self.forward(|sink| sink.end())
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
         if let Some(control_file) = self.control_file.take() {
-            let temporary = self.destinations.withhold(names::CONTROL_FILE);
+            let temporary = (self.withhold)(names::CONTROL_FILE);
             control_file.send_as(&temporary, &mut self.data)?;
         }
-        Box::new(self.wal).finish()?;
-        Box::new(self.data).finish()
+        self.wal.finish()?;
+        self.data.finish()
     }
 }
