@@ -9,6 +9,8 @@ use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileList, ListedFile, Summary};
 
+use crate::stored::read_failed;
+
 /// Enough for some thirty million files.
 pub(crate) const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };
 
@@ -85,10 +87,7 @@ impl ManifestIndex {
             cancel.check().map_err(Stop::Other)
         });
         let summary = summary.map_err(|stop| match stop {
-            Stop::Format(pgbase_format::Error::Io(cause)) => match Error::io("read", cause) {
-                Error::Io { action, path: None, cause, .. } => Error::file(action, name, cause),
-                error => error,
-            },
+            Stop::Format(pgbase_format::Error::Io(cause)) => read_failed(name, cause),
             Stop::Format(cause) => ManifestError::Invalid { manifest: name.into(), cause }.into(),
             Stop::Other(error) => error,
         })?;

@@ -3,8 +3,11 @@
 
 mod combine;
 mod index;
-mod member_limit;
+mod members;
+mod plan;
 mod reader;
+mod seekable;
+mod spool;
 mod stored;
 mod verify;
 
@@ -12,11 +15,13 @@ use astreamer::lock;
 #[cfg(any(fuzzing, clippy))]
 pub use combine::fuzzing;
 pub use combine::{
-    ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile, CopyMethod,
+    ChainPlan, ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile,
+    CopyMethod,
 };
 pub use index::{ManifestError, ManifestIndex};
 pub use pgbase_core::BackupFormat;
 pub use reader::BackupReader;
+pub use seekable::{Frame, Piece, SeekableBackup};
 pub use stored::StoredBackup;
 pub use verify::{Problem, Verify, VerifyError, VerifyReport};
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,9 +13,12 @@ use pgbase_core::{
 use pgbase_format::BackupLabel;
 
 use crate::index::{ManifestError, ManifestIndex};
-use crate::{BackupReader, member_limit};
+use crate::members::MemberLimit;
+use crate::seekable::{Fetcher, mark_damage};
+use crate::{BackupReader, SeekableBackup};
 
-/// A backup to be read: a plain or tar backup in a directory, or a tar backup in any [`Store`].
+/// A backup to be read: a plain or tar backup in a directory, a tar backup in any [`Store`], or a
+/// [`SeekableBackup`].
 ///
 /// Making one opens nothing. A path converts into one.
 #[derive(Clone)]
@@ -30,13 +33,17 @@ enum Place {
     /// With the format, if it was forced.
     Directory(Option<BackupFormat>),
     Store(Arc<dyn Store>),
+    Seekable(Arc<dyn SeekableBackup>),
 }
+
+/// An archive, and its name in the backup.
+pub(crate) type Object = (Archive, String);
 
 /// The objects of a tar backup, without its manifest.
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
     /// Each archive and its object's name, ordered by name. An archive may be there under two codecs.
-    pub archives: Vec<(Archive, String)>,
+    pub archives: Vec<Object>,
     /// The names that are not an archive's.
     pub others: Vec<String>,
 }
@@ -58,12 +65,24 @@ impl StoredBackup {
         Self { name: store.location().into(), place: Place::Store(Arc::new(store)) }
     }
 
+    /// A backup in a layout of another crate's, such as a repository's. Its format counts as tar.
+    pub fn seekable(backup: impl SeekableBackup + 'static) -> Self {
+        Self { name: backup.location().into(), place: Place::Seekable(Arc::new(backup)) }
+    }
+
+    pub(crate) fn layout(&self) -> Option<&Arc<dyn SeekableBackup>> {
+        match &self.place {
+            Place::Seekable(layout) => Some(layout),
+            _ => None,
+        }
+    }
+
     /// What messages call it: the directory, or the store's [location](Store::location).
     pub fn name(&self) -> &Path {
         &self.name
     }
 
-    /// The directory, unless the backup is in a store.
+    /// The directory, if the backup was named by one.
     pub fn path(&self) -> Option<&Path> {
         matches!(self.place, Place::Directory(_)).then_some(&self.name)
     }
@@ -73,13 +92,14 @@ impl StoredBackup {
         match &self.place {
             Place::Directory(_) => vec![self.name.clone()],
             Place::Store(store) => store.directories(),
+            Place::Seekable(layout) => layout.directories(),
         }
     }
 
     /// The format. Blocks to detect it, and fails if the directory cannot be read.
     pub fn format(&self) -> Result<BackupFormat> {
         match self.place {
-            Place::Store(_) => Ok(BackupFormat::Tar),
+            Place::Store(_) | Place::Seekable(_) => Ok(BackupFormat::Tar),
             Place::Directory(Some(format)) => Ok(format),
             Place::Directory(None) => {
                 let names = DirectoryStore::new(&self.name).list(&CancelToken::new())?;
@@ -94,12 +114,20 @@ impl StoredBackup {
     ///
     /// Fails with a [`ManifestError`] if the manifest is damaged or the backup is unfinished.
     pub fn open(&self, cancel: &CancelToken) -> Result<BackupReader> {
+        self.open_with(&Fetcher::new(None), cancel)
+    }
+
+    pub(crate) fn open_with(
+        &self,
+        fetcher: &Arc<Fetcher>,
+        cancel: &CancelToken,
+    ) -> Result<BackupReader> {
         let format = self.format()?;
         let manifest = match self.manifest(cancel) {
             Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => None,
             manifest => Some(manifest?),
         };
-        BackupReader::new(self, format, manifest, cancel)
+        BackupReader::new(self, format, manifest, fetcher, cancel)
     }
 
     /// Loads the backup's own manifest.
@@ -168,7 +196,7 @@ impl StoredBackup {
         sink: Box<dyn MemberSink>,
         cancel: &CancelToken,
     ) -> Result<()> {
-        let parser = Box::new(TarParser::new(member_limit::limited(sink)));
+        let parser = Box::new(TarParser::new(MemberLimit::default().before(sink)));
         let mut chain = match codec_of(name) {
             Some(codec) => astreamer::decompress(codec, parser)?,
             None => parser,
@@ -190,12 +218,15 @@ impl StoredBackup {
     ) -> Result<Option<TarReader>> {
         let reader = match &self.place {
             _ if codec_of(name).is_some() => None,
-            Place::Directory(_) => {
-                Some(TarReader::seeking(open_regular(&self.name.join(name))?, cancel))
-            }
+            Place::Directory(_) => Some(TarReader::seeking(
+                self.named(name, open_regular(&self.name.join(name))?),
+                cancel,
+            )),
             Place::Store(store) => {
-                store.open_seekable(name, cancel)?.map(|input| TarReader::seeking(input, cancel))
+                let input = store.open_seekable(name, cancel)?;
+                input.map(|input| TarReader::seeking(self.named(name, input), cancel))
             }
+            Place::Seekable(_) => None,
         };
         reader.transpose()
     }
@@ -210,18 +241,80 @@ impl StoredBackup {
 
     /// Opens a file at the top of the backup.
     fn open_object(&self, name: &str, cancel: &CancelToken) -> Result<Box<dyn Read + Send>> {
-        match &self.place {
-            Place::Store(store) => store.open(name, cancel),
-            Place::Directory(_) => Ok(Box::new(open_regular(&self.name.join(name))?)),
-        }
+        let input = match &self.place {
+            Place::Store(store) => store.open(name, cancel)?,
+            Place::Directory(_) => Box::new(open_regular(&self.name.join(name))?),
+            Place::Seekable(layout) if name == names::MANIFEST => {
+                layout.open_manifest(cancel).map_err(mark_damage)?
+            }
+            Place::Seekable(_) => {
+                return Err(Error::file("open", self.name.join(name), ErrorKind::Unsupported));
+            }
+        };
+        Ok(Box::new(self.named(name, input)))
+    }
+
+    fn named<R>(&self, name: &str, input: R) -> Named<R> {
+        Named { path: self.name.join(name), input }
     }
 
     fn object_names(&self, cancel: &CancelToken) -> Result<Vec<String>> {
         match &self.place {
             Place::Store(store) => store.list(cancel),
             Place::Directory(_) => DirectoryStore::new(&self.name).list(cancel),
+            Place::Seekable(_) => Ok(Vec::new()),
         }
     }
+}
+
+/// An input that names itself in its errors, since the stages that decode it cannot.
+struct Named<R> {
+    path: PathBuf,
+    input: R,
+}
+
+impl<R> Named<R> {
+    fn explain(&self, cause: io::Error) -> io::Error {
+        if cause.kind() == ErrorKind::Interrupted {
+            cause
+        } else {
+            read_failed(&self.path, cause).into()
+        }
+    }
+}
+
+impl<R: Read> Read for Named<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.input.read(buffer).map_err(|cause| self.explain(cause))
+    }
+}
+
+impl<R: Seek> Seek for Named<R> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.input.seek(position).map_err(|cause| self.explain(cause))
+    }
+}
+
+/// The error for a failed read of `path`, unless `cause` carries one that says more.
+pub(crate) fn read_failed(path: &Path, cause: io::Error) -> Error {
+    match Error::io("read", cause) {
+        Error::Io { path: None, cause, .. } => Error::file("read", path, cause),
+        error => error,
+    }
+}
+
+/// Whether `error` is a decoder's finding about the bytes of an archive.
+pub(crate) fn is_malformed(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::CorruptStream { .. }
+            | Error::TruncatedStream(_)
+            | Error::InvalidTar { .. }
+            | Error::TruncatedTar { .. }
+            | Error::UnsupportedMember { .. }
+            | Error::UnsafePath { .. }
+            | Error::WrongSize { .. }
+    )
 }
 
 fn codec_of(name: &str) -> Option<Codec> {
@@ -237,7 +330,7 @@ pub(crate) fn open_regular(path: &Path) -> Result<File> {
         if file.metadata()?.is_file() {
             Ok(file)
         } else {
-            Err(std::io::Error::other("it is not a regular file"))
+            Err(io::Error::other("it is not a regular file"))
         }
     };
     open().map_err(|cause| Error::file("open", path, cause))

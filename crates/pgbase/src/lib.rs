@@ -43,9 +43,9 @@ pub use pgbase_object_store::{BucketError, BucketStorage, BucketStore};
 pub use pgbase_repo as repo;
 pub use pgbase_repo::Repository;
 pub use pgbase_restore::{
-    BackupReader, ChainSource, Combine, CombineError, CombineReport, CombinedBytes, CombinedFile,
-    CopyMethod, ManifestError, ManifestIndex, Problem, StoredBackup, Verify, VerifyError,
-    VerifyReport,
+    BackupReader, ChainPlan, ChainSource, Combine, CombineError, CombineReport, CombinedBytes,
+    CombinedFile, CopyMethod, Frame, ManifestError, ManifestIndex, Piece, Problem, SeekableBackup,
+    StoredBackup, Verify, VerifyError, VerifyReport,
 };
 /// What a [`Storage`] of your own needs, and the suite that tests it.
 pub use pgbase_storage as storage;

@@ -16,9 +16,9 @@ use super::file_plan::{FilePlan, Layer};
 use super::input::pieces;
 use super::layout::Layout;
 use super::meter::Meter;
-use super::plan::BlockRun;
 use super::report::CombinedBytes;
 use super::{CombineError, CopyMethod};
+use crate::plan::BlockRun;
 
 /// The size of each thread's buffer. Smaller files are not worth one of the ring's.
 pub(super) const BUFFER_SIZE: usize = 1 << 20;
@@ -65,7 +65,7 @@ impl Assembler<'_> {
             linkat(CWD, &original.path, CWD, path, AtFlags::SYMLINK_FOLLOW)
                 .map_err(|cause| transfer_failed("link", &original.path, path, cause))?;
             // Nothing says that the input was ever synced.
-            self.destinations.sync_file(&original.file, path)?;
+            self.destinations.sync_file(original.local()?, path)?;
             let bytes = CombinedBytes { linked: size, ..CombinedBytes::default() };
             plan.checksum_after(algorithm, skip_check, buffer, |_, _| Ok(bytes))?
         } else {
@@ -132,7 +132,7 @@ impl Assembler<'_> {
         path: &Path,
     ) -> Result<Option<BlockRun>> {
         self.cancel.check()?;
-        let cloned = self.copier.try_clone_range(&layer.input.file, run.source(), file, run.to);
+        let cloned = self.copier.try_clone_range(layer.input.local()?, run.source(), file, run.to);
         let failed = |cause| transfer_failed("clone", &layer.input.path, path, cause);
         Ok(run.within(cloned.map_err(failed)?))
     }
@@ -181,7 +181,7 @@ impl Assembler<'_> {
                 for piece in pieces(run.source(), KERNEL_COPY_STEP) {
                     self.cancel.check()?;
                     let to = run.to + (piece.start - run.from);
-                    let copied = self.copier.copy_range(&input.file, piece, &file, to);
+                    let copied = self.copier.copy_range(input.local()?, piece, &file, to);
                     copied.map_err(|cause| transfer_failed("copy", &input.path, path, cause))?;
                 }
             }

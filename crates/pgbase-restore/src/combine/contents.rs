@@ -5,6 +5,8 @@ use std::ops::Range;
 use pgbase_core::Result;
 use pgbase_format::IncrementalHeader;
 
+use super::input::pieces;
+
 pub(super) trait Contents {
     fn size(&self) -> u64;
 
@@ -12,6 +14,16 @@ pub(super) trait Contents {
     fn peek(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
     fn origins(&self) -> &Origins;
+
+    /// Shows all of it in order, through `buffer`.
+    fn scan(&self, buffer: &mut [u8], mut show: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        for piece in pieces(0..self.size(), buffer.len()) {
+            let buffer = &mut buffer[..(piece.end - piece.start) as usize];
+            self.peek(piece.start, buffer)?;
+            show(buffer)?;
+        }
+        Ok(())
+    }
 }
 
 /// The blocks of one file that each incremental backup replaces or cuts off. Backups go by their

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use astreamer::ErrorKind;
+use astreamer::{ErrorKind, Member};
 use pgbase_core::check::Mismatch;
 use pgbase_core::names::as_path;
 use pgbase_core::{Divergence, Error};
@@ -186,11 +186,19 @@ pub enum CombineError {
 }
 
 impl CombineError {
-    pub(super) fn invalid(path: impl Into<PathBuf>, reason: impl ToString) -> Error {
+    pub(crate) fn invalid(path: impl Into<PathBuf>, reason: impl ToString) -> Error {
         Self::Invalid { path: path.into(), reason: reason.to_string() }.into()
     }
 
-    pub(super) fn mismatch(path: impl Into<PathBuf>, mismatch: Mismatch) -> Error {
+    pub(crate) fn too_large(path: impl Into<PathBuf>, limit: impl std::fmt::Display) -> Error {
+        Self::invalid(path, format_args!("it is over the limit of {limit} bytes"))
+    }
+
+    pub(crate) fn leads_outside(archive: impl Into<PathBuf>, member: &Member) -> Error {
+        Self::invalid(archive, format_args!("its member {:?} leads outside it", member.as_path()))
+    }
+
+    pub(crate) fn mismatch(path: impl Into<PathBuf>, mismatch: Mismatch) -> Error {
         let path = path.into();
         match mismatch {
             Mismatch::Size { expected, actual } => Self::Size { path, expected, actual }.into(),

@@ -1,5 +1,6 @@
 //! The inputs of one output file, and the two ways to its checksum.
 
+use std::fs::File;
 use std::ops::Range;
 
 use pgbase_core::checksum::Checksummer;
@@ -13,9 +14,10 @@ use super::contents::{Contents, Origins};
 use super::geometry::Geometry;
 use super::hints::{self, Scattered};
 use super::input::{Input, pieces};
-use super::plan::{BlockRun, Planner};
 use super::tree::{incremental_name, whole_name};
 use super::visibility::{self, MendedPages};
+use crate::plan::{BlockRun, Planner};
+use crate::seekable::{Prefetch, Version};
 
 /// An input, and what it supplies, ascending.
 pub(super) struct Layer {
@@ -26,6 +28,10 @@ pub(super) struct Layer {
 impl Layer {
     pub fn bytes(&self) -> u64 {
         self.runs.iter().map(|run| run.len).sum()
+    }
+
+    fn in_frames(&self) -> Option<Version<'_>> {
+        Some((self.input.frames()?, &self.runs))
     }
 
     /// The parts of the input that the output does not take, in pieces small enough to hint.
@@ -51,6 +57,7 @@ pub(super) struct FilePlan {
     pub mended: MendedPages,
     /// Set if blocks are still to come from a full backup that is streamed.
     pub unsettled: Option<Planner>,
+    pub prefetch: Prefetch,
     origins: Origins,
 }
 
@@ -65,18 +72,32 @@ enum Depth {
 impl FilePlan {
     /// For the file that the newest backup has at `stored`.
     pub fn new(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
-        let mut plan = Self::plan(chain, stored, Depth::All, cancel)?;
-        if plan.unsettled.is_some() {
-            return Ok(plan);
-        }
+        let mut plan = Self::unmended(chain, stored, cancel)?;
+        plan.mend(chain, cancel).map(|()| plan)
+    }
+
+    /// The same, from the headers of the file's own versions alone.
+    pub fn unmended(chain: &Chain, stored: &[u8], cancel: &CancelToken) -> Result<Self> {
+        Self::plan(chain, stored, Depth::All, cancel)
+    }
+
+    /// Works out what must change in a visibility map whose blocks are settled.
+    pub fn mend(&mut self, chain: &Chain, cancel: &CancelToken) -> Result<()> {
         let open = |path: &[u8]| {
             let names = [path.into(), incremental_name(path)];
             let stored = names.iter().find(|name| chain.newest().has(name));
             stored.map(|it| Self::plan(chain, it, Depth::Incrementals, cancel)).transpose()
         };
         let (newest, control) = (chain.backups.len() - 1, &chain.metadata.control);
-        plan.mended = visibility::mend(&plan.path, &plan, newest, control, open)?;
-        Ok(plan)
+        self.mended = visibility::mend(&self.path, self, newest, control, open)?;
+        Ok(())
+    }
+
+    /// Starts on the layers that are in frames, as [`Prefetch::start`] does.
+    pub fn start_prefetch(&mut self, existing: Option<File>, fetches: bool) {
+        let (base, changes) = (self.base.as_ref().and_then(Layer::in_frames), self.changes.iter());
+        self.prefetch =
+            Prefetch::start(base, changes.filter_map(Layer::in_frames), existing, fetches);
     }
 
     fn plan(chain: &Chain, stored: &[u8], depth: Depth, cancel: &CancelToken) -> Result<Self> {
@@ -89,6 +110,7 @@ impl FilePlan {
             changes: Vec::new(),
             mended: MendedPages::new(),
             unsettled: None,
+            prefetch: Prefetch::default(),
             origins: Origins::default(),
         };
         let Some(path) = whole_name(stored) else {
@@ -175,13 +197,14 @@ impl FilePlan {
         };
 
         let base = self.base.as_ref();
-        let hints = base.map(|base| Scattered::start(&base.input.file, base.unused()));
+        let mut hints =
+            base.and_then(|it| Some(Scattered::start(it.input.local().ok()?, it.unused())));
         let placed = place(base, &self.changes)?;
-        if let Some((base, mut hints)) = base.zip(hints) {
+        if let Some(base) = base {
             for range in base.unused() {
                 let old = &mut buffer[..(range.end - range.start) as usize];
                 base.input.peek(range.start, old)?;
-                hints.consumed(old.len() as u64);
+                hints.iter_mut().for_each(|hints| hints.consumed(old.len() as u64));
                 crc.toggle(range.start, old);
             }
         }
@@ -232,6 +255,7 @@ impl FilePlan {
             inputs,
             runs,
             mended: self.mended,
+            prefetch: self.prefetch,
             position: 0,
             size: self.size,
             checksummer,
@@ -293,6 +317,7 @@ pub(super) struct Reader {
     /// What is left to read and from which input, the next one last.
     runs: Vec<(BlockRun, usize)>,
     mended: MendedPages,
+    pub prefetch: Prefetch,
     position: u64,
     size: u64,
     checksummer: Checksummer,
@@ -317,6 +342,7 @@ impl Reader {
     /// Fills as much of `buffer` as the file has left, and says how much that is.
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let count = (self.size - self.position).min(buffer.len() as u64) as usize;
+        self.prefetch.reach(self.position + count as u64)?;
         let mut rest = &mut buffer[..count];
         while !rest.is_empty() {
             let next = self.runs.last().copied();

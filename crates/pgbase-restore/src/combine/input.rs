@@ -13,16 +13,23 @@ use pgbase_format::manifest::{Checksum, ListedFile};
 
 use super::CombineError;
 use super::hints::ReadAhead;
-use super::spool::{Spool, SpooledFile};
+use crate::members::IndexedFile;
+use crate::seekable::FramedFile;
+use crate::spool::Spool;
 use crate::stored::open_regular;
 
 const SKIP_BUFFER: u64 = 128 << 10;
 
+/// Where an input's bytes are.
+pub(super) enum Holder {
+    Local(File),
+    Spool(Arc<Spool>, IndexedFile),
+    Frames(Arc<FramedFile>),
+}
+
 pub(super) struct Input {
     pub path: PathBuf,
-    pub file: File,
-    /// Set if `file` is a spool, from which nothing can be cloned.
-    spooled: Option<(Arc<Spool>, SpooledFile)>,
+    holder: Holder,
     pub size: u64,
     pub device: u64,
     pub mode: u32,
@@ -47,59 +54,60 @@ impl Input {
             }
             opened => opened?,
         };
-        let metadata = file.metadata().map_err(|cause| Error::file("inspect", &path, cause))?;
-        let input = Self::new(path, file, metadata.len(), metadata.mode(), listed, cancel)?;
-        Ok(Self { device: metadata.dev(), ..input })
+        Self::new(path, Holder::Local(file), listed, cancel)
     }
 
-    /// The same for a file in a spool. `path` is what messages call it.
-    pub fn spooled(
+    /// The same for any `holder`. `path` is what messages call it.
+    pub fn new(
         path: PathBuf,
-        (spool, file): (Arc<Spool>, SpooledFile),
+        holder: Holder,
         listed: Option<ListedFile<'_>>,
         cancel: &CancelToken,
     ) -> Result<Self> {
-        let input = Self::new(path, spool.descriptor()?, file.size, file.mode, listed, cancel)?;
-        Ok(Self { spooled: Some((spool, file)), ahead: ReadAhead::new(0), ..input })
-    }
-
-    fn new(
-        path: PathBuf,
-        file: File,
-        size: u64,
-        mode: u32,
-        listed: Option<ListedFile<'_>>,
-        cancel: &CancelToken,
-    ) -> Result<Self> {
+        let (size, mode, device) = match &holder {
+            Holder::Local(file) => {
+                let status = file.metadata().map_err(|it| Error::file("inspect", &path, it))?;
+                (status.len(), status.mode(), status.dev())
+            }
+            Holder::Spool(_, file) => (file.size, file.mode, 0),
+            Holder::Frames(file) => (file.entry.size, file.entry.mode, 0),
+        };
         let check = FileCheck::new(listed, size).map_err(|it| CombineError::mismatch(&path, it))?;
+        let (ahead, cancel) = (ReadAhead::new(size), cancel.clone());
         Ok(Self {
             path,
-            file,
+            holder,
             size,
-            spooled: None,
-            device: 0,
+            device,
             mode,
             check,
             position: 0,
-            ahead: ReadAhead::new(size),
+            ahead,
             skipped: None,
-            cancel: cancel.clone(),
+            cancel,
         })
     }
 
-    /// The same file, to be read from its start.
-    pub fn reopen(&self) -> Result<Self> {
-        Ok(Self {
-            path: self.path.clone(),
-            spooled: self.spooled.clone(),
-            file: self.file.try_clone().map_err(|cause| Error::file("open", &self.path, cause))?,
-            check: FileCheck::expecting(self.expected()),
-            position: 0,
-            ahead: ReadAhead::new(self.size),
-            skipped: None,
-            cancel: self.cancel.clone(),
-            ..*self
-        })
+    /// The file of a plain backup, which is the only kind that is cloned, linked or patched.
+    pub fn local(&self) -> Result<&File> {
+        match &self.holder {
+            Holder::Local(file) => Ok(file),
+            _ => Err(Error::file("open", &self.path, std::io::ErrorKind::Unsupported)),
+        }
+    }
+
+    pub fn frames(&self) -> Option<&Arc<FramedFile>> {
+        match &self.holder {
+            Holder::Frames(file) => Some(file),
+            _ => None,
+        }
+    }
+
+    /// Checks a local file apart from this reading of it.
+    pub fn check_anew(&self) -> Result<()> {
+        let file = self.local()?.try_clone().map_err(|it| Error::file("open", &self.path, it))?;
+        let input = Self::new(self.path.clone(), Holder::Local(file), None, &self.cancel)?;
+        Self { check: FileCheck::expecting(self.expected()), size: self.size, ..input }.check()
     }
 
     /// What the backup's manifest says of the contents.
@@ -113,7 +121,13 @@ impl Input {
 
     /// Starts the reads to come, so that they overlap whatever the caller does first.
     pub fn prefetch(&mut self) {
-        self.ahead.reach(&self.file, self.position);
+        self.hint(self.position);
+    }
+
+    fn hint(&mut self, offset: u64) {
+        if let Holder::Local(file) = &self.holder {
+            self.ahead.reach(file, offset);
+        }
     }
 
     /// Fills `buffer` from `offset`, which is not before the end of the last read.
@@ -121,7 +135,7 @@ impl Input {
         debug_assert!(offset >= self.position);
         self.cancel.check()?;
         self.skip_to(offset)?;
-        self.ahead.reach(&self.file, offset);
+        self.hint(offset);
         self.read_exact(offset, buffer)?;
         self.check.update(buffer);
         self.position = offset + buffer.len() as u64;
@@ -150,10 +164,12 @@ impl Input {
     }
 
     fn read_exact(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        if let Some((spool, file)) = &self.spooled {
-            return spool.read(*file, offset, buffer);
-        }
-        self.file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
+        let file = match &self.holder {
+            Holder::Local(file) => file,
+            Holder::Spool(spool, file) => return spool.read(*file, offset, buffer),
+            Holder::Frames(file) => return file.read(offset, buffer),
+        };
+        file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::UnexpectedEof => {
                 CombineError::invalid(&self.path, "it became shorter while it was read")
             }
@@ -162,6 +178,10 @@ impl Input {
     }
 
     fn skip_to(&mut self, offset: u64) -> Result<()> {
+        if self.frames().is_some_and(|file| file.has_piece_within(self.position..offset)) {
+            // No frame is fetched only for the manifest's checksum. Each has a check of its own.
+            self.check = FileCheck::default();
+        }
         if self.position < offset && self.has_checksum() {
             let size = self.size.min(SKIP_BUFFER) as usize;
             let mut buffer = self.skipped.take().unwrap_or_else(|| ReadBuffer::new(size));
@@ -180,8 +200,7 @@ impl Input {
     /// The checked contents of a file of at most `limit` bytes.
     pub fn into_bytes(mut self, limit: usize) -> Result<Vec<u8>> {
         if self.size > limit as u64 {
-            let problem = format!("it is over the limit of {limit} bytes");
-            return Err(CombineError::invalid(self.path, problem));
+            return Err(CombineError::too_large(self.path, limit));
         }
         let mut bytes = vec![0; self.size as usize];
         self.read(0, &mut bytes)?;
@@ -194,6 +213,6 @@ pub(super) fn pieces(range: Range<u64>, size: usize) -> impl Iterator<Item = Ran
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size as u64))
 }
 
-pub(super) fn is_not_found(error: &Error) -> bool {
+fn is_not_found(error: &Error) -> bool {
     matches!(error, Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound)
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{
@@ -13,7 +13,7 @@ use pgbase_core::{
 use super::CombineError;
 use super::chain::{ChainBackup, newest};
 use super::tree::{SCRATCH, Tablespace};
-use crate::StoredBackup;
+use crate::{BackupReader, StoredBackup};
 
 pub(super) struct Layout {
     root: PathBuf,
@@ -52,13 +52,7 @@ impl Layout {
     }
 
     pub fn warn_of_unused(&self, mappings: &[TablespaceMapping], context: &Context) {
-        for mapping in mappings {
-            if !self.mapped.iter().any(|location| mapping.matches(location)) {
-                let old = mapping.old_location();
-                context
-                    .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
-            }
-        }
+        warn_of_unused(mappings, |it| self.mapped.iter().any(|old| it.matches(old)), context);
     }
 
     fn destinations(&self) -> impl Iterator<Item = &PathBuf> + Clone {
@@ -116,18 +110,8 @@ impl Layout {
 }
 
 impl Modes {
-    /// Those of the cluster in a plain backup. Its directory alone does not tell, since one that
-    /// was made by hand is often open to all.
-    pub fn of_backup(root: &Path) -> Result<Self> {
-        let directory = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
-        let modes = Self { group_access: directory.mode() & 0o750 == 0o750 };
-        Ok(modes.within(root.join(names::CONTROL_FILE).metadata().map_or(0, |it| it.mode())))
-    }
-
-    /// Those of the cluster in an archive whose first member has `mode`. What is open to all was
-    /// not made by a server, and so shows nothing.
-    pub fn of_archive(mode: u32) -> Self {
-        Self { group_access: mode & 0o044 == 0o040 }
+    pub fn of(backup: &BackupReader) -> Result<Self> {
+        Ok(Self { group_access: backup.has_group_access()? })
     }
 
     /// Those for the copy of something with `mode`. What is private, such as a TLS key, stays so.
@@ -163,6 +147,17 @@ impl Modes {
     }
 }
 
+/// Warns of each of `mappings` that `is_used` denies.
+pub(super) fn warn_of_unused(
+    mappings: &[TablespaceMapping],
+    is_used: impl Fn(&TablespaceMapping) -> bool,
+    context: &Context,
+) {
+    for old in mappings.iter().filter(|it| !is_used(it)).map(TablespaceMapping::old_location) {
+        context.warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
+    }
+}
+
 /// Where `mappings` send a tablespace of the newest backup.
 pub(super) fn new_location(
     space: &Tablespace,
@@ -191,7 +186,7 @@ pub(super) fn check_outside<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
     backups: &[ChainBackup],
 ) -> Result<()> {
-    let parts = input_directories(backups.iter().map(|backup| &backup.stored));
+    let parts = input_directories(backups.iter().map(|backup| backup.reader.stored()));
     let inputs: Vec<_> = parts.filter_map(|part| Some((part.canonicalize().ok()?, part))).collect();
     for output in outputs {
         let real = resolve_path(output)?;

@@ -2,11 +2,14 @@
 
 mod ancestry;
 
-use pgbase_core::{CancelToken, Context, Result, names};
+use pgbase_core::{Context, Result, names};
 use pgbase_format::{BackupLabel, ControlFile, Lsn};
 
 use super::CombineError;
-use super::chain::ChainBackup;
+use super::chain::{ChainBackup, newest};
+
+/// The files that [`Metadata`] is of.
+pub(super) const FILES: [&str; 2] = [names::LABEL, names::CONTROL_FILE];
 
 /// The label and the control file of one backup.
 pub(super) struct Metadata {
@@ -17,9 +20,20 @@ pub(super) struct Metadata {
 
 impl Metadata {
     /// Those of one plain backup.
-    pub fn read(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
-        Ok(ChainMetadata(vec![PartialMetadata::read(backup, cancel)?])
-            .metadata(std::slice::from_ref(backup), 0)?)
+    pub fn read(backup: &ChainBackup) -> Result<Self> {
+        backup.read_metadata()?;
+        check_manifest_is_own(backup)?;
+        Self::of(backup)
+    }
+
+    /// Those of a backup that has been read.
+    pub fn of(backup: &ChainBackup) -> Result<Self> {
+        let (label, control) = backup.reader.known();
+        Ok(Self {
+            label: label.ok_or_else(|| backup.not_a_backup(names::LABEL))?.clone(),
+            control: control.ok_or_else(|| backup.not_a_backup(names::CONTROL_FILE))?.clone(),
+            control_bytes: backup.reader.small_file(names::CONTROL_FILE)?.into(),
+        })
     }
 
     /// What a full backup has in their place, which is written from memory, where it was checked.
@@ -31,183 +45,109 @@ impl Metadata {
     }
 }
 
-#[derive(Default)]
-struct PartialMetadata {
-    label: Option<BackupLabel>,
-    control: Option<ControlFile>,
-    control_bytes: Vec<u8>,
+fn label_of(backup: &ChainBackup) -> Option<&BackupLabel> {
+    backup.reader.known().0
 }
 
-/// What is known so far of each backup's metadata. That of an archive becomes known as it is read.
-pub(super) struct ChainMetadata(Vec<PartialMetadata>);
-
-impl ChainMetadata {
-    /// The two files' names, and the most bytes that each may have.
-    pub const FILES: [(&str, usize); 2] =
-        [(names::LABEL, BackupLabel::MAX_SIZE), (names::CONTROL_FILE, ControlFile::SIZE)];
-
-    /// Reads the metadata of the plain backups, and checks all that they and the manifests tell.
-    pub fn open(backups: &[ChainBackup], cancel: &CancelToken) -> Result<Self> {
-        let known = backups.iter().map(|backup| PartialMetadata::read(backup, cancel));
-        let chain_metadata = Self(known.collect::<Result<_>>()?);
-        chain_metadata.check(backups).map(|()| chain_metadata)
-    }
-
-    /// Takes one of the [`FILES`](Self::FILES) of the backup at `index`, and checks again.
-    pub fn add(
-        &mut self,
-        backups: &[ChainBackup],
-        index: usize,
-        name: &str,
-        bytes: Vec<u8>,
-    ) -> Result<()> {
-        self.0[index].learn(&backups[index], name, bytes)?;
-        self.check(backups)
-    }
-
-    /// Does nothing unless every label is known. The evidence can mislead, as when someone has
-    /// removed `backup_label.old`, so with `skip_check` it is only a warning.
-    fn check_ancestry(
-        &self,
-        backups: &[ChainBackup],
-        skip_check: bool,
-        context: &Context,
-    ) -> Result<()> {
-        let labels: Option<Vec<_>> = self.0.iter().map(|known| known.label.as_ref()).collect();
-        let outcome = labels.map_or(Ok(()), |labels| ancestry::check(backups, &labels));
-        match &outcome {
-            Err(error)
-                if skip_check
-                    && matches!(error.downcast_ref(), Some(CombineError::Diverged { .. })) =>
-            {
-                context.warn(error);
-                Ok(())
-            }
-            _ => outcome,
-        }
-    }
-
-    /// The metadata of the backup at `index`, which has been read.
-    pub fn metadata(
-        &self,
-        backups: &[ChainBackup],
-        index: usize,
-    ) -> Result<Metadata, CombineError> {
-        let lacks = |name| CombineError::NotABackup { backup: backups[index].root.clone(), name };
-        let PartialMetadata { label, control, control_bytes } = &self.0[index];
-        Ok(Metadata {
-            label: label.clone().ok_or_else(|| lacks(names::LABEL))?,
-            control: control.clone().ok_or_else(|| lacks(names::CONTROL_FILE))?,
-            control_bytes: control_bytes.clone(),
-        })
-    }
-
-    /// Once all have been read, warns of what is odd, and gives the newest backup's metadata.
-    pub fn close(
-        &self,
-        backups: &[ChainBackup],
-        skip_check: bool,
-        context: &Context,
-    ) -> Result<Metadata> {
-        self.check_ancestry(backups, skip_check, context)?;
-        let last = backups.len() - 1;
-        let metadata = self.metadata(backups, last)?;
-        let page_checksums = metadata.control.checksum_version();
-        let differs = |known: &PartialMetadata| {
-            known.control.as_ref().is_some_and(|it| it.checksum_version() != page_checksums)
-        };
-        if let Some(index) = self.0.iter().rposition(differs).filter(|_| page_checksums != 0) {
-            context.warn(format_args!(
-                "{:?} has page checksums, but {:?} does not, so pages of the output may have wrong \
-                 ones; turn them off and on again with pg_checksums once it has recovered",
-                backups[last].root, backups[index].root,
-            ));
-        }
-        for ChainBackup { root, .. } in backups[..last].iter().filter(|it| it.manifest.is_none()) {
-            context.warn(format_args!("{root:?} has no manifest, so damage in it goes unnoticed"));
-        }
-        Ok(metadata)
-    }
-
-    fn check(&self, backups: &[ChainBackup]) -> Result<()> {
-        for (known, backups) in self.0.windows(2).zip(backups.windows(2)) {
-            let (earlier, later) = ((&backups[0], &known[0]), (&backups[1], &known[1]));
-            check_same_cluster(earlier, later)?;
-            check_follows(earlier, later)?;
-        }
-        if self.0[0].label.as_ref().is_some_and(|label| label.incremental_from().is_some()) {
-            let backup = backups[0].root.clone();
-            return Err(CombineError::FirstIsIncremental { backup }.into());
-        }
-        Ok(())
-    }
+/// The control file, if it has been read.
+pub(super) fn control_of(backup: &ChainBackup) -> Option<&ControlFile> {
+    backup.reader.known().1
 }
 
-impl PartialMetadata {
-    fn read(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
-        let mut known = Self::default();
-        for (name, limit) in
-            ChainMetadata::FILES.into_iter().filter(|_| backup.has_metadata_at_hand())
+/// Reads the metadata that is at hand, and checks all that it and the manifests tell. That of a tar
+/// backup becomes known as its archive passes.
+pub(super) fn open(backups: &[ChainBackup]) -> Result<()> {
+    backups.iter().filter(|it| it.opens_files()).try_for_each(ChainBackup::read_metadata)?;
+    check_fit(backups)
+}
+
+/// Checks that the backups fit together, by what is known of them so far.
+pub(super) fn check_fit(backups: &[ChainBackup]) -> Result<()> {
+    backups.iter().try_for_each(check_manifest_is_own)?;
+    for pair in backups.windows(2) {
+        check_same_cluster(&pair[0], &pair[1])?;
+        check_follows(&pair[0], &pair[1])?;
+    }
+    if label_of(&backups[0]).is_some_and(|label| label.incremental_from().is_some()) {
+        return Err(CombineError::FirstIsIncremental { backup: backups[0].root.clone() }.into());
+    }
+    Ok(())
+}
+
+/// Once all have been read, warns of what is odd, and gives the newest backup's metadata.
+pub(super) fn close(
+    backups: &[ChainBackup],
+    skip_check: bool,
+    context: &Context,
+) -> Result<Metadata> {
+    let all = backups.iter().map(Metadata::of).collect::<Result<Vec<_>>>()?;
+    let labels: Vec<_> = all.iter().map(|metadata| &metadata.label).collect();
+    match ancestry::check(backups, &labels) {
+        // The evidence can mislead, as when someone has removed `backup_label.old`.
+        Err(it)
+            if skip_check && matches!(it.downcast_ref(), Some(CombineError::Diverged { .. })) =>
         {
-            known.learn(backup, name, backup.read(name, limit, cancel)?)?;
+            context.warn(it);
         }
-        Ok(known)
+        outcome => outcome?,
     }
-
-    fn learn(&mut self, backup: &ChainBackup, name: &str, bytes: Vec<u8>) -> Result<()> {
-        let invalid = |cause| CombineError::invalid(backup.root.join(name), cause);
-        if name == names::LABEL {
-            self.label = Some(BackupLabel::parse(&bytes).map_err(invalid)?);
-        } else {
-            self.control = Some(ControlFile::parse(&bytes).map_err(invalid)?);
-            self.control_bytes = bytes;
-        }
-        Ok(self.check_manifest_is_own(backup)?)
+    let metadata = Metadata::of(newest(backups))?;
+    let page_checksums = metadata.control.checksum_version();
+    let differs = |other: &Metadata| other.control.checksum_version() != page_checksums;
+    if let Some(index) = all.iter().rposition(differs).filter(|_| page_checksums != 0) {
+        context.warn(format_args!(
+            "{:?} has page checksums, but {:?} does not, so pages of the output may have wrong \
+             ones; turn them off and on again with pg_checksums once it has recovered",
+            newest(backups).root,
+            backups[index].root,
+        ));
     }
-
-    /// Checksums would show this too, but a manifest need not have them.
-    fn check_manifest_is_own(&self, backup: &ChainBackup) -> Result<(), CombineError> {
-        let Some(manifest) = &backup.manifest else { return Ok(()) };
-        // A version 1 manifest has no identifier, and some start their WAL before the backup.
-        let Some(identifier) = manifest.system_identifier() else { return Ok(()) };
-        let starts_at = |start| manifest.wal_ranges().iter().any(|range| range.start == start);
-        let what = if self.control.as_ref().is_some_and(|it| it.system_identifier() != identifier) {
-            "system identifier"
-        } else if self.label.as_ref().is_some_and(|label| !starts_at(label.start_lsn())) {
-            "start in the WAL"
-        } else {
-            return Ok(());
-        };
-        Err(CombineError::ForeignManifest { backup: backup.root.clone(), what })
+    let older = &backups[..backups.len() - 1];
+    for ChainBackup { root, .. } in older.iter().filter(|it| it.manifest().is_none()) {
+        context.warn(format_args!("{root:?} has no manifest, so damage in it goes unnoticed"));
     }
-
-    /// The timeline and place where the backup starts, by its label or else by its manifest.
-    fn start(&self, backup: &ChainBackup) -> Option<(u32, Lsn)> {
-        if let Some(label) = &self.label {
-            return Some((label.start_timeline(), label.start_lsn()));
-        }
-        let manifest = backup.manifest.as_ref().filter(|it| it.system_identifier().is_some())?;
-        let first = manifest.wal_ranges().iter().min_by_key(|it| (it.start, it.timeline))?;
-        Some((first.timeline, first.start))
-    }
-
-    fn identity(&self, backup: &ChainBackup) -> [(&'static str, Option<u64>); 5] {
-        let control = self.control.as_ref();
-        let listed = || backup.manifest.as_ref()?.system_identifier();
-        [
-            ("system identifier", control.map(ControlFile::system_identifier).or_else(listed)),
-            ("control file version", control.map(|it| it.version().into())),
-            ("catalog version", control.map(|it| it.catalog_version().into())),
-            ("block size", control.map(|it| it.block_size().into())),
-            ("number of blocks per segment", control.map(|it| it.blocks_per_segment().into())),
-        ]
-    }
+    Ok(metadata)
 }
 
-type Side<'a> = (&'a ChainBackup, &'a PartialMetadata);
+/// Checksums would show this too, but a manifest need not have them.
+fn check_manifest_is_own(backup: &ChainBackup) -> Result<(), CombineError> {
+    let Some(manifest) = backup.manifest() else { return Ok(()) };
+    // A version 1 manifest has no identifier, and some start their WAL before the backup.
+    let Some(identifier) = manifest.system_identifier() else { return Ok(()) };
+    let starts_at = |start| manifest.wal_ranges().iter().any(|range| range.start == start);
+    let what = if control_of(backup).is_some_and(|it| it.system_identifier() != identifier) {
+        "system identifier"
+    } else if label_of(backup).is_some_and(|label| !starts_at(label.start_lsn())) {
+        "start in the WAL"
+    } else {
+        return Ok(());
+    };
+    Err(CombineError::ForeignManifest { backup: backup.root.clone(), what })
+}
 
-fn check_same_cluster((first, known): Side<'_>, (second, next): Side<'_>) -> Result<()> {
-    for ((what, one), (_, other)) in known.identity(first).into_iter().zip(next.identity(second)) {
+/// The timeline and place where the backup starts, by its label or else by its manifest.
+fn start_of(backup: &ChainBackup) -> Option<(u32, Lsn)> {
+    if let Some(label) = label_of(backup) {
+        return Some((label.start_timeline(), label.start_lsn()));
+    }
+    let manifest = backup.manifest().filter(|it| it.system_identifier().is_some())?;
+    let first = manifest.wal_ranges().iter().min_by_key(|it| (it.start, it.timeline))?;
+    Some((first.timeline, first.start))
+}
+
+fn identity(backup: &ChainBackup) -> [(&'static str, Option<u64>); 5] {
+    let (control, listed) = (control_of(backup), || backup.manifest()?.system_identifier());
+    [
+        ("system identifier", control.map(ControlFile::system_identifier).or_else(listed)),
+        ("control file version", control.map(|it| it.version().into())),
+        ("catalog version", control.map(|it| it.catalog_version().into())),
+        ("block size", control.map(|it| it.block_size().into())),
+        ("number of blocks per segment", control.map(|it| it.blocks_per_segment().into())),
+    ]
+}
+
+fn check_same_cluster(first: &ChainBackup, second: &ChainBackup) -> Result<()> {
+    for ((what, one), (_, other)) in identity(first).into_iter().zip(identity(second)) {
         if let Some((earlier_value, later_value)) = one.zip(other).filter(|(a, b)| a != b) {
             let (earlier, later) = (first.root.clone(), second.root.clone());
             let error = CombineError::DifferentClusters {
@@ -223,13 +163,13 @@ fn check_same_cluster((first, known): Side<'_>, (second, next): Side<'_>) -> Res
     Ok(())
 }
 
-fn check_follows((first, known): Side<'_>, (second, next): Side<'_>) -> Result<(), CombineError> {
+fn check_follows(first: &ChainBackup, second: &ChainBackup) -> Result<(), CombineError> {
     let (earlier, later) = (first.root.clone(), second.root.clone());
-    let from = next.label.as_ref().map(BackupLabel::incremental_from);
+    let from = label_of(second).map(BackupLabel::incremental_from);
     if from == Some(None) {
         return Err(CombineError::LaterIsFull { earlier, later });
     }
-    let (Some((timeline, start)), Some((_, next_start))) = (known.start(first), next.start(second))
+    let (Some((timeline, start)), Some((_, next_start))) = (start_of(first), start_of(second))
     else {
         return Ok(());
     };

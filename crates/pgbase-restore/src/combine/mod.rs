@@ -1,5 +1,6 @@
 //! Rebuilds a full backup from a chain of incremental ones.
 
+mod archive;
 mod assemble;
 mod chain;
 mod contents;
@@ -16,11 +17,9 @@ mod metadata;
 mod meter;
 mod pages;
 mod plain;
-mod plan;
 mod report;
 mod skeleton;
 mod source;
-mod spool;
 mod stream;
 mod tree;
 mod visibility;
@@ -40,7 +39,7 @@ pub use error::CombineError;
 pub use in_place::fuzzing;
 pub(crate) use in_place::is_under_way;
 pub use report::{CombineReport, CombinedBytes, CombinedFile};
-pub use source::ChainSource;
+pub use source::{ChainPlan, ChainSource};
 
 use crate::StoredBackup;
 

@@ -18,6 +18,7 @@ use super::report::CombineReport;
 use super::tree::Tree;
 use super::wal::NeededWal;
 use super::{Combine, CombineError, pages, stream};
+use crate::seekable::Fetcher;
 
 /// Jobs wait for the disk far more than they compute, so even few cores get this many.
 const LEAST_DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
@@ -28,9 +29,10 @@ pub(super) fn default_jobs() -> NonZeroUsize {
 
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
-    let backups = ChainBackup::load_all(&combine.backups, context.cancel_token())?;
+    let backups =
+        ChainBackup::open_all(&combine.backups, &Fetcher::new(None), context.cancel_token())?;
     pages::warn_of_missing_checksums(&backups, context);
-    if !backups.iter().all(|backup| backup.is_plain) {
+    if !backups.iter().all(ChainBackup::is_plain) {
         return stream::run(combine, backups);
     }
     let chain = Chain::check(backups, combine.skip_check, context)?;
@@ -55,7 +57,7 @@ pub(super) fn run(combine: Combine) -> Result<CombineReport> {
 
 pub(super) fn check_manifest_is_possible(combine: &Combine, backups: &[ChainBackup]) -> Result<()> {
     let newest = newest(backups);
-    if combine.manifest.is_some() && newest.manifest.is_none() {
+    if combine.manifest.is_some() && newest.manifest().is_none() {
         return Err(CombineError::NoManifest { backup: newest.root.clone() }.into());
     }
     Ok(())
@@ -97,7 +99,10 @@ impl<'a> PlainCombine<'a> {
 
     /// Lets page checksums stand in where a manifest has no checksum for an input of `plan`.
     pub fn check_pages(&self, plan: &FilePlan, buffer: &mut [u8]) -> Result<()> {
-        if plan.is_vouched_for() || self.combine.skip_check || !self.chain.has_page_checksums {
+        if plan.is_vouched_for()
+            || self.combine.skip_check
+            || !pages::have_checksums(&self.chain.backups)
+        {
             return Ok(());
         }
         pages::check(&plan.path, plan, &self.chain.metadata, buffer)
@@ -137,7 +142,7 @@ impl<'a> PlainCombine<'a> {
             meter.count_file(&path, bytes, sources);
             Ok(())
         })?;
-        let source = chain.newest().manifest.as_ref();
+        let source = chain.newest().manifest();
         listing.complete(&chain.metadata, source, layout.modes, destinations)?;
         Ok(meter.close(&chain.metadata))
     }

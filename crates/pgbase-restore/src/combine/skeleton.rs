@@ -2,15 +2,12 @@
 //!
 //! No manifest lists directories, and object stores and some copying tools drop the empty ones.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use pgbase_core::{Result, names};
 use pgbase_format::ControlFile;
 
-use super::CombineError;
 use super::tree::is_tablespace_link;
 
-pub(super) const MAX_VERSION_FILE: usize = 1 << 10;
 /// Parents first.
 const OF_EVERY_VERSION: [&str; 21] = [
     "base",
@@ -46,11 +43,4 @@ pub(super) fn directories<'a>(
     let version = format!("PG_{major}_{}", control.catalog_version());
     let in_tablespaces = present.filter(|it| is_tablespace_link(it)).map(|it| it.join(&version));
     OF_EVERY_VERSION.iter().map(PathBuf::from).chain(in_tablespaces).collect()
-}
-
-/// The major version in `text`, which is the version file of `backup`.
-pub(super) fn major_version(text: &[u8], backup: &Path) -> Result<u32> {
-    let major = str::from_utf8(text.trim_ascii_end()).ok().and_then(|it| it.parse().ok());
-    let path = backup.join(names::VERSION_FILE);
-    major.ok_or_else(|| CombineError::invalid(path, "it holds no major version"))
 }

@@ -6,25 +6,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use astreamer::MemberKind;
 use pgbase_core::check::{Checklist, is_exempt};
 use pgbase_core::names::as_path;
 use pgbase_core::{Context, Error, Result, names};
 use pgbase_format::manifest::{Checksum, FileList, ListedFile};
 use pgbase_format::{IncrementalHeader, tablespace_map};
 
+use super::archive::admit_other;
 use super::chain::{ChainBackup, is_wal, newest};
 use super::input::Input;
 use super::layout::Modes;
 use super::metadata::Metadata;
-use super::spool::Index;
 use super::wal::{OwnWal, is_segment};
 use super::{CombineError, skeleton};
+use crate::members::MemberIndex;
+use crate::reader::MAX_TABLESPACE_MAP;
 
 const PREFIX: &[u8] = IncrementalHeader::NAME_PREFIX.as_bytes();
 /// What the names of our temporary files in a backup begin with. A server leaves all that begins
 /// with `pgsql_tmp` out of its backups, so these never meet a file of the cluster's.
 pub(super) const SCRATCH: &str = "pgsql_tmp.pgbase";
-pub(super) const MAX_TABLESPACE_MAP: usize = 16 << 20;
 const LARGE_FILE: u64 = 16 << 20;
 /// These are written anew, except for the map: a server would rebuild the output's tablespace
 /// links from it, and so use the source's directories.
@@ -45,6 +47,11 @@ pub(super) fn whole_name(path: &[u8]) -> Option<Vec<u8>> {
             .iter()
             .any(|top| names::below(top, directory).is_some());
     holds_relations.then(|| [directory, name].concat())
+}
+
+/// The path in the output of the file that a backup has at `stored`.
+pub(super) fn output_name(stored: &[u8]) -> Vec<u8> {
+    whole_name(stored).unwrap_or_else(|| stored.into())
 }
 
 pub(super) fn incremental_name(path: &[u8]) -> Vec<u8> {
@@ -71,27 +78,23 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Walks the newest of `backups`, which is plain or spooled, and has `metadata`.
+    /// Walks the newest of `backups`, which is plain or has an index, and has `metadata`.
     pub fn scan(backups: &[ChainBackup], metadata: &Metadata, context: &Context) -> Result<Self> {
         let newest = newest(backups);
         let mut tree = Self {
             directories: Vec::new(),
             tablespaces: Vec::new(),
             files: FileList::new(),
-            modes: Modes { group_access: false },
+            modes: Modes::of(&newest.reader)?,
             directory_modes: HashMap::new(),
         };
         let seen = newest.checklist();
-        match &newest.spool {
-            Some(spool) => spool.with_index(|it| tree.add_spooled(it, backups, &seen, context))?,
-            None => tree.walk(backups, &seen, context)?,
-        }
+        let indexed = newest.with_index(|index| tree.add_indexed(index, backups, &seen, context));
+        indexed.unwrap_or_else(|| tree.walk(backups, &seen, context))?;
         let repeated =
             |path| CombineError::invalid(newest.path(path), "it is listed twice by its directory");
         tree.files.sort().map_err(repeated)?;
-        let cancel = context.cancel_token();
-        let version = newest.read(names::VERSION_FILE, skeleton::MAX_VERSION_FILE, cancel)?;
-        let major = skeleton::major_version(&version, &newest.root)?;
+        let major = newest.require(names::VERSION_FILE)?.major_version()?;
         tree.check_tablespace_map(newest, major, context)?;
         for directory in skeleton::directories(tree.directories.iter(), major, &metadata.control) {
             if !tree.directory_modes.contains_key(&directory) && !tree.has_file(&directory) {
@@ -104,7 +107,6 @@ impl Tree {
 
     fn walk(&mut self, backups: &[ChainBackup], seen: &Checklist, context: &Context) -> Result<()> {
         let newest = newest(backups);
-        self.modes = Modes::of_backup(&newest.root)?;
         let mut next = Some(PathBuf::new());
         let mut visited = 0;
         while let Some(directory) = next {
@@ -118,7 +120,8 @@ impl Tree {
                 // The WAL check follows a link to a segment, so the output must have that segment.
                 if kind.is_file() || (is_wal(path.as_os_str().as_bytes()) && entry.path().is_file())
                 {
-                    self.add_file(path.as_os_str().as_bytes(), backups, seen, context)?;
+                    let size = || fs::metadata(entry.path()).map_or(0, |file| file.len());
+                    self.add_file(path.as_os_str().as_bytes(), size, backups, seen, context)?;
                 } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
                     // A backup cannot recover without its WAL, wherever that was put.
                     self.directories.push(path);
@@ -140,20 +143,23 @@ impl Tree {
         Ok(())
     }
 
-    fn add_spooled(
+    fn add_indexed(
         &mut self,
-        index: &Index,
+        index: &MemberIndex,
         backups: &[ChainBackup],
         seen: &Checklist,
         context: &Context,
     ) -> Result<()> {
-        self.modes = Modes::of_archive(index.first_mode.unwrap_or(0));
-        for (directory, mode) in &index.directories {
-            self.directories.push(directory.clone());
-            self.directory_modes.insert(directory.clone(), *mode);
+        let newest = newest(backups);
+        for (_, member) in &index.others {
+            let admitted = admit_other(member.clone(), &newest.path(member.path()), context)?;
+            if let Some(directory) = admitted.filter(|it| it.kind() == MemberKind::Directory) {
+                self.directories.push(directory.as_path().into());
+                self.directory_modes.insert(directory.as_path().into(), directory.mode());
+            }
         }
-        for space in newest(backups).stored.open(context.cancel_token())?.tablespaces()? {
-            let link = Path::new(names::TABLESPACE_DIRECTORY).join(space.oid().to_string());
+        for space in newest.reader.tablespaces()? {
+            let link = link_of(space.oid());
             if !space.is_in_place() {
                 self.tablespaces
                     .push(Tablespace { link: link.clone(), location: space.location().into() });
@@ -161,12 +167,14 @@ impl Tree {
             self.directory_modes.insert(link.clone(), self.modes.directory());
             self.directories.push(link);
         }
-        index.files.keys().try_for_each(|path| self.add_file(path, backups, seen, context))
+        let mut files = index.files.iter();
+        files.try_for_each(|(path, file)| self.add_file(path, || file.size, backups, seen, context))
     }
 
     fn add_file(
         &mut self,
         path: &[u8],
+        stored_size: impl FnOnce() -> u64,
         backups: &[ChainBackup],
         seen: &Checklist,
         context: &Context,
@@ -177,7 +185,7 @@ impl Tree {
         let newest = newest(backups);
         let size = match admit(newest, path, seen, context)? {
             Some(listed) => guess_size(backups, listed),
-            None => fs::metadata(newest.path(path)).map_or(0, |file| file.len()),
+            None => stored_size(),
         };
         self.files.push(path, size, 0, &Checksum::NONE);
         Ok(())
@@ -192,7 +200,7 @@ impl Tree {
     ) -> Result<()> {
         let cancel = context.cancel_token();
         let path = newest.root.join(names::TABLESPACE_MAP);
-        if !newest.is_plain || !exists(&path)? {
+        if !newest.is_plain() || !exists(&path)? {
             return Ok(());
         }
         // Not checked, since editing the map is how a tar backup is moved.
@@ -200,7 +208,7 @@ impl Tree {
         let entries = tablespace_map::parse(&text.into_bytes(MAX_TABLESPACE_MAP)?, major)
             .map_err(|cause| CombineError::invalid(path, cause))?;
         for entry in entries {
-            let link = PathBuf::from(format!("{}/{}", names::TABLESPACE_DIRECTORY, entry.oid()));
+            let link = link_of(entry.oid());
             if !self.directories.contains(&link) {
                 let link = newest.root.join(link);
                 return Err(CombineError::UnlinkedTablespace { link }.into());
@@ -212,10 +220,8 @@ impl Tree {
     /// Whether the output has a file at `path`.
     pub fn has_file(&self, path: &Path) -> bool {
         let path = path.as_os_str().as_bytes();
-        let gives_it = |stored: &[u8]| {
-            self.files.find(stored).is_some()
-                && whole_name(stored).as_deref().unwrap_or(stored) == path
-        };
+        let gives_it =
+            |stored: &[u8]| self.files.find(stored).is_some() && output_name(stored) == path;
         gives_it(&incremental_name(path)) || gives_it(path)
     }
 
@@ -274,7 +280,7 @@ pub(super) fn admit<'a>(
     let listed = newest.listed(path);
     if let Some(listed) = listed {
         seen.tick(listed).map_err(|it| CombineError::mismatch(newest.path(path), it))?;
-    } else if newest.manifest.is_some() && !is_exempt(path) {
+    } else if newest.manifest().is_some() && !is_exempt(path) {
         let problem = "its backup's manifest does not list it";
         if whole_name(path).is_some() || newest.has(&incremental_name(path)) {
             return Err(CombineError::invalid(newest.path(path), problem));
@@ -294,11 +300,16 @@ pub(super) fn guess_size(backups: &[ChainBackup], listed: ListedFile<'_>) -> u64
 /// so nothing later could miss it.
 pub(super) fn check_complete(newest: &ChainBackup, seen: &Checklist) -> Result<()> {
     let is_required = |path| !is_exempt(path) && !is_not_copied(path);
-    let mut unseen = newest.manifest.iter().flat_map(|manifest| seen.unticked(manifest.files()));
+    let mut unseen =
+        newest.manifest().into_iter().flat_map(|manifest| seen.unticked(manifest.files()));
     match unseen.find(|file| is_required(file.path())) {
         Some(file) => Err(CombineError::Missing { path: newest.path(file.path()) }.into()),
         None => Ok(()),
     }
+}
+
+pub(super) fn link_of(oid: u32) -> PathBuf {
+    Path::new(names::TABLESPACE_DIRECTORY).join(oid.to_string())
 }
 
 pub(super) fn is_tablespace_link(path: &Path) -> bool {

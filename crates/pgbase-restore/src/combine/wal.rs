@@ -67,7 +67,7 @@ impl<'a> NeededWal<'a> {
     }
 
     fn ranges(&self) -> &[WalRange] {
-        self.newest.manifest.as_ref().map_or(&[], |manifest| manifest.wal_ranges())
+        self.newest.reader.wal_ranges()
     }
 
     fn check_below(&self, root: &Path) -> Result<()> {
@@ -115,7 +115,8 @@ impl<'a> NeededWal<'a> {
                 noted.get_or_init(|| problem.clone());
             }
         };
-        let verify = Verify::new(self.newest.stored.clone()).skip_checksums(true).on_problem(note);
+        let verify =
+            Verify::new(self.newest.reader.stored().clone()).skip_checksums(true).on_problem(note);
         if let Err(error) = verify.cancel_token(self.context.cancel_token()).run()
             && error.downcast_ref::<VerifyError>().is_none()
         {
@@ -128,13 +129,13 @@ impl<'a> NeededWal<'a> {
 
     /// Only a manifest says where a backup ends.
     fn is_known(&self) -> bool {
-        if self.newest.manifest.is_none() {
+        if self.newest.manifest().is_none() {
             self.context.warn(format_args!(
                 "{:?} has no manifest to say which WAL it needs, so that is not checked",
                 self.newest.root
             ));
         }
-        self.newest.manifest.is_some()
+        self.newest.manifest().is_some()
     }
 }
 

@@ -13,22 +13,33 @@ use pgbase_core::{Archive, Error, Result, Tablespace};
 use pgbase_format::manifest::Checksum;
 use pgbase_format::{BackupLabel, ControlFile, WalRange, WalSegmentSize, tablespace_map};
 
-use super::{BackupReader, cached, invalid};
+use super::{BackupReader, cached};
+use crate::CombineError;
 
-const MAX_VERSION_FILE: usize = 1 << 10;
-const MAX_TABLESPACE_MAP: usize = 16 << 20;
+pub(crate) const MAX_TABLESPACE_MAP: usize = 16 << 20;
+/// The files that describe a backup, and the most bytes that each may have.
+pub(crate) const SMALL_FILES: [(&str, usize); 4] = [
+    (names::LABEL, BackupLabel::MAX_SIZE),
+    (names::CONTROL_FILE, ControlFile::SIZE),
+    (names::VERSION_FILE, 1 << 10),
+    (names::TABLESPACE_MAP, MAX_TABLESPACE_MAP),
+];
 
 impl BackupReader {
     /// The label, which says when, where in the WAL and on which timeline the backup starts, and
     /// which backup an incremental one builds on. A server puts it first in its archive.
     pub fn label(&self) -> Result<&BackupLabel> {
-        cached(&self.label, || self.parse(names::LABEL, BackupLabel::MAX_SIZE, BackupLabel::parse))
+        cached(&self.label, || self.parse(names::LABEL, BackupLabel::parse))
     }
 
     /// The control file. A server puts it last, so this takes a pass over an archive that cannot seek.
     pub fn control_file(&self) -> Result<&ControlFile> {
-        let fetch = || self.parse(names::CONTROL_FILE, ControlFile::SIZE, ControlFile::parse);
-        cached(&self.control_file, fetch)
+        cached(&self.control_file, || self.parse(names::CONTROL_FILE, ControlFile::parse))
+    }
+
+    /// The label and the control file, as far as they have been read.
+    pub(crate) fn known(&self) -> (Option<&BackupLabel>, Option<&ControlFile>) {
+        (self.label.get(), self.control_file.get())
     }
 
     /// Whether it holds only the changes since another backup.
@@ -50,6 +61,11 @@ impl BackupReader {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 
+    /// When the backup ended. A repository records that, and a plain or tar backup does not.
+    pub fn end_time(&self) -> Option<SystemTime> {
+        self.stored.layout()?.end_time()
+    }
+
     /// The cluster's identifier: from the manifest since PostgreSQL 17, else from the control file.
     pub fn system_identifier(&self) -> Result<u64> {
         match self.manifest().and_then(|manifest| manifest.system_identifier()) {
@@ -69,7 +85,7 @@ impl BackupReader {
                 return Ok(major);
             }
         }
-        self.parse(names::VERSION_FILE, MAX_VERSION_FILE, |text| {
+        self.parse(names::VERSION_FILE, |text| {
             let major = str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok());
             major.ok_or("it does not hold a major version")
         })
@@ -84,7 +100,7 @@ impl BackupReader {
             }
             let is_segment = |member: &Member| Archive::Wal.segment_name(member.path()).is_some();
             if self.archives().contains(&Archive::Wal)
-                && let Some((segment, _)) = self.find_member(Archive::Wal, is_segment)?
+                && let Some(segment) = self.find_member(Archive::Wal, is_segment)?
                 && let Ok(size) = WalSegmentSize::new(segment.size())
             {
                 return Ok(size);
@@ -95,18 +111,40 @@ impl BackupReader {
 
     /// Whether the cluster's group may read it, by the mode of the directory or the first member.
     pub fn has_group_access(&self) -> Result<bool> {
-        let mode = match self.root() {
-            Some(root) => root.metadata().map_err(|it| Error::file("inspect", root, it))?.mode(),
-            None => self.find_member(Archive::Base, |_| true)?.map_or(0, |it| it.0.mode()),
-        };
-        // What is open to all was not made by a server, and so shows nothing.
-        Ok(mode & 0o044 == 0o040)
+        match self.root() {
+            Some(root) => directory_has_group_access(root),
+            // What is open to all was not made by a server, and so shows nothing.
+            None => Ok(self.first_member()?.is_some_and(|it| it.mode() & 0o044 == 0o040)),
+        }
     }
 
-    /// The user and group of a tar backup's first member.
+    /// The user and group of a plain backup's control file, or of the first member.
     pub(crate) fn owner(&self) -> Result<(u64, u64)> {
-        let first = self.find_member(Archive::Base, |_| true)?;
-        Ok(first.map_or((0, 0), |(member, _)| (member.uid(), member.gid())))
+        let Some(root) = self.root() else {
+            return Ok(self.first_member()?.map_or((0, 0), |it| (it.uid(), it.gid())));
+        };
+        let path = root.join(names::CONTROL_FILE);
+        let status = path.metadata().map_err(|cause| Error::file("inspect", path, cause))?;
+        Ok((status.uid().into(), status.gid().into()))
+    }
+
+    fn first_member(&self) -> Result<Option<&Member>> {
+        cached(&self.first_member, || self.find_member(Archive::Base, |_| true)).map(Option::as_ref)
+    }
+
+    /// Shows a member of the data directory's archive that passes, to spare opening that again.
+    pub(crate) fn note_member(&self, member: &Member) {
+        self.first_member.get_or_init(|| Some(member.clone()));
+    }
+
+    /// The same for the checked contents of the one at `index` of the [`SMALL_FILES`].
+    pub(crate) fn note_small_file(&self, index: usize, contents: Vec<u8>) -> Result<()> {
+        self.small_files[index].get_or_init(|| contents);
+        match SMALL_FILES[index].0 {
+            names::LABEL => self.label().map(drop),
+            names::CONTROL_FILE => self.control_file().map(drop),
+            _ => Ok(()),
+        }
     }
 
     /// The tablespaces, by OID. Each one's location is where a plain backup's link leads, or where
@@ -146,7 +184,7 @@ impl BackupReader {
         for (oid, location) in linked.into_iter().flatten() {
             if locations.insert(oid, Some(location)).is_none() {
                 let reason = format!("it has no archive for its tablespace {oid}");
-                return Err(invalid(self.stored.name(), reason));
+                return Err(CombineError::invalid(self.stored.name(), reason));
             }
         }
         Ok(locations)
@@ -162,7 +200,7 @@ impl BackupReader {
         if !is_expected {
             return Ok(None);
         }
-        let text = match self.read_small(name, MAX_TABLESPACE_MAP) {
+        let text = match self.small_file(name) {
             Err(it) if it.kind() == ErrorKind::NotFound && self.manifest().is_none() => {
                 return Ok(None);
             }
@@ -170,29 +208,43 @@ impl BackupReader {
         };
         // Versions differ only in how they write a backslash, and the version may be costly to learn.
         let major = if text.contains(&b'\\') { self.major_version()? } else { 14 };
-        let entries = tablespace_map::parse(&text, major)
-            .map_err(|cause| invalid(&self.path_of(name.as_bytes()), cause))?;
+        let entries = tablespace_map::parse(text, major)
+            .map_err(|cause| CombineError::invalid(self.path_of(name.as_bytes()), cause))?;
         Ok(Some(entries.iter().map(|it| (it.oid(), as_path(it.path()).into())).collect()))
     }
 
-    fn read_small(&self, name: &str, limit: usize) -> Result<Vec<u8>> {
-        let mut contents = Vec::new();
-        self.read_checked(name.as_bytes(), limit as u64, |bytes| {
-            contents.extend_from_slice(bytes);
-            Ok(())
-        })?;
-        Ok(contents)
+    /// The checked contents of one of the [`SMALL_FILES`].
+    pub(crate) fn small_file(&self, name: &str) -> Result<&[u8]> {
+        let mut all = SMALL_FILES.iter().zip(&self.small_files);
+        let ((_, limit), cell) =
+            all.find(|(it, _)| it.0 == name).ok_or_else(|| self.lacks(name))?;
+        let fetch = || {
+            let mut contents = Vec::new();
+            self.read_checked(name.as_bytes(), *limit as u64, |bytes| {
+                contents.extend_from_slice(bytes);
+                Ok(())
+            })?;
+            Ok(contents)
+        };
+        cached(cell, fetch).map(Vec::as_slice)
     }
 
     fn parse<T, E: std::fmt::Display>(
         &self,
         name: &str,
-        limit: usize,
         parse: impl FnOnce(&[u8]) -> Result<T, E>,
     ) -> Result<T> {
-        let contents = self.read_small(name, limit)?;
-        parse(&contents).map_err(|cause| invalid(&self.path_of(name.as_bytes()), cause))
+        parse(self.small_file(name)?)
+            .map_err(|cause| CombineError::invalid(self.path_of(name.as_bytes()), cause))
     }
+}
+
+/// Whether the group may read the plain backup at `root`. Its directory alone does not tell, since
+/// one that was made by hand is often open to all.
+pub(crate) fn directory_has_group_access(root: &Path) -> Result<bool> {
+    let directory = root.metadata().map_err(|cause| Error::file("inspect", root, cause))?;
+    let control_mode = root.join(names::CONTROL_FILE).metadata().map_or(0, |it| it.mode());
+    Ok(directory.mode() & 0o750 == 0o750 && control_mode & 0o040 != 0)
 }
 
 /// The location of each tablespace by its OID, or `None` for one that is inside `pg_tblspc`.

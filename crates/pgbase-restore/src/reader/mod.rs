@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use astreamer::{ErrorKind, Member, MemberKind, MemberSink, TarReader, read_range};
@@ -18,13 +18,16 @@ use pgbase_format::manifest::{Checksum, FileList};
 use pgbase_format::{BackupLabel, ControlFile};
 
 pub(crate) use entries::{Contents, Entry, EntryKind, Walk};
+pub(crate) use metadata::{MAX_TABLESPACE_MAP, SMALL_FILES, directory_has_group_access};
 
-use crate::StoredBackup;
 use crate::index::{MAX_MEMORY, ManifestIndex};
-use crate::stored::{Listing, open_regular};
+use crate::members::is_inside;
+use crate::seekable::{FETCH_THREADS, Fetcher, FramedBackup, Prefetch};
+use crate::stored::{Listing, Object, is_malformed, open_regular};
+use crate::{CombineError, StoredBackup};
 
 /// An open backup: its metadata, its files and its WAL, whether it is plain or tar, compressed,
-/// encrypted or in a store. Get one from [`StoredBackup::open`].
+/// encrypted, in a store or in a repository. Get one from [`StoredBackup::open`].
 ///
 /// The manifest is already in memory. Everything else is fetched when it is first asked for, by the
 /// cheapest means that the layout allows, and is checked against the manifest. So any method that
@@ -48,6 +51,10 @@ pub struct BackupReader {
     manifest: Option<ManifestIndex>,
     /// Empty for a plain backup.
     listing: Listing,
+    frames: Option<Arc<FramedBackup>>,
+    /// The contents of the [`SMALL_FILES`] that have been read and checked.
+    small_files: [OnceLock<Vec<u8>>; SMALL_FILES.len()],
+    first_member: OnceLock<Option<Member>>,
     label: OnceLock<BackupLabel>,
     control_file: OnceLock<ControlFile>,
     /// The files of a backup that has no manifest.
@@ -63,8 +70,14 @@ fn cached<T>(cell: &OnceLock<T>, fetch: impl FnOnce() -> Result<T>) -> Result<&T
     Ok(cell.get_or_init(|| value))
 }
 
-fn invalid(path: &Path, reason: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Corrupt, format!("cannot use {path:?}: {reason}"))
+/// The bytes of `path`, which a user has given, if it is relative and stays inside a backup.
+pub(crate) fn path_in_backup(path: &Path) -> Result<Vec<u8>> {
+    let plain: PathBuf = path.components().filter(|part| *part != Component::CurDir).collect();
+    let plain = plain.into_os_string().into_encoded_bytes();
+    if !is_inside(&plain) {
+        return Err(Error::file("look in a backup for", path, io::ErrorKind::InvalidInput));
+    }
+    Ok(plain)
 }
 
 impl BackupReader {
@@ -72,13 +85,31 @@ impl BackupReader {
         stored: &StoredBackup,
         format: BackupFormat,
         manifest: Option<ManifestIndex>,
+        fetcher: &Arc<Fetcher>,
         cancel: &CancelToken,
     ) -> Result<Self> {
-        let is_plain = format == BackupFormat::Plain;
-        let listing = if is_plain { Listing::default() } else { stored.list(cancel)? };
-        let (label, control_file, found_files) = Default::default();
-        let (stored, cancel) = (stored.clone(), cancel.clone());
-        Ok(Self { stored, format, cancel, manifest, listing, label, control_file, found_files })
+        let frames =
+            stored.layout().map(|it| FramedBackup::open(it, fetcher, cancel)).transpose()?;
+        let mut listing = Listing::default();
+        if let Some(frames) = &frames {
+            listing.archives.extend(frames.archives.iter().map(|it| (*it, it.file_name(None))));
+            listing.archives.sort_by(|one, other| one.1.cmp(&other.1));
+        } else if format == BackupFormat::Tar {
+            listing = stored.list(cancel)?;
+        }
+        Ok(Self {
+            stored: stored.clone(),
+            format,
+            cancel: cancel.clone(),
+            manifest,
+            listing,
+            frames,
+            small_files: Default::default(),
+            first_member: OnceLock::new(),
+            label: OnceLock::new(),
+            control_file: OnceLock::new(),
+            found_files: OnceLock::new(),
+        })
     }
 
     /// Where the backup is kept.
@@ -95,7 +126,7 @@ impl BackupReader {
     /// costs a pass over its archive, so read each archive once with
     /// [`read_archive`](Self::read_archive).
     pub fn can_seek(&self) -> Result<bool> {
-        for (_, name) in &self.listing.archives {
+        for (_, name) in self.listing.archives.iter().filter(|_| self.frames.is_none()) {
             if self.stored.seeking_reader(name, &self.cancel)?.is_none() {
                 return Ok(false);
             }
@@ -119,7 +150,10 @@ impl BackupReader {
             for archive in self.archives().into_iter().filter(|it| *it != Archive::Wal) {
                 self.for_each_file(archive, |path, size| {
                     if files.memory() > MAX_MEMORY {
-                        return Err(invalid(self.stored.name(), "it has too many files to list"));
+                        return Err(CombineError::invalid(
+                            self.stored.name(),
+                            "it has too many files to list",
+                        ));
                     }
                     if Archive::Base.segment_name(path).is_none() {
                         files.push(path, size, 0, &Checksum::NONE);
@@ -151,7 +185,9 @@ impl BackupReader {
         };
         match self.root() {
             Some(root) => visit_all(&mut Walk::new(root, |_| false, &self.cancel)?),
-            None => self.with_object(archive, |name| visit_all(&mut self.entries(archive, name)?)),
+            None => {
+                self.with_object(archive, |(_, name)| visit_all(&mut self.entries(archive, name)?))
+            }
         }
     }
 
@@ -169,7 +205,7 @@ impl BackupReader {
     /// compared with the manifest. The links in a plain backup are followed.
     pub fn read_archive(&self, archive: Archive, mut sink: Box<dyn MemberSink>) -> Result<()> {
         let Some(root) = self.root().filter(|_| archive == Archive::Base) else {
-            return self.with_object(archive, |name| self.stored.stream(name, sink, &self.cancel));
+            return self.with_object(archive, |object| self.stream(object, sink));
         };
         for entry in Walk::new(root, |path| path == names::MANIFEST.as_bytes(), &self.cancel)? {
             let Entry { path, kind } = entry?;
@@ -198,13 +234,8 @@ impl BackupReader {
     /// Fails with [`ErrorKind::NotFound`] if there is no such file, and after the last byte with
     /// [`ErrorKind::Corrupt`] if it is not as the manifest says.
     pub fn read_file(&self, path: impl AsRef<Path>, mut output: impl Write) -> Result<()> {
-        let path = path.as_ref();
         let write = |bytes: &[u8]| output.write_all(bytes).map_err(|it| Error::io("write out", it));
-        if !path.components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(Error::file("look in a backup for", path, io::ErrorKind::InvalidInput));
-        }
-        let path: PathBuf = path.components().collect();
-        self.read_checked(path.as_os_str().as_encoded_bytes(), u64::MAX, write)
+        self.read_checked(&path_in_backup(path.as_ref())?, u64::MAX, write)
     }
 
     fn read_checked(
@@ -218,8 +249,7 @@ impl BackupReader {
         let mut check;
         let begin = |size| {
             if size > limit {
-                let reason = format!("it is over the limit of {limit} bytes");
-                return Err(invalid(&self.path_of(path), reason));
+                return Err(CombineError::too_large(self.path_of(path), limit));
             }
             FileCheck::new(listed, size).map_err(|mismatch| self.mismatch(mismatch, path))
         };
@@ -234,13 +264,19 @@ impl BackupReader {
             let size = file.metadata().map_err(|it| Error::file("inspect", full_path, it))?.len();
             check = begin(size)?;
             read_range(&file, 0..size, |bytes| take(&mut check, bytes))?;
+        } else if let Some(frames) = &self.frames {
+            let file = frames.file(path)?.ok_or_else(|| self.lacks(as_path(path).display()))?;
+            check = begin(file.entry.size)?;
+            frames.fetcher.with_threads(file.pieces.len().min(FETCH_THREADS), || {
+                file.read_all(Prefetch::of_whole(&file), |bytes| take(&mut check, bytes))
+            })?;
         } else {
             let has_it = |archive: &Archive| path.starts_with(archive.path_prefix().as_bytes());
             let archive = self.archives().into_iter().rfind(has_it).unwrap_or(Archive::Base);
             let name = &path[archive.path_prefix().len()..];
             let is_it =
                 |member: &Member| member.kind() == MemberKind::File && member.path() == name;
-            let Some((member, mut tar)) = self.find_member(archive, is_it)? else {
+            let Some((member, mut tar)) = self.read_up_to(archive, is_it)? else {
                 return Err(self.lacks(as_path(path).display()));
             };
             check = begin(member.size())?;
@@ -249,13 +285,25 @@ impl BackupReader {
         check.finish().map_err(|mismatch| self.mismatch(mismatch, path))
     }
 
-    /// Reads `archive` up to the header of the first member that `is_wanted`.
+    /// The first member of `archive` that `is_wanted`.
     fn find_member(
+        &self,
+        archive: Archive,
+        is_wanted: impl FnMut(&Member) -> bool,
+    ) -> Result<Option<Member>> {
+        match &self.frames {
+            Some(frames) => Ok(frames.members(archive).find(is_wanted)),
+            None => Ok(self.read_up_to(archive, is_wanted)?.map(|(member, _)| member)),
+        }
+    }
+
+    /// Reads a tar `archive` up to the header of the first member that `is_wanted`.
+    fn read_up_to(
         &self,
         archive: Archive,
         mut is_wanted: impl FnMut(&Member) -> bool,
     ) -> Result<Option<(Member, TarReader)>> {
-        self.with_object(archive, |name| {
+        self.with_object(archive, |(_, name)| {
             let mut tar = self.stored.tar_reader(name, &self.cancel)?;
             while let Some(member) = tar.next_member()? {
                 if is_wanted(&member) {
@@ -266,27 +314,36 @@ impl BackupReader {
         })
     }
 
-    /// Gives `read` the name of the one object that holds `archive`, and names it in errors.
-    fn with_object<T>(&self, archive: Archive, read: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-        let mut names = self.listing.archives.iter().filter(|it| it.0 == archive).map(|it| &it.1);
-        let name = names.next().ok_or_else(|| self.lacks(archive.file_name(None)))?;
-        let object = self.stored.name().join(name);
-        if let Some(other) = names.next() {
-            return Err(invalid(&object, format_args!("the backup also has {other:?}")));
+    /// Gives `read` the one object that holds `archive`, and names it in a decoder's errors.
+    pub(crate) fn with_object<T>(
+        &self,
+        archive: Archive,
+        read: impl FnOnce(&Object) -> Result<T>,
+    ) -> Result<T> {
+        let mut objects = self.listing.archives.iter().filter(|it| it.0 == archive);
+        let object = objects.next().ok_or_else(|| self.lacks(archive.file_name(None)))?;
+        let path = self.stored.name().join(&object.1);
+        if let Some((_, other)) = objects.next() {
+            return Err(CombineError::invalid(path, format_args!("the backup also has {other:?}")));
         }
-        read(name).map_err(|error| match error {
-            Error::Io { action: "read the input", cause, .. } => Error::file("read", object, cause),
-            Error::CorruptStream { .. }
-            | Error::TruncatedStream(_)
-            | Error::InvalidTar { .. }
-            | Error::TruncatedTar { .. }
-            | Error::UnsupportedMember { .. } => invalid(&object, error),
-            error => error,
-        })
+        read(object)
+            .map_err(|it| if is_malformed(&it) { CombineError::invalid(path, it) } else { it })
+    }
+
+    /// Sends the members of `object` to `sink`, and finishes it. A decoder's errors do not name it.
+    pub(crate) fn stream(&self, (archive, name): &Object, sink: Box<dyn MemberSink>) -> Result<()> {
+        match &self.frames {
+            Some(frames) => frames.stream(*archive, sink),
+            None => self.stored.stream(name, sink, &self.cancel),
+        }
     }
 
     pub(crate) fn listing(&self) -> &Listing {
         &self.listing
+    }
+
+    pub(crate) fn frames(&self) -> Option<&Arc<FramedBackup>> {
+        self.frames.as_ref()
     }
 
     /// The directory of a plain backup.
@@ -294,7 +351,7 @@ impl BackupReader {
         (self.format == BackupFormat::Plain).then(|| self.stored.name())
     }
 
-    fn path_of(&self, path: &[u8]) -> PathBuf {
+    pub(crate) fn path_of(&self, path: &[u8]) -> PathBuf {
         self.stored.name().join(as_path(path))
     }
 
@@ -303,7 +360,7 @@ impl BackupReader {
     }
 
     fn mismatch(&self, mismatch: Mismatch, path: &[u8]) -> Error {
-        invalid(&self.path_of(path), mismatch)
+        CombineError::mismatch(self.path_of(path), mismatch)
     }
 }
 

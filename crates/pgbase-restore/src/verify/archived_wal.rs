@@ -12,10 +12,10 @@ use pgbase_core::check::RecoveryCheck;
 use pgbase_core::{Error, Result, names};
 use pgbase_format::WalSegment;
 
-use super::jobs::Object;
 use super::verification::Verification;
 use super::wal::WalOrigin;
 use super::{Problem, outage};
+use crate::stored::Object;
 
 /// Checks the WAL of an archive as it passes, which works if it comes in order.
 #[derive(Default)]

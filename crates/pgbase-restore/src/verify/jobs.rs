@@ -15,10 +15,7 @@ use super::wal::{self, WalDirectory};
 use super::{Problem, WalPlace, outage};
 use crate::lock;
 use crate::reader::{Contents, Entry, EntryKind, Walk};
-use crate::stored::open_regular;
-
-/// An archive, and its name in the backup.
-pub(super) type Object = (Archive, String);
+use crate::stored::{Object, open_regular};
 
 enum Job<'a> {
     Wal(WalDirectory<'a>),
@@ -63,7 +60,7 @@ pub(super) fn run(verification: &Arc<Verification>) -> Result<()> {
     let (mut last, mut seekable) = (Vec::from_iter(wal_directory.map(Job::Wal)), Vec::new());
     for object in &objects {
         match object.0 {
-            Archive::Wal if manifest.system_identifier().is_none() => {
+            Archive::Wal if manifest.system_identifier().is_none() || backup.frames().is_some() => {
                 last.push(Job::Stream(object))
             }
             Archive::Wal => first.insert(0, Job::Stream(object)),
@@ -133,7 +130,7 @@ impl<'a> Scheduler<'a> {
             Job::Wal(directory) => wal::verify_directory(verification, directory),
             Job::Stream(object) => {
                 let sink = Box::new(self.member_check(object));
-                let outcome = verification.backup.stored().stream(&object.1, sink, cancel);
+                let outcome = verification.backup.stream(object, sink);
                 outcome.or_else(|error| self.archive_failed(object, error))
             }
             Job::File(listed, contents) if verification.check_size(listed, &contents)? => {

@@ -24,6 +24,7 @@ pub use report::{VerifyError, VerifyReport};
 use verification::Verification;
 
 use crate::index::ManifestIndex;
+use crate::seekable::Fetcher;
 use crate::{BackupReader, StoredBackup};
 
 /// What tools add or change after the server has written the manifest.
@@ -188,7 +189,7 @@ impl Verify {
             None => backup.manifest(cancel)?,
         };
         settings.context.emit(Event::Phase(Phase::Check));
-        let backup = BackupReader::new(&backup, format, None, cancel)?;
+        let backup = BackupReader::new(&backup, format, None, &Fetcher::new(None), cancel)?;
         let verification = Arc::new(Verification::new(backup, manifest, settings));
         let outcome = jobs::run(&verification).and_then(|()| verification.report_missing());
         verification.conclude(outcome)

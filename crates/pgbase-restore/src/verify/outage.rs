@@ -10,19 +10,13 @@ use super::archived_wal::SPOOLING;
 use super::verification::Verification;
 use super::{Problem, VerifyError};
 use crate::ManifestError;
+use crate::stored::is_malformed;
 
 /// Gives the reason for a [`Problem`] if `error`, met in reading `path`, shows what the backup
 /// holds. Any other failure says nothing of the backup, and is passed on.
 pub(super) fn damage(path: &Path, error: Error) -> Result<String> {
     match error {
-        Error::CorruptStream { .. }
-        | Error::TruncatedStream(_)
-        | Error::InvalidTar { .. }
-        | Error::TruncatedTar { .. }
-        | Error::UnsupportedMember { .. }
-        | Error::UnsafePath { .. }
-        | Error::WrongSize { .. }
-        | Error::Damaged(_) => Ok(error.to_string()),
+        _ if is_malformed(&error) || matches!(error, Error::Damaged(_)) => Ok(error.to_string()),
         Error::Io { cause, .. } if leads_nowhere(&cause) => Ok(cause.to_string()),
         Error::Io { .. } if path.metadata().is_ok_and(|found| !found.is_file()) => {
             Ok("it is not a regular file".into())

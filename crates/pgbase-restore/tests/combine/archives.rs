@@ -69,7 +69,7 @@ fn with_tablespace(scratch: &Scratch) -> (Vec<PathBuf>, Contents) {
 }
 
 #[test]
-fn each_object_of_a_store_is_opened_once_however_it_is_split() {
+fn each_object_of_a_store_is_applied_in_one_pass_however_it_is_split() {
     let scratch = Scratch::new();
     let (backups, expected) = with_tablespace(&scratch);
     for (codec, piece) in CODECS.into_iter().zip([4099, 1, 70_001, 13]).chain([(None, 7)]) {
@@ -88,6 +88,8 @@ fn each_object_of_a_store_is_opened_once_however_it_is_split() {
         assert_eq!(fs::read_link(home.join("out/pg_tblspc/7")).unwrap(), home.join("space"));
 
         let mut wanted = vec![packed[2].join(Archive::Wal.file_name(codec))];
+        // The smallest incremental backup is first searched for its control file.
+        wanted.push(packed[2].join(Archive::Base.file_name(codec)));
         for backup in &packed {
             let archives = [Archive::Base, Archive::Tablespace(7)].map(|it| it.file_name(codec));
             wanted.extend(archives.map(|name| backup.join(name)));

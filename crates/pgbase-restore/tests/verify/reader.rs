@@ -115,7 +115,7 @@ fn what_is_read_is_compared_with_the_manifest() {
         });
         let error = open(&copy).label().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Corrupt);
-        assert!(error.to_string().contains("backup_label\": its checksum is"), "{error}");
+        assert!(error.to_string().contains("backup_label\" is damaged: its checksum"), "{error}");
     }
     let copy = shared.tar.twin();
     fs::remove_file(copy.join(format!("{}.tar", shared.oid))).unwrap();

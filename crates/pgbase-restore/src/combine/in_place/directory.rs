@@ -13,6 +13,7 @@ use super::tablespaces::naming;
 use crate::combine::layout::{Modes, check_empty};
 use crate::combine::tree::{SCRATCH, Tree, exists, is_tablespace_link};
 use crate::combine::{Combine, CombineError};
+use crate::reader::directory_has_group_access;
 
 /// The full backup, which no other run can write to while this lives.
 pub(super) struct BackupDirectory {
@@ -27,7 +28,7 @@ pub(super) struct BackupDirectory {
 impl BackupDirectory {
     pub fn lock(root: &Path, sync: Option<SyncMethod>) -> Result<Self> {
         let metadata = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
-        let modes = Modes::of_backup(root)?;
+        let modes = Modes { group_access: directory_has_group_access(root)? };
         let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
         let mut target = Self { root: root.into(), modes, owner, sync, locks: Vec::new() };
         target.lock_another(root)?;

@@ -36,7 +36,7 @@ pub(super) struct Identity {
 
 impl Identity {
     pub fn of(backup: &ChainBackup, cancel: &CancelToken) -> Result<Self> {
-        let label = Metadata::read(backup, cancel)?.label;
+        let label = Metadata::read(backup)?.label;
         let mut manifest = Input::open(backup.root.join(names::MANIFEST), None, cancel)?;
         let mut checksummer = Checksummer::new(ChecksumAlgorithm::Sha256);
         manifest.scan(0..manifest.size, &mut vec![0; 128 << 10], |_, bytes| {

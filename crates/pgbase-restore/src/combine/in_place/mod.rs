@@ -33,7 +33,8 @@ use super::report::{CombineReport, CombinedBytes};
 use super::tree::Tree;
 use super::wal::NeededWal;
 use super::{Combine, CombineError, CopyMethod, pages};
-use crate::BackupFormat;
+use crate::seekable::Fetcher;
+use crate::{BackupFormat, BackupReader};
 
 pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
     let (context, cancel) = (&combine.context, combine.context.cancel_token());
@@ -49,16 +50,16 @@ pub(super) fn run(combine: &Combine) -> Result<CombineReport> {
     target.links()?.iter().try_for_each(|link| target.lock_another(link))?;
     let incrementals = backups[1..].iter().map(|backup| Identity::of(backup, cancel));
     let incrementals = incrementals.collect::<Result<Vec<_>>>()?;
-    let metadata = Metadata::read(newest(&backups), cancel)?;
+    let metadata = Metadata::read(newest(&backups))?;
     let chain = match &earlier {
         Some(journal) if journal.incrementals == incrementals => {
-            Chain { backups: backups.into(), metadata, has_page_checksums: false }
+            Chain { backups: backups.into(), metadata }
         }
         Some(journal) => {
             let starts = journal.incrementals.iter().map(|it| it.start).collect();
             return Err(CombineError::OtherChain { backup: target.root, starts }.into());
         }
-        None if is_result(&Metadata::read(&backups[0], cancel)?, &metadata) => {
+        None if is_result(&Metadata::read(&backups[0])?, &metadata) => {
             return confirm(combine, &target, &backups[0]);
         }
         None => Chain::check(backups, combine.skip_check, context)?,
@@ -113,12 +114,11 @@ fn check_request(combine: &Combine) -> Result<()> {
 /// Once it has been touched, the full backup is just the files that are there.
 fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
     let (touched, whole) = combine.backups.split_at(is_touched.into());
-    let mut backups = Vec::new();
+    let (fetcher, cancel) = (Fetcher::new(None), combine.context.cancel_token());
+    let mut backups = ChainBackup::open_all(whole, &fetcher, cancel)?;
     for stored in touched {
-        backups.push(ChainBackup::new(stored, true, None));
-    }
-    for stored in whole {
-        backups.push(ChainBackup::load(stored, combine.context.cancel_token())?);
+        let reader = BackupReader::new(stored, BackupFormat::Plain, None, &fetcher, cancel)?;
+        backups.insert(0, ChainBackup::new(reader));
     }
     backups[1..].iter().try_for_each(require_manifest)?;
     Ok(backups)
@@ -126,7 +126,7 @@ fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
 
 fn require_manifest(backup: &ChainBackup) -> Result<(), CombineError> {
     let lacks = || CombineError::Unchecked { backup: backup.root.clone() };
-    backup.manifest.as_ref().map(drop).ok_or_else(lacks)
+    backup.manifest().map(drop).ok_or_else(lacks)
 }
 
 fn is_result(full: &Metadata, newest: &Metadata) -> bool {
@@ -145,15 +145,15 @@ fn confirm(
     if !combine.skip_check {
         let (cancel, jobs) =
             (combine.context.cancel_token(), combine.jobs.unwrap_or_else(default_jobs));
-        let files = full.manifest.iter().flat_map(|manifest| manifest.files().iter());
+        let files = full.listed_files();
         let paths = files.map(|file| file.path()).filter(|path| !is_exempt(path));
         workers::for_each(jobs, cancel, paths, || (), |(), path| full.open(path, cancel)?.check())?;
-        let metadata = Metadata::read(full, cancel)?;
+        let metadata = Metadata::read(full)?;
         let tree = Tree::scan(std::slice::from_ref(full), &metadata, &combine.context)?;
         NeededWal::of(combine, full, &metadata).check(tree.wal(full))?;
     }
     let meter = Meter::new(combine, 0);
-    for file in full.manifest.iter().flat_map(|manifest| manifest.files().iter()) {
+    for file in full.listed_files() {
         meter.count_file(file.path(), CombinedBytes::with_kept(file.size(), file.size()), 1);
     }
     let mut report = meter.report();
@@ -166,7 +166,7 @@ fn confirm(
 
 /// Checks all that the file takes from incremental backups.
 fn check_incoming(plan: &FilePlan, target: &BackupDirectory) -> Result<()> {
-    patch::incoming(plan, target).try_for_each(|layer| layer.input.reopen()?.check())
+    patch::incoming(plan, target).try_for_each(|layer| layer.input.check_anew())
 }
 
 /// Counts the file in a dry run, which has no later chance to.
@@ -204,7 +204,7 @@ fn prepare(
         listing.add(&path, size, &sum);
         Ok(())
     })?;
-    let manifest = match chain.newest().manifest.as_ref().filter(|_| combine.manifest.is_some()) {
+    let manifest = match chain.newest().manifest().filter(|_| combine.manifest.is_some()) {
         Some(source) => listing.write(&chain.metadata, source, Vec::new())?,
         None => Vec::new(),
     };

@@ -78,7 +78,7 @@ impl Patcher<'_> {
         if entry.is_symlink() || entry.nlink() > 1 {
             // Another backup has this file too. The copy must be durable before it takes the name.
             let copy = self.target.create_file(&new, plan.mode)?;
-            let copied = self.copier.copy_file(&base.input.file, &copy);
+            let copied = self.copier.copy_file(base.input.local()?, &copy);
             copied.map_err(|cause| transfer_failed("copy", &path, &new, cause))?;
             StdWriter.close(copy, &new)?;
             self.target.sync_path(&new)?;

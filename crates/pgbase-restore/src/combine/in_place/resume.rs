@@ -15,7 +15,6 @@ use super::journal::Journal;
 use crate::combine::CombineError;
 use crate::combine::contents::Contents;
 use crate::combine::file_plan::FilePlan;
-use crate::combine::input::pieces;
 use crate::combine::plain::PlainCombine;
 use crate::index::ManifestIndex;
 use crate::lock;
@@ -70,11 +69,10 @@ pub(super) fn check(
 
 fn sum(plan: &FilePlan, algorithm: ChecksumAlgorithm, buffer: &mut [u8]) -> Result<Checksum> {
     let mut checksummer = Checksummer::new(algorithm);
-    for piece in pieces(0..plan.size, buffer.len()) {
-        let buffer = &mut buffer[..(piece.end - piece.start) as usize];
-        plan.peek(piece.start, buffer)?;
-        checksummer.update(buffer);
-    }
+    plan.scan(buffer, |bytes| {
+        checksummer.update(bytes);
+        Ok(())
+    })?;
     Ok(checksummer.finish())
 }
 

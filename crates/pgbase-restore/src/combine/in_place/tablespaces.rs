@@ -14,7 +14,7 @@ use super::preflight;
 use crate::combine::CombineError;
 use crate::combine::assemble::transfer_failed;
 use crate::combine::input::Input;
-use crate::combine::layout::{check_apart, check_empty, new_location};
+use crate::combine::layout::{check_apart, check_empty, new_location, warn_of_unused};
 use crate::combine::plain::PlainCombine;
 use crate::combine::tree::{SCRATCH, exists};
 
@@ -71,12 +71,7 @@ pub(super) fn place(target: &BackupDirectory, run: &PlainCombine<'_>) -> Result<
             used.extend(mappings.iter().find(|mapping| mapping.matches(&space.location)));
         }
     }
-    for mapping in mappings.iter().filter(|mapping| !used.contains(mapping)) {
-        let old = mapping.old_location();
-        run.combine
-            .context
-            .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
-    }
+    warn_of_unused(mappings, |mapping| used.contains(&mapping), &run.combine.context);
     let all = placements.new.iter().chain(&placements.copied);
     check_apart(all.map(|(_, location)| location), backups)?;
     placements.new.iter().try_for_each(|(_, location)| check_empty(location))?;
@@ -166,7 +161,7 @@ fn copy_tree(
             }
             let input = Input::open(original, None, cancel)?;
             let file = target.create_file(&copy, input.mode)?;
-            let copied = copier.copy_file(&input.file, &file);
+            let copied = copier.copy_file(input.local()?, &file);
             copied.map_err(|cause| transfer_failed("copy", &input.path, &copy, cause))?;
             StdWriter.close(file, &copy)?;
         }

@@ -12,7 +12,9 @@ use crate::index::ManifestIndex;
 /// `labels` are those of all `backups`, which follow one another.
 pub(super) fn check(backups: &[ChainBackup], labels: &[&BackupLabel]) -> Result<()> {
     for (index, pair) in backups.windows(2).enumerate() {
-        let (Some(parent), Some(child)) = (&pair[0].manifest, &pair[1].manifest) else { continue };
+        let (Some(parent), Some(child)) = (pair[0].manifest(), pair[1].manifest()) else {
+            continue;
+        };
         let (earlier, later) = (pair[0].root.clone(), pair[1].root.clone());
         // Backups of a standby can share their start, so the label alone does not name the parent.
         let end = |it: &ManifestIndex| it.wal_ranges().iter().map(|range| range.end).max();

@@ -4,6 +4,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, ReadBuffer, read_range};
@@ -13,23 +15,34 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 use super::output::Output;
 use crate::combine::chain::Chain;
 use crate::combine::file_plan::{FilePlan, Reader};
-use crate::combine::plan::BlockRun;
-use crate::combine::spool::SpoolWriter;
 use crate::combine::tree::incremental_name;
-use crate::combine::{pages, visibility};
+use crate::combine::visibility;
+use crate::plan::BlockRun;
+use crate::spool::SpoolWriter;
 use crate::{lock, now};
 
 /// Small enough to stay in the CPU's cache on its way through the stages.
 const READ_SIZE: usize = 256 << 10;
 
-/// The paths of the files that wait for the full backup.
-pub(super) type Waiting = Arc<Mutex<BTreeSet<Vec<u8>>>>;
+/// What the mergers of one archive have in common.
+pub(super) struct Shared {
+    chain: Arc<Chain>,
+    /// The paths of the files that wait for the full backup.
+    pub waiting: Mutex<BTreeSet<Vec<u8>>>,
+    reused: Arc<AtomicU64>,
+    cancel: CancelToken,
+}
+
+impl Shared {
+    pub fn new(chain: &Arc<Chain>, reused: &Arc<AtomicU64>, cancel: &CancelToken) -> Arc<Self> {
+        let (chain, reused, cancel) = (Arc::clone(chain), Arc::clone(reused), cancel.clone());
+        Arc::new(Self { chain, waiting: Mutex::default(), reused, cancel })
+    }
+}
 
 pub(super) struct Merger {
-    chain: Arc<Chain>,
+    shared: Arc<Shared>,
     output: Output,
-    waiting: Waiting,
-    cancel: CancelToken,
     buffer: ReadBuffer,
     current: Current,
 }
@@ -51,38 +64,32 @@ enum Current {
 }
 
 impl Merger {
-    pub fn new(
-        chain: &Arc<Chain>,
-        output: &Output,
-        waiting: &Waiting,
-        cancel: &CancelToken,
-    ) -> Self {
-        Self {
-            chain: Arc::clone(chain),
-            output: output.clone(),
-            waiting: Arc::clone(waiting),
-            cancel: cancel.clone(),
-            buffer: ReadBuffer::new(READ_SIZE),
-            current: Current::Unused,
-        }
+    pub fn new(shared: &Arc<Shared>, output: &Output) -> Self {
+        let (shared, output) = (Arc::clone(shared), output.clone());
+        Self { shared, output, buffer: ReadBuffer::new(READ_SIZE), current: Current::Unused }
     }
 
     /// Sends the file that the newest backup has at `stored`, or lets it wait.
-    pub fn send(&mut self, stored: &[u8]) -> Result<()> {
-        let plan = FilePlan::new(&self.chain, stored, &self.cancel)?;
+    pub fn send(&mut self, stored: &[u8], mut plan: FilePlan) -> Result<()> {
         if plan.unsettled.is_some() {
-            lock(&self.waiting).insert(plan.path);
+            lock(&self.shared.waiting).insert(plan.path);
             return Ok(());
         }
-        if self.chain.has_page_checksums && !plan.is_vouched_for() {
-            pages::check(&plan.path, &plan, &self.chain.metadata, &mut self.buffer)?;
-        }
+        plan.mend(&self.shared.chain, &self.shared.cancel)?;
         let reader = self.begin_output(stored, plan)?;
         self.end_output(reader)
     }
 
+    /// For a file whose turn has come since its full version passes.
+    fn plan(&self, stored: &[u8]) -> Result<FilePlan> {
+        let mut plan = FilePlan::unmended(&self.shared.chain, stored, &self.shared.cancel)?;
+        plan.start_prefetch(None, true);
+        Ok(plan)
+    }
+
     fn begin_output(&mut self, stored: &[u8], plan: FilePlan) -> Result<Reader> {
-        let mtime = self.chain.newest().listed(stored).map_or_else(now, |listed| listed.mtime());
+        let mtime =
+            self.shared.chain.newest().listed(stored).map_or_else(now, |listed| listed.mtime());
         let member = Member::file(&*plan.path, plan.size).with_mode(plan.mode).with_mtime(mtime);
         self.output.begin(&member)?;
         Ok(plan.into_reader(ChecksumAlgorithm::None))
@@ -90,6 +97,7 @@ impl Merger {
 
     fn end_output(&mut self, mut reader: Reader) -> Result<()> {
         copy_until(u64::MAX, &mut reader, &mut self.buffer, &mut self.output)?;
+        self.shared.reused.fetch_add(reader.prefetch.reused(), Relaxed);
         reader.finish()?;
         self.output.end()
     }
@@ -109,10 +117,10 @@ fn copy_until(end: u64, reader: &mut Reader, buffer: &mut [u8], output: &mut Out
 impl MemberSink for Merger {
     fn begin(&mut self, member: &Member) -> Result<()> {
         self.current = Current::Unused;
-        if member.kind() != MemberKind::File || !lock(&self.waiting).remove(member.path()) {
+        if member.kind() != MemberKind::File || !lock(&self.shared.waiting).remove(member.path()) {
             return Ok(());
         }
-        let spool = self.chain.backups[0].spool.as_ref();
+        let spool = self.shared.chain.backups[0].spool.as_ref();
         if let Some(spool) = spool.filter(|_| visibility::is_map(member.path())) {
             let mut writer = spool.writer();
             writer.begin(member)?;
@@ -120,8 +128,8 @@ impl MemberSink for Merger {
             return Ok(());
         }
         let stored = incremental_name(member.path());
-        let mut plan = FilePlan::new(&self.chain, &stored, &self.cancel)?;
-        let block_size = self.chain.metadata.control.block_size();
+        let mut plan = self.plan(&stored)?;
+        let block_size = self.shared.chain.metadata.control.block_size();
         let runs = plan.unsettled.take().map(|mut it| it.take_whole(member.size(), block_size));
         let changes = self.begin_output(&stored, plan)?;
         self.current =
@@ -159,7 +167,10 @@ impl MemberSink for Merger {
     fn end(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.current, Current::Unused) {
             Current::Unused => Ok(()),
-            Current::Spooling { path, .. } => self.send(&incremental_name(&path)),
+            Current::Spooling { path, .. } => {
+                let stored = incremental_name(&path);
+                self.send(&stored, self.plan(&stored)?)
+            }
             Current::Merging { changes, .. } => self.end_output(changes),
         }
     }

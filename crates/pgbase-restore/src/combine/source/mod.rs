@@ -1,30 +1,35 @@
 //! A chain of stored backups as a [`Source`].
 
-mod archive;
+mod dry_run;
 mod merge;
 mod open_chain;
 mod output;
+mod plans;
+mod running;
+mod send;
 
 use std::fmt;
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{Member, MemberSink, send_bytes};
 use pgbase_core::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CancelToken, Context, Error, Intake, Result,
-    Source, SourceRequest, Tablespace, TablespaceMapping, WalDelivery, names,
+    Source, SourceRequest, Survey, Tablespace, TablespaceMapping, workers,
 };
 
-use self::archive::Wanted;
-use self::open_chain::{Contents, OpenChain};
-use self::output::{FileContents, Output};
-use super::layout::{Modes, input_directories};
-use super::tree::whole_name;
-use super::wal::{NeededWal, OwnWal};
-use super::{CombineError, skeleton, visibility};
+pub use self::dry_run::ChainPlan;
+use self::open_chain::OpenChain;
+use self::output::{Cluster, FileContents, Output};
+use self::running::Running;
+use self::send::Sender;
+use super::archive::Wanted;
+use super::layout::{input_directories, warn_of_unused};
+use super::tree::{link_of, output_name};
+use super::{CombineError, visibility};
 use crate::StoredBackup;
+use crate::reader::path_in_backup;
 
 /// A full backup and the incrementals on top of it, read as the one full backup that they stand for.
 ///
@@ -34,6 +39,10 @@ use crate::StoredBackup;
 ///
 /// The backups may be of any layout. Incremental tar backups are first copied to a nameless,
 /// encrypted temporary file. The full backup never is. The newest needs a manifest.
+///
+/// Of a [`SeekableBackup`](crate::SeekableBackup) it fetches only the frames that the output needs,
+/// many at a time and ahead of their turn, in about 150 MiB of memory. Pieces that the target
+/// [holds already](Intake::existing) are not fetched.
 ///
 /// ```no_run
 /// use pgbase_core::{Backup, DirectoryStore, Exclusion, TarTarget};
@@ -52,7 +61,8 @@ pub struct ChainSource {
     requires_mappings: bool,
     spool_directory: PathBuf,
     wal_directory: Option<PathBuf>,
-    running: Option<(OpenChain, Contents, BackupInfo)>,
+    jobs: NonZeroUsize,
+    running: Option<Running>,
 }
 
 impl ChainSource {
@@ -64,6 +74,7 @@ impl ChainSource {
             requires_mappings: false,
             spool_directory: std::env::temp_dir(),
             wal_directory: None,
+            jobs: workers::default_jobs(),
             running: None,
         }
     }
@@ -92,6 +103,27 @@ impl ChainSource {
         Self { wal_directory: Some(path.into()), ..self }
     }
 
+    /// Sets how many files are sent at once, to a target that takes several. The default is one for
+    /// each core, and at most 16. More than 256 count as 256.
+    ///
+    /// Frames are fetched by as many threads, and by at least 16, whatever the target.
+    pub fn jobs(self, jobs: NonZeroUsize) -> Self {
+        Self { jobs, ..self }
+    }
+
+    /// Checks that the chain fits, and finds what it would send and read. Blocks, and needs no target.
+    ///
+    /// It reads the headers of incremental files, for which tar backups are spooled. A tar backup
+    /// alone is refused. [`Backup::dry_run`](pgbase_core::Backup::dry_run) consults the target too.
+    pub fn plan(&self, context: &Context) -> Result<ChainPlan> {
+        let context = context.clone().with_cancel_token(context.cancel_token());
+        let running = self.open(false, false, &context)?;
+        let ((plans, tree), spaces) = (running.plans(None)?, running.info.tablespaces().into());
+        running
+            .open
+            .while_fetching(self.jobs.get(), || dry_run::plan(plans, tree, spaces, self.jobs))
+    }
+
     /// Writes one file of the combined backup to `output`. `path` is relative to the data directory.
     /// Blocks, and needs no target.
     ///
@@ -103,34 +135,42 @@ impl ChainSource {
         output: impl Write + Send + 'static,
         cancel: &CancelToken,
     ) -> Result<()> {
-        let name: PathBuf =
-            path.as_ref().components().filter(|it| *it != Component::CurDir).collect();
-        if !name.components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(Error::file(
-                "look in a backup for",
-                name,
-                std::io::ErrorKind::InvalidInput,
-            ));
-        }
+        let name = path_in_backup(path.as_ref())?;
         if let [full] = &self.backups[..] {
             let reader = full.open(cancel)?;
             if reader.is_incremental()? {
                 return Err(CombineError::FirstIsIncremental { backup: full.name().into() }.into());
             }
-            return reader.read_file(name, output);
+            return reader.read_file(path, output);
         }
-        let (context, path) =
-            (Context::new().with_cancel_token(cancel), name.as_os_str().as_bytes());
         // Mending a visibility map reads its table too.
-        let stem = if visibility::is_map(path) { visibility::stem(path) } else { path }.to_vec();
-        let wanted: Wanted = Arc::new(move |stored| {
-            whole_name(stored).as_deref().unwrap_or(stored).starts_with(&stem)
-        });
-        let chain = OpenChain::open(&self.backups, &wanted, &self.spool_directory, &context)?;
-        let sinks = vec![(Archive::Base, Box::new(FileContents(output)) as Box<dyn MemberSink>)];
-        let output = Output::new(sinks, Modes { group_access: false }, (0, 0));
-        chain.send_file(path, &output, &context)?;
+        let stem = if visibility::is_map(&name) { visibility::stem(&name) } else { &name }.to_vec();
+        let wanted: Wanted = Arc::new(move |stored| output_name(stored).starts_with(&stem));
+        let context = Context::new().with_cancel_token(cancel);
+        let open = &OpenChain::open(&self.backups, &wanted, &self.spool_directory, &context)?;
+        let cluster = Cluster::of(open)?;
+        let output = Output::for_files(&cluster, Archive::Base, Box::new(FileContents(output)));
+        let sender =
+            Sender { open, tree: None, existing: None, seen: None, reused: Arc::default() };
+        open.while_fetching(self.jobs.get(), || sender.send_file(&name, &output))?;
+        open.metadata()?;
+        cluster.require_sound_pages()?;
         output.close()
+    }
+
+    fn open(&self, is_plain: bool, has_existing: bool, context: &Context) -> Result<Running> {
+        let all: Wanted = Arc::new(|_| true);
+        let open = OpenChain::open(&self.backups, &all, &self.spool_directory, context)?;
+        let tree = open.tree()?;
+        let info = open.info(tree.as_ref(), has_existing)?;
+        let spaces =
+            self.mapped(info.tablespaces(), is_plain && self.requires_mappings, context)?;
+        let info = info.with_tablespaces(spaces).with_links_for_map(!is_plain);
+        Ok(Running { open, tree, info, jobs: self.jobs })
+    }
+
+    fn open_for(&self, request: &SourceRequest, context: &Context) -> Result<Running> {
+        self.open(request.format() == BackupFormat::Plain, request.has_existing(), context)
     }
 
     fn mapped(
@@ -139,13 +179,9 @@ impl ChainSource {
         needs_all: bool,
         context: &Context,
     ) -> Result<Vec<Tablespace>> {
-        for mapping in &self.mappings {
-            if !spaces.iter().any(|space| mapping.matches(space.location())) {
-                let old = mapping.old_location();
-                context
-                    .warn(format_args!("no tablespace is at {old:?}, so its mapping is not used"));
-            }
-        }
+        let is_used =
+            |it: &TablespaceMapping| spaces.iter().any(|space| it.matches(space.location()));
+        warn_of_unused(&self.mappings, is_used, context);
         let map = |space: &Tablespace| match self
             .mappings
             .iter()
@@ -154,16 +190,12 @@ impl ChainSource {
             Some(mapping) => Ok(Tablespace::new(space.oid(), mapping.new_location())),
             None if !needs_all => Ok(space.clone()),
             None => {
-                let (link, location) = (link_of(space).into(), space.location().into());
+                let (link, location) = (link_of(space.oid()), space.location().into());
                 Err(CombineError::UnmappedTablespace { link, location }.into())
             }
         };
         spaces.iter().map(map).collect()
     }
-}
-
-fn link_of(space: &Tablespace) -> String {
-    format!("{}/{}", names::TABLESPACE_DIRECTORY, space.oid())
 }
 
 impl Source for ChainSource {
@@ -172,87 +204,22 @@ impl Source for ChainSource {
     }
 
     fn start(&mut self, request: &SourceRequest, context: &Context) -> Result<BackupInfo> {
-        let all: Wanted = Arc::new(|_| true);
-        let chain = OpenChain::open(&self.backups, &all, &self.spool_directory, context)?;
-        let contents = chain.contents(context)?;
-        let is_plain = request.format() == BackupFormat::Plain;
-        let spaces =
-            self.mapped(&contents.tablespaces, is_plain && self.requires_mappings, context)?;
-        let (first, _) = chain.first_and_last_range()?;
-        let wal = if contents.has_wal { WalDelivery::Stream } else { WalDelivery::None };
-        let info = BackupInfo::new(first.start, first.timeline)
-            .with_major_version(contents.major_version)
-            .with_wal(wal, contents.wal_segment_size)
-            .with_group_access(contents.modes.group_access)
-            .with_tablespaces(spaces)
-            .with_base_estimated_bytes(Some(contents.estimated_bytes))
-            .with_links_for_map(!is_plain);
-        let info =
-            contents.system_identifier.into_iter().fold(info, BackupInfo::with_system_identifier);
-        self.running = Some((chain, contents, info.clone()));
-        Ok(info)
+        let running = self.open_for(request, context)?;
+        Ok(self.running.insert(running).info.clone())
     }
 
     fn send(self: Box<Self>, intake: &Intake<'_>) -> Result<BackupEnd> {
-        let Self { running, wal_directory, .. } = *self;
-        let (chain, contents, info) =
-            running.ok_or_else(|| Error::other("the source was not started"))?;
-        let context = intake.context();
-        let open = |archives: &[Archive]| {
-            let sinks = archives.iter().map(|&archive| Ok((archive, intake.members(archive)?)));
-            Ok::<_, Error>(Output::new(
-                sinks.collect::<Result<_>>()?,
-                contents.modes,
-                contents.owner,
-            ))
-        };
-        let is_in_tablespace = |path: &[u8]| {
-            let prefix = |space: &Tablespace| Archive::Tablespace(space.oid()).path_prefix();
-            info.tablespaces().iter().any(|space| path.starts_with(prefix(space).as_bytes()))
-        };
+        let running = self.running.ok_or_else(|| Error::other("the source was not started"))?;
+        let send = || running.send(intake, self.wal_directory.as_deref());
+        running.open.while_fetching(self.jobs.get(), send)
+    }
 
-        // The data directory goes first, since an archive that cannot seek has its control file.
-        let wal = contents.has_wal.then_some(Archive::Wal);
-        let mut output = open(&[Archive::Base].into_iter().chain(wal).collect::<Vec<_>>())?;
-        chain.send_label(&mut output)?;
-        chain.send_files(&contents, &|path| !is_in_tablespace(path), &output, context)?;
-        let metadata = chain.metadata(context)?;
-        let skeleton_of = |directories: &[PathBuf]| {
-            skeleton::directories(directories.iter(), contents.major_version, &metadata.control)
-        };
-        for directory in skeleton_of(&output.directories()) {
-            output.add_directory(&directory, info.directory_mode())?;
-        }
-        for space in info.tablespaces() {
-            let link = Member::symlink(link_of(space), space.location().as_os_str().as_bytes());
-            send_bytes(&mut output, &link, &[])?;
-        }
-        chain.send_control_file(&mut output)?;
-        output.close()?;
-
-        // An open tar archive holds buffers and a compressor, so these go one at a time.
-        for space in info.tablespaces() {
-            let archive = Archive::Tablespace(space.oid());
-            let (output, prefix) = (open(&[archive])?, archive.path_prefix());
-            chain.send_files(
-                &contents,
-                &|path| path.starts_with(prefix.as_bytes()),
-                &output,
-                context,
-            )?;
-            let version = skeleton_of(&[link_of(space).into()]).pop().unwrap_or_default();
-            output.add_directory(&version, info.directory_mode())?;
-            output.close()?;
-        }
-
-        chain.check_complete()?;
-        if !contents.has_wal {
-            let (newest, wal_directory) = (chain.newest(), wal_directory.as_deref());
-            NeededWal { context, skip_check: false, wal_directory, newest, metadata: &metadata }
-                .check(OwnWal::Absent)?;
-        }
-        let (_, last) = chain.first_and_last_range()?;
-        Ok(BackupEnd::new(last.end, last.timeline).with_wal_ranges(chain.wal_ranges().to_vec()))
+    fn survey(self: Box<Self>, request: &SourceRequest, survey: &mut Survey<'_>) -> Result<()> {
+        let running = self.open_for(request, survey.context())?;
+        survey.begin(&running.info)?;
+        running
+            .open
+            .while_fetching(self.jobs.get(), || running.survey(survey, request.has_existing()))
     }
 }
 

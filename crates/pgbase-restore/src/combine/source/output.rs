@@ -1,4 +1,5 @@
 //! Sorts a cluster's files into the archives that are open, and gives them the cluster's modes.
+//! It checks the pages of those for which no manifest has a checksum.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -6,13 +7,62 @@ use std::io::Write;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use astreamer::{Member, MemberKind, MemberSink, read_range};
 use pgbase_core::{Archive, Error, Result};
 
+use super::open_chain::OpenChain;
+use crate::combine::CombineError;
+use crate::combine::chain::{ChainBackup, is_wal, versions};
 use crate::combine::layout::Modes;
+use crate::combine::metadata::{Metadata, control_of};
+use crate::combine::pages::{self, PageCheck};
 use crate::{lock, now};
+
+/// What the outputs of one run share.
+pub(super) struct Cluster {
+    backups: Arc<[ChainBackup]>,
+    modes: Modes,
+    owner: (u64, u64),
+    /// The newest backup's, if page checksums may have to stand in for a manifest's.
+    for_pages: Option<Metadata>,
+    /// The first, if it came before the full backup's control file said whether it counts.
+    bad_page: Mutex<Option<CombineError>>,
+    /// The bytes of the files, WAL aside.
+    pub sent: AtomicU64,
+}
+
+impl Cluster {
+    pub fn of(open: &OpenChain) -> Result<Arc<Self>> {
+        let (backups, newest) = (Arc::clone(&open.backups), open.newest());
+        let mut for_pages = None;
+        if backups.iter().any(|it| it.manifest().is_none() || pages::lacks_checksums(it)) {
+            // A tar backup alone is searched for these, since they come too late when it passes.
+            newest.reader.label().and(newest.reader.control_file())?;
+            for_pages = Some(Metadata::of(newest)?);
+        }
+        let lacks_them = |backup| control_of(backup).is_some_and(|it| it.checksum_version() == 0);
+        let for_pages = for_pages.filter(|_| !backups.iter().any(lacks_them));
+        let (modes, owner) = (Modes::of(&newest.reader)?, newest.reader.owner()?);
+        let (bad_page, sent) = Default::default();
+        Ok(Arc::new(Self { backups, modes, owner, for_pages, bad_page, sent }))
+    }
+
+    fn page_check(&self, path: &[u8]) -> Option<PageCheck> {
+        let check = PageCheck::new(path, self.for_pages.as_ref()?)?;
+        let is_vouched_for = versions(&self.backups, path).iter().all(|it| it.0.vouches_for(&it.1));
+        (!is_vouched_for).then_some(check)
+    }
+
+    /// Fails if a page was bad, and all the backups are known to have page checksums.
+    pub fn require_sound_pages(&self) -> Result<()> {
+        let bad = lock(&self.bad_page).take_if(|_| pages::have_checksums(&self.backups));
+        bad.map_or(Ok(()), |error| Err(error.into()))
+    }
+}
 
 /// Takes members whose paths are those in the cluster. Finishing it does nothing, so that it can
 /// end the chain of several inputs; [`close`](Self::close) finishes the archives.
@@ -24,23 +74,46 @@ struct State {
     sinks: Vec<(String, Box<dyn MemberSink>)>,
     /// The sink of the open member, unless that is left out.
     current: Option<usize>,
-    directories: HashSet<PathBuf>,
-    modes: Modes,
-    owner: (u64, u64),
+    pages: Option<PageCheck>,
+    /// Those that have been sent, or `None` if another output sends them.
+    directories: Option<HashSet<PathBuf>>,
+    cluster: Arc<Cluster>,
 }
 
 impl Output {
-    pub fn new(
-        sinks: Vec<(Archive, Box<dyn MemberSink>)>,
-        modes: Modes,
-        owner: (u64, u64),
-    ) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, sinks: Vec<(Archive, Box<dyn MemberSink>)>) -> Self {
         let sinks: Vec<_> =
             sinks.into_iter().map(|(archive, sink)| (archive.path_prefix(), sink)).collect();
         // An archive has no member for its own top, nor for what lies above that.
         let top = sinks.first().map_or("", |(prefix, _)| prefix);
-        let directories = Path::new(top).ancestors().map(PathBuf::from).collect();
-        Self(Arc::new(Mutex::new(State { sinks, current: None, directories, modes, owner })))
+        let directories = Some(Path::new(top).ancestors().map(PathBuf::from).collect());
+        let cluster = Arc::clone(cluster);
+        Self(Arc::new(Mutex::new(State {
+            sinks,
+            current: None,
+            pages: None,
+            directories,
+            cluster,
+        })))
+    }
+
+    /// One that gives `sink` only regular files.
+    pub fn for_files(cluster: &Arc<Cluster>, archive: Archive, sink: Box<dyn MemberSink>) -> Self {
+        let output = Self::new(cluster, vec![(archive, sink)]);
+        lock(&output.0).directories = None;
+        output
+    }
+
+    /// Adds the directories above `path`, unless they have been sent.
+    pub fn add_parent(&self, path: &Path) -> Result<()> {
+        lock(&self.0).add_parent(path)
+    }
+
+    pub fn add_link(&self, link: Member) -> Result<()> {
+        let mut state = lock(&self.0);
+        let mode = state.cluster.modes.file();
+        state.begin(0, link.with_mode(mode))?;
+        state.forward(|sink| sink.end())
     }
 
     /// Adds the directory at `path` and those above it, unless they have been sent.
@@ -50,7 +123,7 @@ impl Output {
 
     /// The directories so far.
     pub fn directories(&self) -> Vec<PathBuf> {
-        lock(&self.0).directories.iter().cloned().collect()
+        lock(&self.0).directories.iter().flatten().cloned().collect()
     }
 
     pub fn close(self) -> Result<()> {
@@ -61,12 +134,12 @@ impl Output {
 
 impl State {
     fn add_directory(&mut self, path: &Path, mode: u32) -> Result<()> {
-        if self.directories.contains(path) {
+        if self.directories.as_ref().is_none_or(|sent| sent.contains(path)) {
             return Ok(());
         }
         self.add_parent(path)?;
-        self.directories.insert(path.into());
-        let mode = self.modes.within(mode).directory();
+        self.directories.iter_mut().for_each(|sent| _ = sent.insert(path.into()));
+        let mode = self.cluster.modes.within(mode).directory();
         self.begin(
             0,
             Member::directory(path.as_os_str().as_bytes()).with_mode(mode).with_mtime(now()),
@@ -77,14 +150,15 @@ impl State {
     /// `pg_wal.tar` has no members for directories, and nor may an archive that was packed again.
     fn add_parent(&mut self, path: &Path) -> Result<()> {
         let Some(parent) = path.parent() else { return Ok(()) };
-        self.add_directory(parent, self.modes.directory())
+        self.add_directory(parent, self.cluster.modes.directory())
     }
 
     fn begin(&mut self, index: usize, member: Member) -> Result<()> {
         let (prefix, sink) = &mut self.sinks[index];
         let path = member.path().strip_prefix(prefix.as_bytes()).unwrap_or(member.path()).to_vec();
         self.current = Some(index);
-        sink.begin(&member.with_path(path).with_owner(self.owner.0, self.owner.1))
+        let (user, group) = self.cluster.owner;
+        sink.begin(&member.with_path(path).with_owner(user, group))
     }
 
     fn forward(&mut self, call: impl FnOnce(&mut dyn MemberSink) -> Result<()>) -> Result<()> {
@@ -97,18 +171,31 @@ impl MemberSink for Output {
         let mut state = lock(&self.0);
         if member.kind() == MemberKind::Directory {
             state.add_directory(member.as_path(), member.mode())?;
+        }
+        if member.kind() != MemberKind::File {
+            // A stored link is left out, since the tablespace may have been mapped.
             state.current = None;
             return Ok(());
         }
+        if !is_wal(member.path()) {
+            state.cluster.sent.fetch_add(member.size(), Relaxed);
+        }
+        state.pages = state.cluster.page_check(member.path());
         state.add_parent(member.as_path())?;
         let holds_it = |(prefix, _): &(String, _)| member.path().starts_with(prefix.as_bytes());
         let index = state.sinks.iter().rposition(holds_it).unwrap_or(0);
-        let mode = state.modes.within(member.mode()).file();
+        let mode = state.cluster.modes.within(member.mode()).file();
         state.begin(index, member.clone().with_mode(mode))
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<()> {
-        lock(&self.0).forward(|sink| sink.data(bytes))
+        let mut state = lock(&self.0);
+        if let Some(Err(error)) = state.pages.as_mut().map(|check| check.feed(bytes)) {
+            state.pages = None;
+            lock(&state.cluster.bad_page).get_or_insert(error);
+            state.cluster.require_sound_pages()?;
+        }
+        state.forward(|sink| sink.data(bytes))
     }
 
     fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {

@@ -48,6 +48,6 @@ fn apply<'a>(
             input.peek(piece.start, buffer)?;
             version.data(restore, buffer)?;
         }
-        version.end(restore).map(drop)
+        version.end(restore)
     })
 }

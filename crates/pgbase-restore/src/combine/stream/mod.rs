@@ -13,31 +13,28 @@ mod version;
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use pgbase_core::check::FileCheck;
-use pgbase_core::{CancelToken, Event, Phase, Result, names};
+use pgbase_core::{Archive, CancelToken, Error, ErrorKind, Event, Phase, Result, names};
 use pgbase_format::DerivedCrc;
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
 
-pub(super) use self::archive::{Archives, name_archive, path_in_cluster};
 use self::output::Output;
 use self::review::Review;
 use super::chain::{ChainBackup, newest};
 use super::geometry::Geometry;
 use super::listing::Listing;
-use super::metadata::{ChainMetadata, Metadata};
+use super::metadata::{self, Metadata};
 use super::meter::Meter;
 use super::plain::{check_manifest_is_possible, conclude, default_jobs};
-use super::plan::Planner;
 use super::report::{CombineReport, CombinedBytes};
 use super::tree::{Tree, guess_size, incremental_name, whole_name};
 use super::wal::{self, NeededWal, OwnWal};
-use super::{Combine, CombineError, CopyMethod, pages};
-use crate::{BackupFormat, BackupReader, lock};
+use super::{Combine, CombineError, CopyMethod};
+use crate::lock;
+use crate::plan::Planner;
 
 /// A file of the output for which older backups may still have blocks.
 struct Unsettled {
@@ -58,13 +55,10 @@ type Wanted = BTreeMap<Vec<u8>, Box<Unsettled>>;
 /// What the threads of one run share.
 struct Restore {
     combine: Combine,
-    backups: Vec<ChainBackup>,
-    chain_metadata: Mutex<ChainMetadata>,
+    backups: Arc<[ChainBackup]>,
     output: Output,
-    /// Known once the newest backup's control file has been read.
-    geometry: OnceLock<Geometry>,
-    /// Until then, for each block size that was inferred, the most blocks of a file and that file.
-    inferred: Mutex<BTreeMap<Option<u32>, (u32, PathBuf)>>,
+    /// `None` if the newest backup has no incremental files.
+    geometry: Option<Geometry>,
     /// The files that the backup being read must have, and those that the one before it must.
     wanted: Mutex<Wanted>,
     wanted_next: Mutex<Wanted>,
@@ -77,7 +71,7 @@ struct Restore {
 
 /// How one backup is read.
 enum Reading {
-    Archives(Archives),
+    Archives(Vec<Archive>),
     NewestDirectory(Tree),
     OlderDirectory,
 }
@@ -85,18 +79,18 @@ enum Reading {
 pub(super) fn run(combine: Combine, backups: Vec<ChainBackup>) -> Result<CombineReport> {
     let context = combine.context.clone();
     check_method(combine.method, &backups)?;
-    let mut chain_metadata = ChainMetadata::open(&backups, context.cancel_token())?;
-    let plan = |(index, backup): (usize, &ChainBackup)| match backup.is_plain {
-        false => Archives::list(backup, context.cancel_token()).map(Reading::Archives),
+    metadata::open(&backups)?;
+    let plan = |(index, backup): (usize, &ChainBackup)| match backup.is_plain() {
+        false => backup.archives().map(Reading::Archives),
         true if index + 1 < backups.len() => Ok(Reading::OlderDirectory),
         true => {
-            let metadata = chain_metadata.metadata(&backups, index)?;
-            Tree::scan(&backups, &metadata, &context).map(Reading::NewestDirectory)
+            Tree::scan(&backups, &Metadata::of(backup)?, &context).map(Reading::NewestDirectory)
         }
     };
     let readings = backups.iter().enumerate().map(plan).collect::<Result<Vec<_>>>()?;
     check_manifest_is_possible(&combine, &backups)?;
-    let estimate = survey(&backups, &mut chain_metadata, context.cancel_token())?;
+    let estimate = survey(&backups, context.cancel_token())?;
+    let geometry = geometry(&backups)?;
 
     let restore = Arc::new(Restore {
         output: Output::claim(&combine, &backups)?,
@@ -104,13 +98,11 @@ pub(super) fn run(combine: Combine, backups: Vec<ChainBackup>) -> Result<Combine
         listing: Listing::new(combine.manifest.as_ref()),
         review: Review::default(),
         has_wal: AtomicBool::new(false),
-        geometry: OnceLock::new(),
-        inferred: Mutex::default(),
+        geometry,
         wanted: Mutex::default(),
         wanted_next: Mutex::default(),
         combine,
-        backups,
-        chain_metadata: Mutex::new(chain_metadata),
+        backups: backups.into(),
     });
     let outcome = catch_unwind(AssertUnwindSafe(|| restore.fill(&readings)));
     let destinations = restore.output.take_destinations();
@@ -129,35 +121,28 @@ fn check_method(method: CopyMethod, backups: &[ChainBackup]) -> Result<(), Combi
         CopyMethod::CopyFileRange => "copy_file_range",
         CopyMethod::HardLink => "linking",
     };
-    let tar = backups.iter().find(|backup| !backup.is_plain);
+    let tar = backups.iter().find(|backup| !backup.is_plain());
     tar.map_or(Ok(()), |tar| Err(CombineError::NotPlain { backup: tar.root.clone(), what }))
 }
 
 /// Checks, as far as there are manifests, that each incremental file of the newest backup has
 /// something to build on. Gives an estimate of the output's size.
-fn survey(
-    backups: &[ChainBackup],
-    chain_metadata: &mut ChainMetadata,
-    cancel: &CancelToken,
-) -> Result<u64> {
+fn survey(backups: &[ChainBackup], cancel: &CancelToken) -> Result<u64> {
     let mut estimate = 0_u64;
-    for listed in newest(backups).manifest.iter().flat_map(|manifest| manifest.files().iter()) {
+    for listed in newest(backups).listed_files() {
         estimate = estimate.saturating_add(guess_size(backups, listed));
         let Some(whole) = whole_name(listed.path()) else { continue };
         let is_the_end =
-            |backup: &ChainBackup| backup.manifest.is_none() || !backup.has(listed.path());
+            |backup: &ChainBackup| backup.manifest().is_none() || !backup.has(listed.path());
         match backups.iter().rposition(is_the_end) {
             None => {
                 let backup = backups[0].root.clone();
                 return Err(CombineError::FirstIsIncremental { backup }.into());
             }
-            Some(end) if backups[end].manifest.is_some() && !backups[end].has(&whole) => {
+            Some(end) if backups[end].manifest().is_some() && !backups[end].has(&whole) => {
                 // The likely cause is a gap in the chain, which only the later label can show.
-                let later = &backups[end + 1];
-                if !later.is_plain
-                    && let Some(label) = read_label(later, cancel)
-                {
-                    chain_metadata.add(backups, end + 1, names::LABEL, label)?;
+                if backups[end + 1].reader.label().is_ok() {
+                    metadata::check_fit(backups)?;
                 }
                 cancel.check()?;
                 return Err(CombineError::missing_base(&backups[end], &backups[end + 1], &whole));
@@ -168,15 +153,28 @@ fn survey(
     Ok(estimate)
 }
 
-/// The label of a tar backup, if a sound one can be had.
-fn read_label(backup: &ChainBackup, cancel: &CancelToken) -> Option<Vec<u8>> {
-    // The manifest is in memory already, so the reader gets none and the label is checked here.
-    let reader = BackupReader::new(&backup.stored, BackupFormat::Tar, None, cancel).ok()?;
-    let text = reader.label().ok()?.as_bytes();
-    let mut check =
-        FileCheck::new(backup.listed(names::LABEL.as_bytes()), text.len() as u64).ok()?;
-    check.update(text);
-    check.finish().ok().map(|()| text.into())
+/// The sizes that the incremental files need, from the control file that is the cheapest to get. In
+/// an archive that comes after them, so the smallest incremental backup may be read an extra time.
+fn geometry(backups: &[ChainBackup]) -> Result<Option<Geometry>> {
+    if let Some(control) = backups.iter().find_map(metadata::control_of) {
+        return Ok(Some(Geometry::of(control)));
+    }
+    let has_changes = newest(backups).manifest().is_none()
+        || newest(backups).listed_files().any(|file| whole_name(file.path()).is_some());
+    let size = |backup: &&ChainBackup| match backup.manifest() {
+        Some(_) => backup.listed_files().fold(0_u64, |sum, file| sum.saturating_add(file.size())),
+        None => u64::MAX,
+    };
+    let Some(smallest) = backups[1..].iter().min_by_key(size).filter(|_| has_changes) else {
+        return Ok(None);
+    };
+    let control = smallest.reader.control_file().map_err(|error| match error {
+        Error::Classified { kind: ErrorKind::NotFound, .. } => {
+            smallest.not_a_backup(names::CONTROL_FILE).into()
+        }
+        error => error,
+    })?;
+    metadata::check_fit(backups).map(|()| Some(Geometry::of(control)))
 }
 
 impl Restore {
@@ -197,12 +195,11 @@ impl Restore {
         context.emit(Event::Phase(Phase::Transfer));
         for (index, reading) in readings.iter().enumerate().rev() {
             match reading {
-                Reading::Archives(archives) => archives.apply(self, index)?,
+                Reading::Archives(archives) => archive::apply(self, index, archives)?,
                 Reading::NewestDirectory(tree) => directory::apply_newest(self, tree)?,
                 Reading::OlderDirectory => directory::apply_older(self, index)?,
             }
-            let metadata = lock(&self.chain_metadata).metadata(&self.backups, index)?;
-            self.check_inferred(*self.geometry.get_or_init(|| Geometry::of(&metadata.control)))?;
+            let metadata = Metadata::of(&self.backups[index])?;
             self.move_on_from(index)?;
             // The next backup reopens files, perhaps in another mode.
             self.output.drain()?;
@@ -210,11 +207,9 @@ impl Restore {
                 self.check_wal(&metadata)?;
             }
         }
-        let metadata =
-            lock(&self.chain_metadata).close(&self.backups, self.combine.skip_check, context)?;
-        let has_page_checksums = pages::have_checksums(&lock(&self.chain_metadata), &self.backups);
-        self.review.run(self, &metadata, has_page_checksums)?;
-        self.output.create_skeleton(&metadata, newest(&self.backups), self.cancel_token())?;
+        let metadata = metadata::close(&self.backups, self.combine.skip_check, context)?;
+        self.review.run(self, &metadata)?;
+        self.output.create_skeleton(&metadata, newest(&self.backups))?;
         self.output.complete(&self.listing, &metadata, newest(&self.backups))?;
         Ok(self.meter.close(&metadata))
     }
@@ -225,24 +220,10 @@ impl Restore {
         let own = match self.output.root() {
             _ if !self.has_wal.load(Relaxed) => OwnWal::Absent,
             Some(root) => OwnWal::Below(root),
-            None if newest.is_plain => OwnWal::Below(&newest.root),
+            None if newest.is_plain() => OwnWal::Below(&newest.root),
             None => OwnWal::Archived,
         };
         NeededWal::of(&self.combine, newest, metadata).check(own)
-    }
-
-    fn check_inferred(&self, geometry: Geometry) -> Result<()> {
-        let Geometry { block_size, blocks_per_segment } = geometry;
-        for (inferred, (blocks, path)) in std::mem::take(&mut *lock(&self.inferred)) {
-            if inferred.is_some_and(|it| it != block_size) || blocks > blocks_per_segment {
-                let problem = format!(
-                    "it does not fit a cluster with segments of {blocks_per_segment} blocks of \
-                     {block_size} bytes"
-                );
-                return Err(CombineError::invalid(path, problem));
-            }
-        }
-        Ok(())
     }
 
     /// Makes sure that the backup at `index` had all that was wanted of it.

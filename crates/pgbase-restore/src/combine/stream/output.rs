@@ -7,16 +7,15 @@ use std::sync::Mutex;
 
 use dio_writer::{Ring, Writer};
 use pgbase_core::names::as_path;
-use pgbase_core::{CancelToken, Error, Result, StagedDirectory, names};
+use pgbase_core::{Error, Result, StagedDirectory, names};
 
 use super::scatter::Scatter;
 use crate::combine::chain::ChainBackup;
-use crate::combine::input::Input;
 use crate::combine::layout::{Layout, Modes, check_empty};
 use crate::combine::listing::Listing;
 use crate::combine::metadata::Metadata;
 use crate::combine::tree::{Tablespace, exists};
-use crate::combine::{Combine, CombineError, skeleton};
+use crate::combine::{Combine, skeleton};
 use crate::lock;
 
 pub(super) struct Output {
@@ -144,20 +143,12 @@ impl Output {
     }
 
     /// Creates the directories that a server needs, where the newest backup has lost them.
-    pub fn create_skeleton(
-        &self,
-        metadata: &Metadata,
-        newest: &ChainBackup,
-        cancel: &CancelToken,
-    ) -> Result<()> {
+    pub fn create_skeleton(&self, metadata: &Metadata, newest: &ChainBackup) -> Result<()> {
         let Some(root) = self.root() else { return Ok(()) };
-        let (name, backup) = (names::VERSION_FILE, newest.root.clone());
-        if !exists(&root.join(name))? {
-            return Err(CombineError::NotABackup { backup, name }.into());
+        if !exists(&root.join(names::VERSION_FILE))? {
+            return Err(newest.not_a_backup(names::VERSION_FILE).into());
         }
-        let version = Input::open(root.join(name), None, cancel)?;
-        let major =
-            skeleton::major_version(&version.into_bytes(skeleton::MAX_VERSION_FILE)?, &backup)?;
+        let major = newest.reader.major_version()?;
         let mut state = lock(&self.state);
         for directory in skeleton::directories(state.directories.iter(), major, &metadata.control) {
             if !exists(&root.join(&directory))? {
@@ -176,7 +167,7 @@ impl Output {
         let mut state = lock(&self.state);
         Path::new(names::CONTROL_FILE).parent().map_or(Ok(()), |it| state.create_implied(it))?;
         let Some(destinations) = &state.destinations else { return Ok(()) };
-        listing.complete(metadata, newest.manifest.as_ref(), state.layout.modes, destinations)
+        listing.complete(metadata, newest.manifest(), state.layout.modes, destinations)
     }
 
     pub fn take_destinations(&self) -> Option<StagedDirectory> {

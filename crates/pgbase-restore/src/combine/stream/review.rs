@@ -47,7 +47,7 @@ impl Review {
             return;
         }
         let map = incremental_name(&[visibility::stem(path), b"_vm"].concat());
-        let manifest = newest(backups).manifest.as_ref();
+        let manifest = newest(backups).manifest();
         if manifest.is_none_or(|it| it.files().starting_with(&map).next().is_some()) {
             note(lock(&self.origins).entry(path.into()).or_default());
         }
@@ -69,14 +69,9 @@ impl Review {
     }
 
     /// Does nothing in a dry run.
-    pub fn run(
-        &self,
-        restore: &Restore,
-        metadata: &Metadata,
-        has_page_checksums: bool,
-    ) -> Result<()> {
+    pub fn run(&self, restore: &Restore, metadata: &Metadata) -> Result<()> {
         let Some(root) = restore.output.root() else { return Ok(()) };
-        if has_page_checksums && !restore.combine.skip_check {
+        if pages::have_checksums(&restore.backups) && !restore.combine.skip_check {
             self.check_pages(restore, root, metadata)?;
         }
         self.mend_maps(restore, root, metadata)?;

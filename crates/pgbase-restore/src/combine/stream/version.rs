@@ -13,12 +13,9 @@ use super::scatter::Scatter;
 use super::{Restore, Unsettled};
 use crate::combine::CombineError;
 use crate::combine::geometry::Geometry;
-use crate::combine::plan::{BlockRun, Planner};
 use crate::combine::tree::whole_name;
 use crate::lock;
-
-/// The most space that is reserved on the word of a header that nothing has vouched for yet.
-const USUAL_SEGMENT: u64 = 1 << 30;
+use crate::plan::{BlockRun, Planner};
 
 pub(super) struct Version {
     /// What messages call it.
@@ -33,8 +30,6 @@ pub(super) struct Version {
 enum Role {
     /// The output needs nothing of it.
     Unused,
-    /// It is wanted in memory.
-    Kept(Vec<u8>),
     /// The output's file is the same. `checksummer` is needed if its checksum is of another kind.
     Copied {
         path: Vec<u8>,
@@ -79,7 +74,7 @@ impl Version {
         let mut file = None;
         if !restore.is_newest(index) {
             // The manifest decides, so a stray file is never built on.
-            let counts = backup.manifest.is_none()
+            let counts = backup.manifest().is_none()
                 || (backup.has(stored) && !(is_incremental && backup.has(&path)));
             file = counts.then(|| lock(&restore.wanted).remove(&path)).flatten().map(|it| *it);
             if file.is_none() {
@@ -93,11 +88,11 @@ impl Version {
         if !is_incremental && index > 0 {
             restore.review.note_origins(&restore.backups, &path, |it| it.note_whole(index));
         }
-        version.role = match (file, restore.geometry.get()) {
+        version.role = match (file, restore.geometry) {
             (file, _) if is_incremental => {
                 Role::Header { backup: index, path, mode, file, bytes: Vec::new() }
             }
-            (Some(mut file), Some(&Geometry { block_size, .. })) => {
+            (Some(mut file), Some(Geometry { block_size, .. })) => {
                 let runs = file.planner.take_whole(size, block_size);
                 let is_all = size == u64::from(file.blocks) * u64::from(block_size);
                 if is_all && runs == [BlockRun::in_place(0..size)] {
@@ -109,22 +104,6 @@ impl Version {
             _ => version.copy(restore, path, mode)?,
         };
         Ok(version)
-    }
-
-    /// Starts a file of at most `limit` bytes, which [`end`](Self::end) will give.
-    pub fn keep(
-        restore: &Restore,
-        index: usize,
-        stored: &[u8],
-        (size, limit): (u64, usize),
-        shown: PathBuf,
-    ) -> Result<Self> {
-        if size > limit as u64 {
-            let problem = format!("it is over the limit of {limit} bytes");
-            return Err(CombineError::invalid(shown, problem));
-        }
-        let role = Role::Kept(Vec::new());
-        Ok(Self { role, ..Self::checked(restore, index, stored, size, shown)? })
     }
 
     fn unused(restore: &Restore, index: usize, stored: &[u8], size: u64, shown: PathBuf) -> Self {
@@ -167,7 +146,6 @@ impl Version {
         self.read_header(restore, &mut bytes)?;
         match &mut self.role {
             Role::Unused | Role::Header { .. } => {}
-            Role::Kept(kept) => kept.extend_from_slice(bytes),
             Role::Copied { writer, checksummer, .. } => {
                 checksummer.iter_mut().for_each(|checksummer| checksummer.update(bytes));
                 writer.iter_mut().try_for_each(|writer| writer.append(bytes))?;
@@ -188,22 +166,15 @@ impl Version {
         if !gather(bytes, self.size.min(IncrementalHeader::PREFIX_SIZE as u64) as usize, rest) {
             return Ok(());
         }
-        let known = restore.geometry.get().copied();
-        let geometry = known.unwrap_or_else(|| Geometry::infer(bytes, self.size));
+        let Some(geometry) = restore.geometry else {
+            return Err(CombineError::incremental_in_full(self.shown.clone()));
+        };
         let header_size = geometry.header_size(bytes, self.size, &self.shown)?;
         if !gather(bytes, header_size, rest) {
             return Ok(());
         }
         let header = geometry.parse_header(bytes, self.size, &self.shown)?;
         let blocks = header.restored_blocks();
-        if known.is_none() {
-            // A file without blocks fits every block size.
-            let block_size = (!header.blocks().is_empty()).then_some(geometry.block_size);
-            let mut inferred = lock(&restore.inferred);
-            if inferred.get(&block_size).is_none_or(|(most, _)| *most < blocks) {
-                inferred.insert(block_size, (blocks, self.shown.clone()));
-            }
-        }
         let mut file = file.take().unwrap_or_else(|| Unsettled {
             blocks,
             mode: *mode,
@@ -220,8 +191,8 @@ impl Version {
         Ok(())
     }
 
-    /// Compares the whole file with its manifest. Gives the contents if they were to be kept.
-    pub fn end(mut self, restore: &Restore) -> Result<Vec<u8>> {
+    /// Compares the whole file with its manifest.
+    pub fn end(mut self, restore: &Restore) -> Result<()> {
         // An empty incremental file has not been looked at yet.
         self.read_header(restore, &mut &[][..])?;
         let expected = self.check.expected();
@@ -230,7 +201,6 @@ impl Version {
             (Err(error), Role::Unused) => warn_of_unused(restore, &error),
             (Err(error), _) => return Err(error),
             (_, Role::Unused) => {}
-            (_, Role::Kept(bytes)) => return Ok(bytes),
             (_, Role::Header { .. }) => {
                 return Err(CombineError::invalid(self.shown, "it ends inside its header"));
             }
@@ -241,7 +211,7 @@ impl Version {
             }
             (_, Role::Blocks(blocks)) => blocks.end(restore, self.shown)?,
         }
-        Ok(Vec::new())
+        Ok(())
     }
 }
 
@@ -254,11 +224,9 @@ impl Blocks {
         block_size: u32,
     ) -> Result<Self> {
         let size = u64::from(file.blocks) * u64::from(block_size);
-        // A file that its newest version settles ends with a block of that, or is empty.
-        let reserved = (restore.geometry.get().is_some() || size <= USUAL_SEGMENT).then_some(size);
         let scatter = match runs.is_empty() && !file.planner.is_settled() {
             true => None,
-            false => restore.output.scatter(&path, file.mode, file.sources > 0, reserved)?,
+            false => restore.output.scatter(&path, file.mode, file.sources > 0, Some(size))?,
         };
         file.sources += usize::from(!runs.is_empty());
         runs.reverse();

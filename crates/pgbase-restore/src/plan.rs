@@ -6,7 +6,7 @@ use pgbase_format::IncrementalHeader;
 
 /// Bytes that are adjacent both in the output and in the input that supplies them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct BlockRun {
+pub(crate) struct BlockRun {
     /// The offset in the output.
     pub to: u64,
     /// The offset in the input.
@@ -38,7 +38,7 @@ impl BlockRun {
 ///
 /// Each version is asked for ascending offsets and no block twice, so it can be a stream.
 #[derive(Debug)]
-pub(super) struct Planner {
+pub(crate) struct Planner {
     /// No older version may supply a block from here on. Blocks never supplied are zeros.
     limit: u32,
     /// A bit for each block that has been supplied, up to the last such.

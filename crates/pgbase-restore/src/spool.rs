@@ -1,46 +1,30 @@
-//! Holds files of a tar backup where they can be read in any order.
+//! Holds files of a backup where they can be read in any order.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Member, MemberKind, MemberSink, read_range};
+use astreamer::{Member, MemberSink, read_range};
 use chacha20::ChaCha20;
 use chacha20::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
-use pgbase_core::{Error, Result};
+use pgbase_core::{Archive, Error, Result};
 
-use super::CombineError;
 use crate::lock;
+use crate::members::{IndexedFile, MemberIndex};
 
 /// A nameless temporary file. Its backup may have been encrypted, so it is too, under a key that
 /// never leaves memory.
-pub(super) struct Spool {
+pub(crate) struct Spool {
     file: File,
     directory: PathBuf,
     key: [u8; 32],
-    index: Mutex<Index>,
-}
-
-#[derive(Default)]
-pub(super) struct Index {
-    /// By their paths in the cluster.
-    pub files: BTreeMap<Box<[u8]>, SpooledFile>,
-    pub directories: Vec<(PathBuf, u32)>,
-    /// The mode of the first member, which shows whether the cluster allows group access.
-    pub first_mode: Option<u32>,
-    pub owner: (u64, u64),
-    length: u64,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct SpooledFile {
-    start: u64,
-    pub size: u64,
-    pub mode: u32,
+    index: Mutex<MemberIndex>,
+    length: AtomicU64,
 }
 
 impl Spool {
@@ -51,25 +35,40 @@ impl Spool {
         let mut key = [0; 32];
         getrandom::fill(&mut key)
             .map_err(|cause| Error::io("make a key", io::Error::other(cause)))?;
-        Ok(Arc::new(Self { file, directory: directory.into(), key, index: Mutex::default() }))
+        let (index, length) = Default::default();
+        Ok(Arc::new(Self { file, directory: directory.into(), key, index, length }))
     }
 
-    pub fn with_index<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
+    pub fn with_index<T>(&self, read: impl FnOnce(&MemberIndex) -> T) -> T {
         read(&lock(&self.index))
     }
 
-    pub fn find(&self, path: &[u8]) -> Option<SpooledFile> {
-        lock(&self.index).files.get(path).copied()
+    /// Keeps `bytes` as a file without a name.
+    pub fn append(&self, bytes: &[u8]) -> Result<IndexedFile> {
+        let size = bytes.len() as u64;
+        let file = IndexedFile {
+            place: self.reserve(size),
+            size,
+            mode: 0,
+            mtime: 0,
+            archive: Archive::Base,
+        };
+        self.write(file, 0, &mut bytes.to_vec()).map(|()| file)
     }
 
-    /// A descriptor of the temporary file, whose bytes only [`read`](Self::read) can make sense of.
-    pub fn descriptor(&self) -> Result<File> {
-        self.file.try_clone().map_err(|cause| self.failed(cause))
+    fn reserve(&self, size: u64) -> u64 {
+        let grow = |length: u64| Some(length.saturating_add(size));
+        self.length.fetch_update(Relaxed, Relaxed, grow).unwrap_or(u64::MAX)
+    }
+
+    fn write(&self, file: IndexedFile, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.apply_cipher(file, offset, bytes)?;
+        self.file.write_all_at(bytes, file.place + offset).map_err(|cause| self.failed(cause))
     }
 
     /// Fills `buffer` from `offset` of `file`.
-    pub fn read(&self, file: SpooledFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(buffer, file.start + offset).map_err(|cause| self.failed(cause))?;
+    pub fn read(&self, file: IndexedFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(buffer, file.place + offset).map_err(|cause| self.failed(cause))?;
         self.apply_cipher(file, offset, buffer)
     }
 
@@ -79,9 +78,9 @@ impl Spool {
     }
 
     /// Each file's place serves as its nonce, so no two files share a key stream.
-    fn apply_cipher(&self, file: SpooledFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    fn apply_cipher(&self, file: IndexedFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let mut nonce = [0; 12];
-        nonce[..8].copy_from_slice(&file.start.to_le_bytes());
+        nonce[..8].copy_from_slice(&file.place.to_le_bytes());
         let mut cipher = ChaCha20::new(&self.key.into(), &nonce.into());
         let applied = cipher.try_seek(offset).and_then(|()| cipher.try_apply_keystream(buffer));
         applied.map_err(|_| self.failed(io::Error::other("a file is over the limit of 256 GiB")))
@@ -92,30 +91,18 @@ impl Spool {
     }
 }
 
-pub(super) struct SpoolWriter {
+pub(crate) struct SpoolWriter {
     spool: Arc<Spool>,
-    current: Option<SpooledFile>,
+    current: Option<IndexedFile>,
     written: u64,
     buffer: Vec<u8>,
 }
 
 impl MemberSink for SpoolWriter {
     fn begin(&mut self, member: &Member) -> Result<()> {
-        let mut index = lock(&self.spool.index);
-        (self.current, self.written) = (None, 0);
-        if index.first_mode.is_none() {
-            (index.first_mode, index.owner) = (Some(member.mode()), (member.uid(), member.gid()));
-        }
-        if member.kind() == MemberKind::Directory {
-            index.directories.push((member.as_path().into(), member.mode()));
-            return Ok(());
-        }
-        let file = SpooledFile { start: index.length, size: member.size(), mode: member.mode() };
-        if index.files.insert(member.path().into(), file).is_some() {
-            return Err(CombineError::invalid(member.as_path(), "it occurs twice in its backup"));
-        }
-        index.length = index.length.saturating_add(file.size);
-        self.current = Some(file);
+        let place = self.spool.reserve(member.size());
+        self.current = lock(&self.spool.index).add(Archive::Base, member, place)?;
+        self.written = 0;
         Ok(())
     }
 
@@ -123,10 +110,9 @@ impl MemberSink for SpoolWriter {
         let Some(file) = self.current else { return Ok(()) };
         self.buffer.clear();
         self.buffer.extend_from_slice(bytes);
-        self.spool.apply_cipher(file, self.written, &mut self.buffer)?;
-        let written = self.spool.file.write_all_at(&self.buffer, file.start + self.written);
+        self.spool.write(file, self.written, &mut self.buffer)?;
         self.written += bytes.len() as u64;
-        written.map_err(|cause| self.spool.failed(cause))
+        Ok(())
     }
 
     fn data_from(&mut self, file: &File, range: Range<u64>) -> Result<()> {
@@ -156,7 +142,7 @@ mod tests {
             send_bytes(&mut writer, &Member::file(name, text.len() as u64), &text).unwrap();
         }
         let mut piece = [0; 99];
-        spool.read(spool.find(b"two").unwrap(), 333, &mut piece).unwrap();
+        spool.read(spool.with_index(|index| index.files[&b"two"[..]]), 333, &mut piece).unwrap();
         assert_eq!(piece, text[333..][..99]);
 
         let mut stored = vec![0; 2 * text.len()];

@@ -1,0 +1,118 @@
+//! What sending a chain would take.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Mutex;
+
+use pgbase_core::names::as_path;
+use pgbase_core::{Result, Tablespace};
+use pgbase_format::manifest::{Checksum, FileList};
+
+use super::plans::Plans;
+use crate::combine::chain::{ChainBackup, versions};
+use crate::combine::metadata;
+use crate::combine::tree::{Tree, whole_name};
+use crate::lock;
+use crate::seekable::FramedFile;
+
+/// What a [`ChainSource`](crate::ChainSource) would send, and what it would read for that.
+#[derive(Debug, Clone)]
+pub struct ChainPlan {
+    files: FileList,
+    fetched_bytes: Vec<u64>,
+    tablespaces: Vec<Tablespace>,
+}
+
+impl ChainPlan {
+    /// The path and size of each file, WAL included, ordered by path.
+    pub fn files(&self) -> impl ExactSizeIterator<Item = (&Path, u64)> {
+        self.files.iter().map(|file| (as_path(file.path()), file.size()))
+    }
+
+    /// The sum of the files' sizes.
+    pub fn size(&self) -> u64 {
+        self.files().fold(0, |sum, (_, size)| sum.saturating_add(size))
+    }
+
+    /// How much would be read of each backup, oldest first, for a target that holds nothing yet:
+    /// the stored size of the frames that are needed, or else the size of the files.
+    pub fn fetched_bytes(&self) -> &[u64] {
+        &self.fetched_bytes
+    }
+
+    /// The tablespaces that have links, at the locations that the mappings give them.
+    pub fn tablespaces(&self) -> &[Tablespace] {
+        &self.tablespaces
+    }
+}
+
+/// What is read of one backup.
+#[derive(Default)]
+struct Tally {
+    bytes: u64,
+    shared_frames: HashSet<u64>,
+}
+
+impl Tally {
+    fn count_piece(&mut self, file: &FramedFile, index: usize) {
+        let frame = file.pieces[index].frame;
+        if !file.is_shared(index) || self.shared_frames.insert(frame.number) {
+            self.bytes = self.bytes.saturating_add(frame.stored_size.into());
+        }
+    }
+
+    /// Counts the first piece of a file in frames if it `is_opened`, and all of any other file.
+    fn count_start(&mut self, backup: &ChainBackup, name: &[u8], is_opened: bool) -> Result<()> {
+        let Some(frames) = backup.reader.frames() else {
+            self.bytes = self.bytes.saturating_add(backup.listed(name).map_or(0, |it| it.size()));
+            return Ok(());
+        };
+        if let Some(file) = frames.file(name)?.filter(|it| is_opened && !it.pieces.is_empty()) {
+            self.count_piece(&file, 0);
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn plan(
+    plans: Plans<'_>,
+    tree: &Tree,
+    tablespaces: Vec<Tablespace>,
+    jobs: NonZeroUsize,
+) -> Result<ChainPlan> {
+    let backups = &plans.chain.backups;
+    let mut tallies: Vec<_> = backups.iter().map(|_| Tally::default()).collect();
+    for (backup, tally) in backups.iter().zip(&mut tallies) {
+        metadata::FILES.iter().try_for_each(|it| tally.count_start(backup, it.as_bytes(), true))?;
+    }
+    let mut files = FileList::new();
+    for (name, contents) in plans.chain.metadata.files() {
+        files.push(name.as_bytes(), contents.len() as u64, 0, &Checksum::NONE);
+    }
+    let found = Mutex::new((files, tallies));
+    plans.for_each(
+        tree.jobs().collect(),
+        jobs,
+        || (),
+        |(), _, plan| {
+            let (files, tallies) = &mut *lock(&found);
+            files.push(&plan.path, plan.size, 0, &Checksum::NONE);
+            for ((backup, name), tally) in
+                versions(backups, &plan.path).iter().zip(tallies.iter_mut().rev())
+            {
+                tally.count_start(backup, name, whole_name(name).is_some())?;
+                for (file, index) in plan.prefetch.pieces() {
+                    if backup.reader.frames().is_some_and(|frames| file.is_in(frames)) {
+                        tally.count_piece(file, index);
+                    }
+                }
+            }
+            Ok(())
+        },
+    )?;
+    let (mut files, tallies) = std::mem::take(&mut *lock(&found));
+    // A name that occurs twice does no harm to a list that is only shown.
+    let _ = files.sort();
+    Ok(ChainPlan { files, fetched_bytes: tallies.iter().map(|it| it.bytes).collect(), tablespaces })
+}
