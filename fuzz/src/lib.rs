@@ -8,6 +8,7 @@ pub mod client;
 mod codecs;
 pub mod copy_framing;
 pub mod copy_messages;
+pub mod copy_rows;
 pub mod extract;
 mod input;
 pub mod journal;

@@ -17,7 +17,7 @@ pub use backup::{Checkpoint, PriorManifest, ServerSource, ServerTarget, WalMetho
 pub use backup::{DEFAULT_LABEL, check_label};
 pub use config::{Config, Endpoint, PromptWhen};
 pub use connection::ConnectorStream;
-pub use connection::{Connection, Mode, Row};
+pub use connection::{Connection, CopyPipeline, CopyState, Mode, Row, Siblings};
 pub use error::{ClientError, ServerError};
 pub use replication::ServerIdentity;
 pub use wal::BackupWal;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use astreamer::{Error, ErrorKind, Result};
 use pgbase_format::manifest::ChecksumAlgorithm;
 
+use crate::stage::Excluder;
 use crate::{BackupEnd, BackupFormat, BackupInfo, Context, Intake, Survey};
 
 /// Yields the archives, WAL and manifest of one backup.
@@ -63,6 +64,8 @@ pub struct SourceRequest {
     pub(crate) wants_upstream: bool,
     pub(crate) can_clone: bool,
     pub(crate) has_existing: bool,
+    pub(crate) checks: bool,
+    pub(crate) excluder: Excluder,
 }
 
 impl SourceRequest {
@@ -90,6 +93,17 @@ impl SourceRequest {
     /// Whether the target holds an earlier copy, so that [`Intake::existing`] is worth asking.
     pub fn has_existing(&self) -> bool {
         self.has_existing
+    }
+
+    /// Whether damage in transit is to be noticed. A source that sends no manifest sees to that itself.
+    pub fn checks(&self) -> bool {
+        self.checks
+    }
+
+    /// Whether the backup [leaves out](crate::Backup::exclude) `path`, which starts at the data
+    /// directory, so that it need not be read or sent. Fails if a cluster needs it.
+    pub fn excludes(&self, path: &[u8], is_directory: bool) -> Result<bool> {
+        Ok(self.excluder.drops(&String::from_utf8_lossy(path), is_directory)?)
     }
 
     /// Whether the backup is to become a standby of the source, which needs

@@ -4,6 +4,7 @@
 #[cfg(feature = "tokio")]
 mod async_reader;
 pub mod backup;
+pub mod binary;
 mod buffer;
 mod decoder;
 pub mod encode;

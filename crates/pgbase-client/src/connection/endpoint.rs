@@ -44,3 +44,22 @@ impl fmt::Debug for Endpoint {
         f.debug_struct("Endpoint").field("address", &self.address).finish_non_exhaustive()
     }
 }
+
+/// Opens sessions at the very address that one [`Connection`] reached, with its context. It asks for
+/// no password, and uses one that was typed for that connection.
+#[derive(Debug)]
+pub struct Siblings {
+    endpoint: Endpoint,
+    context: Context,
+}
+
+impl Siblings {
+    pub(super) fn of(connection: &Connection) -> Self {
+        Self { endpoint: Endpoint::of(connection), context: connection.wire.context().clone() }
+    }
+
+    /// Logs in. Blocks, and fails with a [`ClientError`](crate::ClientError).
+    pub fn open(&self, mode: Mode) -> Result<Connection> {
+        self.endpoint.open_without_deadline(mode, &self.context)
+    }
+}

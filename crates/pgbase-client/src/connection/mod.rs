@@ -6,6 +6,7 @@ mod dial;
 mod encryption;
 mod endpoint;
 mod login;
+mod pipeline;
 mod query;
 mod row;
 mod search;
@@ -25,6 +26,8 @@ use pgbase_core::{Context, Error, Result};
 #[cfg(feature = "tls")]
 pub(crate) use encryption::{Encryption, Secured};
 pub(crate) use endpoint::Endpoint;
+pub use endpoint::Siblings;
+pub use pipeline::{CopyPipeline, CopyState};
 pub(crate) use query::only_row;
 pub use row::Row;
 pub(crate) use stall::is_timeout;
@@ -81,6 +84,11 @@ impl Connection {
         Self::with_prompt(&self.settings, context, || login.run())
     }
 
+    /// A way to open more sessions at this one's address, from any thread and after this one is gone.
+    pub fn siblings(&self) -> Siblings {
+        Siblings::of(self)
+    }
+
     /// Asks between two tries, so that no timeout runs while someone types.
     fn with_prompt(
         settings: &Settings,
@@ -117,6 +125,11 @@ impl Connection {
     /// Whether the session runs over this client's TLS.
     pub fn is_encrypted(&self) -> bool {
         self.encrypted
+    }
+
+    /// Whether the session runs over a Unix socket.
+    pub fn is_unix_socket(&self) -> bool {
+        self.address.is_unix_socket()
     }
 
     /// The server's major version, such as 18.

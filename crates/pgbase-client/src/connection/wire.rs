@@ -147,6 +147,26 @@ impl Wire {
         self.retry_ticks(|transport| transport.flush())
     }
 
+    /// Sends the start of `bytes`, until the transport makes it wait for a tick, and removes that.
+    /// Returns whether all has left.
+    pub fn send_some(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
+        let transport = self.reader.get_mut();
+        let mut send = || {
+            while !bytes.is_empty() {
+                match transport.write(bytes)? {
+                    0 => return Err(ErrorKind::WriteZero.into()),
+                    written => drop(bytes.drain(..written)),
+                }
+            }
+            transport.flush()
+        };
+        match send() {
+            Ok(()) => Ok(true),
+            Err(error) if is_tick(&error) => Ok(false),
+            Err(error) => Err(ClientError::lost(error)),
+        }
+    }
+
     fn retry_ticks<T>(
         &mut self,
         mut call: impl FnMut(&mut dyn Transport) -> io::Result<T>,

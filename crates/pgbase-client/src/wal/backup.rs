@@ -1,5 +1,6 @@
 //! Streams the WAL of one backup while its data is sent.
 
+use std::fmt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -19,14 +20,16 @@ const QUEUE_BYTES: usize = 2 << 20;
 /// How long the server has to end the stream. All WAL has arrived by then, so it may be left.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
+type ConnectionCheck = Box<dyn Fn(&Connection) -> Result<()> + Send + Sync>;
+
 /// A connection and a slot that hold a server's WAL for one backup. A [`Source`](pgbase_core::Source)
 /// that gets its data in another way can use it for its WAL.
-#[derive(Debug)]
 pub struct BackupWal {
     connection: Connection,
     streaming: WalStreaming,
     /// The slot that is streamed through.
     slot: Option<String>,
+    check: ConnectionCheck,
 }
 
 impl BackupWal {
@@ -38,7 +41,17 @@ impl BackupWal {
             NewSlot::check_name(&mut connection, name)?;
         }
         let slot = prepare_slot(&mut connection, &streaming.slot)?;
-        Ok(Self { connection, streaming: streaming.clone(), slot })
+        Ok(Self { connection, streaming: streaming.clone(), slot, check: Box::new(|_| Ok(())) })
+    }
+
+    /// Puts the stream's connection to `check` now, and later each one that replaces it. An error
+    /// of `check` fails the backup.
+    pub fn check_connections(
+        &mut self,
+        check: impl Fn(&Connection) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.check = Box::new(check);
+        (self.check)(&self.connection)
     }
 
     /// The slot's name, if it outlasts the backup.
@@ -60,7 +73,7 @@ impl BackupWal {
         intake: &Intake<'_>,
         send_data: impl FnOnce() -> Result<BackupEnd>,
     ) -> Result<BackupEnd> {
-        let Self { connection, streaming, slot } = self;
+        let Self { connection, streaming, slot, check } = self;
         let (context, size) = (intake.context(), info.wal_segment_size());
         let (cancel, stall_timeout) = (context.cancel_token(), connection.stall_timeout());
         let start = Position::segment_start(info.start_timeline(), info.start_lsn(), size);
@@ -68,7 +81,7 @@ impl BackupWal {
         let sink = ArchiveSink::new(members, cancel, info, start, slot.is_some());
         let (queue, end) = (Queue::new(QUEUE_BYTES), OnceLock::new());
         let (endpoint, kind) = (Endpoint::of(&connection), &streaming.slot);
-        let mut owner = BackupStream { endpoint, context, info, kind, slot, end: &end };
+        let mut owner = BackupStream { endpoint, context, info, kind, slot, check, end: &end };
 
         let mut temporary = None;
         let receive = || {
@@ -110,6 +123,16 @@ impl BackupWal {
     }
 }
 
+impl fmt::Debug for BackupWal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BackupWal")
+            .field("connection", &self.connection)
+            .field("streaming", &self.streaming)
+            .field("slot", &self.slot)
+            .finish_non_exhaustive()
+    }
+}
+
 /// Returns the name of the slot to stream through, after creating it if it is a temporary one.
 fn prepare_slot(connection: &mut Connection, kind: &BackupSlot) -> Result<Option<String>> {
     match kind {
@@ -130,6 +153,7 @@ struct BackupStream<'a> {
     info: &'a BackupInfo,
     kind: &'a BackupSlot,
     slot: Option<String>,
+    check: ConnectionCheck,
     /// Set once the backup's data is sent.
     end: &'a OnceLock<Position>,
 }
@@ -151,6 +175,7 @@ impl StreamOwner for BackupStream<'_> {
         }
         let mut connection =
             self.endpoint.open_without_deadline(Mode::Replication, self.context)?;
+        (self.check)(&connection)?;
         self.slot = prepare_slot(&mut connection, self.kind)?;
         Server::of_backup(connection, self.info.system_identifier())
     }

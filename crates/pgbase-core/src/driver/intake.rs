@@ -53,6 +53,7 @@ impl<'a> Intake<'a> {
         parent: Option<Arc<ParentBackup>>,
         target: &'a dyn Target,
         settings: &'a Settings,
+        excluder: Excluder,
     ) -> Self {
         let archives = info.archives().map(|archive| (archive, ArchiveState::Announced)).collect();
         Self {
@@ -61,7 +62,7 @@ impl<'a> Intake<'a> {
             settings,
             archives: Arc::new(Mutex::new(archives)),
             meter: Meter::new(settings.context.clone(), info.estimated_bytes()),
-            excluder: Excluder::new(&settings.exclusions),
+            excluder,
             inherited: Inherited::default(),
             manifest: ManifestKeeper::new(info, settings),
             wal: (settings.check && info.wal() != WalDelivery::None).then(|| WalWatcher::new(info)),

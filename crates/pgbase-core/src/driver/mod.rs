@@ -27,6 +27,7 @@ pub(crate) use stage::SharedStage;
 pub use stage::{StageContext, StageFactory};
 pub use survey::{DryRun, FetchedFile, Survey};
 
+use crate::stage::Excluder;
 use crate::{
     Archive, BackupReport, Context, Event, Exclusion, ManifestOptions, Phase, Source,
     SourceRequest, StandbyConfig, Target, Task,
@@ -56,6 +57,8 @@ impl Settings {
                 .is_some_and(StandbyConfig::needs_sources_upstream),
             can_clone: target.can_clone() && self.stages.is_empty(),
             has_existing: target.has_existing(),
+            checks: self.check,
+            excluder: Excluder::new(&self.exclusions),
         }
     }
 
@@ -121,8 +124,8 @@ impl Backup {
         self
     }
 
-    /// Leaves out the files that `exclusion` matches, ahead of any [`stage`](Self::stage). They are
-    /// still received and checked, and the stored manifest does not list them.
+    /// Leaves out the files that `exclusion` matches, ahead of any [`stage`](Self::stage). A server's
+    /// stream still brings them, and they are checked. The stored manifest does not list them.
     ///
     /// The backup fails with a [`StageError`](crate::StageError) as soon as the pattern matches
     /// something that a cluster needs. One that matches nothing is a warning.
@@ -214,7 +217,8 @@ fn drive(
     target.prepare(context)?;
 
     let began = enter(Phase::Checkpoint)?;
-    let mut info = source.start(&settings.request(target), context)?;
+    let request = settings.request(target);
+    let mut info = source.start(&request, context)?;
     let standby = settings.standby.as_ref();
     standby.map_or(Ok(()), |standby| standby.validate(&info))?;
     settings.stages.splice(..0, info.stage.take().map(|stage| stage.0));
@@ -224,7 +228,7 @@ fn drive(
     target.begin(&info)?;
 
     let transfer_began = enter(Phase::Transfer)?;
-    let intake = Intake::new(&info, parent, target, settings);
+    let intake = Intake::new(&info, parent, target, settings, request.excluder);
     let end = source.send(&intake)?;
     let totals = intake.close()?;
     context.emit(Event::Received(&end));

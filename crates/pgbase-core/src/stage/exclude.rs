@@ -89,7 +89,7 @@ impl Exclusion {
 }
 
 /// The exclusions of one backup, each with whether it has matched.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub(crate) struct Excluder(Arc<[(Exclusion, AtomicBool)]>);
 
 impl Excluder {
