@@ -18,12 +18,13 @@ pub(crate) struct OpenArchive<'a> {
 }
 
 impl<'a> OpenArchive<'a> {
-    /// Begins the archive with its directories.
-    pub fn open(intake: &'a Intake<'a>, listing: &Listing, jobs: usize) -> Result<Self> {
+    /// Begins the archive with its directories. With `offload`, a sink that all jobs must share
+    /// gets a thread of its own.
+    pub fn open(intake: &'a Intake<'a>, listing: &Listing, offload: bool) -> Result<Self> {
         let archive = listing.archive;
         let mut first = intake.members(archive)?;
         let idle = intake.more_members(archive)?.map(|sink| Mutex::new(vec![sink]));
-        if idle.is_none() && jobs > 1 {
+        if idle.is_none() && offload {
             // Reading and checking pages then run ahead of digests, compression and writing.
             first = Box::new(Offload::members(intake.context().cancel_token(), first)?);
         }
@@ -46,15 +47,24 @@ impl<'a> OpenArchive<'a> {
         path: &[u8],
         send: impl FnOnce(&mut dyn MemberSink) -> Result<()>,
     ) -> Result<()> {
-        let Some(idle) = self.idle.as_ref().filter(|_| path.contains(&b'/')) else {
-            return self.with_first(send);
-        };
-        let reused = lock(idle).pop();
-        let sink = reused.map_or_else(|| self.intake.more_members(self.archive), |it| Ok(Some(it)));
-        let Some(mut sink) = sink? else { return self.with_first(send) };
+        let sink = if needs_first_sink(path) { None } else { self.take_sink()? };
+        let Some(mut sink) = sink else { return self.with_first(send) };
         send(&mut *sink)?;
-        lock(idle).push(sink);
+        self.return_sink(sink);
         Ok(())
+    }
+
+    /// One of the further sinks, if the target gives any.
+    pub fn take_sink(&self) -> Result<Option<Box<dyn MemberSink>>> {
+        let Some(idle) = &self.idle else { return Ok(None) };
+        let reused = lock(idle).pop();
+        reused.map_or_else(|| self.intake.more_members(self.archive), |sink| Ok(Some(sink)))
+    }
+
+    pub fn return_sink(&self, sink: Box<dyn MemberSink>) {
+        if let Some(idle) = &self.idle {
+            lock(idle).push(sink);
+        }
     }
 
     /// Finishes all sinks but the first.
@@ -67,4 +77,9 @@ impl<'a> OpenArchive<'a> {
         self.finish_files()?;
         lock(&self.first).take().ok_or(pgbase_core::Error::Cancelled)?.finish()
     }
+}
+
+/// Stages expect the files at the top of the data directory in the first sink.
+pub(crate) fn needs_first_sink(path: &[u8]) -> bool {
+    !path.contains(&b'/')
 }

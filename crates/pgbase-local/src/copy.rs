@@ -1,163 +1,87 @@
-//! Puts single files into archives, and checks clones afterwards.
+//! What becomes of a file, however it is read.
 
-use std::fs::{File, Metadata};
 use std::ops::Range;
-use std::path::Path;
-use std::sync::Once;
 
-use astreamer::{Member, MemberSink, RateLimit};
-use pgbase_core::names::as_path;
-use pgbase_core::{ClonedFile, Context, Error, Result};
+use astreamer::{Member, RateLimit};
+use pgbase_core::{Archive, BackupInfo, Context};
 use pgbase_format::{ControlFile, IncrementalHeader, Lsn, RelationFile};
 
-use crate::LocalError;
-use crate::archives::OpenArchive;
+use crate::data_dir::DataDir;
+use crate::files::FileStatus;
 use crate::incremental::Increment;
-use crate::listing::{described, follows_link};
-use crate::read::{self, PageCheck, Reader};
+use crate::listing::described;
+use crate::options::Options;
+use crate::read::{self, PageCheck};
+
+/// What a file is compared with the target's in. One changed page in a hundred costs 2% of the
+/// file, and the digests a thousandth. Single pages would halve the first, but cost the server more.
+pub(crate) const PIECE_SIZE: usize = 16 << 10;
 
 /// What all jobs share.
 pub(crate) struct Copier<'a> {
-    pub data_dir: &'a Path,
+    pub data_dir: &'a DataDir,
     pub context: &'a Context,
     pub control: &'a ControlFile,
-    pub start: Lsn,
+    pub info: &'a BackupInfo,
+    pub options: &'a Options,
     pub increment: Option<&'a Increment>,
-    pub verify_pages: bool,
-    pub clone: bool,
-    pub read_size: usize,
     pub rate: Option<RateLimit>,
-    pub cache_warning: Once,
+}
+
+/// The member that a file becomes.
+pub(crate) struct Layout {
+    pub member: Member,
+    /// What comes first in an incremental file. Empty for a file that goes whole.
+    pub header: Vec<u8>,
+    /// The ranges of the file that follow.
+    pub runs: Vec<Range<u64>>,
 }
 
 impl Copier<'_> {
-    /// Lends a reader to one job.
-    pub fn with_reader(&self, job: impl FnOnce(&mut Reader) -> Result<()>) -> Result<()> {
-        let size = self.read_size.next_multiple_of(self.control.block_size() as usize);
-        let mut reader = Reader::new(size, self.rate.as_ref(), self.context.cancel_token());
-        job(&mut reader)?;
-        if reader.left_traces && cfg!(all(target_os = "linux", not(pgbase_portable))) {
-            self.cache_warning.call_once(|| {
-                self.context.warn(
-                    "the files that were read stay in the page cache; \
-                     run as the owner of the data directory to avoid that",
-                );
-            });
-        }
-        Ok(())
-    }
-
-    /// Sends the file at `path` in the data directory with the size that it has now. Returns false if
-    /// it is gone.
-    pub fn send(
-        &self,
-        reader: &mut Reader,
-        archive: &OpenArchive<'_>,
-        path: &[u8],
-    ) -> Result<bool> {
-        self.context.cancel_token().check()?;
-        let source = self.data_dir.join(as_path(path));
-        let Some((file, status)) = read::open(&source, follows_link(path))? else {
-            return Ok(false);
-        };
-        let (name, size) = (&path[archive.archive.path_prefix().len()..], status.len());
-        let partial = self.increment.and_then(|increment| increment.blocks_of(path, size));
+    /// `path` starts at the data directory.
+    pub fn layout(&self, archive: Archive, path: &[u8], status: &FileStatus) -> Layout {
+        let name = &path[archive.path_prefix().len()..];
+        let partial = self.increment.and_then(|increment| increment.blocks_of(path, status.size));
         let (member, header, runs) = match partial {
             Some(header) => (
                 Member::file(IncrementalHeader::path_for(name), header.file_size()),
                 header.encode(),
                 read::runs_of(header.blocks(), self.control.block_size()),
             ),
-            None => (Member::file(name, size), Vec::new(), whole(size)),
+            None => (Member::file(name, status.size), Vec::new(), whole(status.size)),
         };
-        let member = described(member, &status);
-        if self.clone && header.is_empty() && size > 0 && RelationFile::parse(path).is_some() {
-            archive.with_sink(path, |sink| clone(sink, &member, &file, &source))?;
-            return Ok(true);
-        }
-
-        let check = self.page_check(path, &source, None);
-        let is_checked = check.is_some();
-        let mut reading = reader.begin((&file, &status), &source, &runs, check);
-        // Before a sink is taken, so that jobs which share one still wait for the disk together.
-        let mut has_bytes = reading.advance()?;
-        archive.with_sink(path, |sink| {
-            sink.begin(&member)?;
-            if !header.is_empty() {
-                sink.data(&header)?;
-            }
-            while has_bytes {
-                sink.data(reading.bytes())?;
-                has_bytes = reading.advance()?;
-            }
-            sink.end()
-        })?;
-        if is_checked {
-            self.warn_of_partial_page(&file, &status, &source);
-        }
-        Ok(true)
+        Layout { member: described(member, status, self.info.file_mode()), header, runs }
     }
 
-    /// Reads a clone once, for its pages' checksums and the manifest's. The backup ended at `end`.
-    pub fn check_clone(
-        &self,
-        reader: &mut Reader,
-        mut clone: ClonedFile<'_>,
-        end: Lsn,
-    ) -> Result<()> {
-        let path = [clone.archive().path_prefix().as_bytes(), clone.member().path()].concat();
-        let source = self.data_dir.join(as_path(&path));
-        let check = self.page_check(&path, &source, Some(end));
-        if check.is_some() || clone.needs_contents() {
-            let (file, runs) = (clone.file(), whole(clone.member().size()));
-            let name = as_path(&path);
-            let status = file.metadata().map_err(|cause| Error::file("examine", name, cause))?;
-            let mut reading = reader.begin((&file, &status), name, &runs, check);
-            while reading.advance()? {
-                clone.update(reading.bytes());
-            }
-        }
-        clone.finish()
-    }
-
-    fn page_check<'a>(
-        &'a self,
-        path: &[u8],
-        source: &'a Path,
-        end: Option<Lsn>,
-    ) -> Option<PageCheck<'a>> {
-        let wanted = self.verify_pages && self.control.checksum_version() != 0;
+    /// The check of the file at `path`, if it has one. `end` is for a clone.
+    pub fn page_check<'a>(&'a self, path: &'a [u8], end: Option<Lsn>) -> Option<PageCheck<'a>> {
+        let wanted = self.options.verify_page_checksums && self.control.checksum_version() != 0;
         let file = RelationFile::parse(path).filter(|_| wanted)?;
         Some(PageCheck {
-            path: source,
+            data_dir: self.data_dir,
+            path,
             block_size: self.control.block_size() as usize,
             first_block: file.segment.wrapping_mul(self.control.blocks_per_segment()),
-            start: self.start,
+            start: self.info.start_lsn(),
             end,
             cancel: self.context.cancel_token(),
         })
     }
 
     /// A file that is being extended can end inside a page, but only for a moment.
-    fn warn_of_partial_page(&self, file: &File, before: &Metadata, path: &Path) {
-        if !before.len().is_multiple_of(self.control.block_size().into())
-            && file.metadata().is_ok_and(|now| now.len() == before.len())
+    pub fn warn_of_partial_page(&self, path: &[u8], size: u64) -> pgbase_core::Result<()> {
+        if !size.is_multiple_of(self.control.block_size().into())
+            && self.page_check(path, None).is_some()
+            && self.data_dir.status(path)?.is_some_and(|now| now.size == size)
         {
+            let path = self.data_dir.full(path);
             self.context
                 .warn(format_args!("{path:?} ends inside a page, which cannot be verified"));
         }
+        Ok(())
     }
 }
 
-fn whole(size: u64) -> Vec<Range<u64>> {
+pub(crate) fn whole(size: u64) -> Vec<Range<u64>> {
     (size > 0).then_some(0..size).into_iter().collect()
-}
-
-fn clone(sink: &mut dyn MemberSink, member: &Member, file: &File, path: &Path) -> Result<()> {
-    sink.begin(member)?;
-    sink.data_from(file, 0..member.size()).map_err(|error| match error {
-        Error::Cancelled => error,
-        cause => LocalError::Clone { path: path.into(), cause: Box::new(cause) }.into(),
-    })?;
-    sink.end()
 }

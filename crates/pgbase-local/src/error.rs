@@ -1,4 +1,4 @@
-//! The local source's own errors.
+//! The errors of the sources that read a cluster's files.
 
 use std::path::PathBuf;
 
@@ -22,6 +22,28 @@ pub enum LocalError {
     #[error("the link {path:?} leads to a directory that the backup has already reached")]
     #[non_exhaustive]
     LinkLoop { path: PathBuf },
+    /// Something that the cluster needs is a link that leads nowhere, or in a circle.
+    #[error("could not follow the link {path:?}: {reason}")]
+    #[non_exhaustive]
+    BrokenLink { path: PathBuf, reason: String },
+    /// The role lacks rights, which `statements` would give it.
+    #[error(
+        "the role lacks rights that this backup needs; as a superuser, run in database {database}:\n  {}",
+        statements.join("\n  ")
+    )]
+    #[non_exhaustive]
+    MissingGrants { database: String, statements: Vec<String> },
+    /// The backup's connections cannot be shown to reach one running server.
+    #[error(
+        "all connections of a backup must reach the same running server, but {reason}; \
+         connect to the server itself, and not through a pooler or a load balancer"
+    )]
+    #[non_exhaustive]
+    OtherServer { reason: &'static str },
+    /// The session that holds the server in backup mode has ended, and the backup with it.
+    #[error("the connection that holds the backup was lost: {cause}")]
+    #[non_exhaustive]
+    SessionLost { cause: Box<Error> },
     /// A page does not match its checksum, also when it is read again. `block` counts from the start
     /// of the file.
     #[error(
@@ -53,19 +75,28 @@ impl LocalError {
     pub(crate) fn refused(reason: &str) -> Error {
         Self::Refused(reason.into()).into()
     }
+
+    pub(crate) fn pooled() -> Error {
+        Self::OtherServer { reason: "one is served by another process than it was told" }.into()
+    }
 }
 
 impl From<LocalError> for Error {
     fn from(error: LocalError) -> Self {
         use LocalError::*;
         let kind = match &error {
-            UnreachableTablespace { .. } | WalRemoved { .. } => ErrorKind::NotFound,
+            UnreachableTablespace { .. } | WalRemoved { .. } | BrokenLink { .. } => {
+                ErrorKind::NotFound
+            }
+            MissingGrants { .. } => ErrorKind::Denied,
             Invalid { cause: pgbase_format::Error::UnsupportedVersion { .. }, .. } => {
                 ErrorKind::Unsupported
             }
             PageChecksum { .. } | Invalid { .. } => ErrorKind::Corrupt,
-            Clone { cause, .. } => cause.kind(),
-            WrongDirectory { .. } | LinkLoop { .. } | Refused(_) => ErrorKind::Other,
+            Clone { cause, .. } | SessionLost { cause } => cause.kind(),
+            WrongDirectory { .. } | LinkLoop { .. } | OtherServer { .. } | Refused(_) => {
+                ErrorKind::Other
+            }
         };
         Self::new(kind, error)
     }

@@ -1,12 +1,13 @@
 //! Decides, for each file of an incremental backup, which of its blocks go in.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use pgbase_client::Connection;
 use pgbase_core::{BackupInfo, ParentBackup, Result};
 use pgbase_format::{ChangedBlocks, ControlFile, Fork, IncrementalHeader, RelationFile, WalRange};
 
 use crate::data_dir::DataDir;
+use crate::lock;
+use crate::server::Server;
 
 pub(crate) struct Increment {
     parent: Arc<ParentBackup>,
@@ -19,14 +20,14 @@ impl Increment {
     /// Waits for the summarizer, and learns what changed until the start of the new backup.
     pub fn new(
         parent: Arc<ParentBackup>,
-        sql: &mut Connection,
+        server: &Mutex<Server>,
         data_dir: &DataDir,
         control: &ControlFile,
         info: &BackupInfo,
     ) -> Result<Self> {
         let history = data_dir.history(info.start_timeline(), parent.first_range().timeline)?;
         Ok(Self {
-            changes: sql.changes_since(&parent, &history, info.start_lsn())?,
+            changes: lock(server).connection.changes_since(&parent, &history, info.start_lsn())?,
             parent,
             block_size: control.block_size(),
             blocks_per_segment: control.blocks_per_segment(),

@@ -2,10 +2,14 @@
 
 mod archives;
 mod copy;
+mod copy_local;
 mod data_dir;
 mod error;
+mod fetch;
+mod files;
 mod incremental;
 mod listing;
+mod lock_file;
 mod options;
 mod read;
 mod server;
@@ -14,4 +18,5 @@ mod transfer;
 
 use astreamer::lock;
 pub use error::LocalError;
-pub use source::LocalSource;
+pub use files::{ClusterFiles, FileKind, FileRange, FileStatus, RangeDigests, RangeRead};
+pub use source::{LocalSource, SqlSource};

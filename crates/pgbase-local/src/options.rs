@@ -1,4 +1,4 @@
-//! The choices that a local backup offers.
+//! The choices that a backup of a cluster's files offers.
 
 use std::ops::RangeInclusive;
 

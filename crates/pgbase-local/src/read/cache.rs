@@ -100,7 +100,8 @@ impl Drop for CacheNeutralFile<'_> {
     }
 }
 
-pub(super) fn fill(
+/// Calls `read` until `buffer` is full or the file ends.
+pub(crate) fn fill(
     buffer: &mut [u8],
     offset: u64,
     mut read: impl FnMut(&mut [u8], u64) -> io::Result<usize>,

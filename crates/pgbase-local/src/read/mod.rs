@@ -13,14 +13,26 @@ use astreamer::{Blackhole, ByteSink, RateLimit, ReadBuffer, Throttle};
 use pgbase_core::{CancelToken, Error, Result};
 use rustix::fs::{Mode, OFlags};
 
+pub(crate) use cache::fill;
 pub(crate) use pages::PageCheck;
 
-use crate::listing::unless_gone;
 use cache::CacheNeutralFile;
 use kernel::Hint;
 
 /// How much each job has asked for ahead of what it reads: up to 512 scattered blocks.
 const WINDOW: u64 = 4 << 20;
+
+/// `None` for what the server has removed meanwhile, which recovery will remove too.
+pub(crate) fn unless_gone<T>(
+    outcome: io::Result<T>,
+    action: &'static str,
+    path: &Path,
+) -> Result<Option<T>> {
+    match outcome {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some).map_err(|cause| Error::file(action, path, cause)),
+    }
+}
 
 /// Opens a regular file without touching its time of access, where that is allowed. `None` if it
 /// is gone.
@@ -119,6 +131,11 @@ impl Reading<'_> {
     /// What was last read. What the file no longer has comes as zeros.
     pub fn bytes(&self) -> &[u8] {
         &self.reader.buffer[..self.length]
+    }
+
+    /// Where in the file that came from.
+    pub fn offset(&self) -> u64 {
+        self.pieces.position - self.length as u64
     }
 
     /// Reads and checks the next piece, or returns false at the end.

@@ -1,17 +1,13 @@
 //! Verifies the checksums of pages that the server may be writing at this moment.
 
-use std::fs::File;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::time::Duration;
 
-use pgbase_core::{CancelToken, Error, Result};
+use pgbase_core::{CancelToken, Result};
 use pgbase_format::{Lsn, Page};
 
-use super::cache::fill;
 use crate::LocalError;
-use crate::listing::unless_gone;
+use crate::data_dir::DataDir;
 
 /// A write that tore one read is over by the next, unless its process lost the CPU.
 const PAUSES: [Duration; 3] =
@@ -19,8 +15,8 @@ const PAUSES: [Duration; 3] =
 
 /// The check of one file of a relation.
 pub(crate) struct PageCheck<'a> {
-    /// The file in the data directory.
-    pub path: &'a Path,
+    pub data_dir: &'a DataDir,
+    pub path: &'a [u8],
     pub block_size: usize,
     /// The number in its fork of the file's first block.
     pub first_block: u32,
@@ -33,7 +29,7 @@ pub(crate) struct PageCheck<'a> {
 impl PageCheck<'_> {
     /// Checks the whole pages in `bytes`, which came from `offset`. One that fails is read again from
     /// the data directory, and unless it is a clone's, replaced.
-    pub(super) fn run(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
+    pub fn run(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
         let indexes = offset / self.block_size as u64..;
         for (index, bytes) in indexes.zip(bytes.chunks_exact_mut(self.block_size)) {
             let block = self.first_block.wrapping_add(index as u32);
@@ -47,7 +43,7 @@ impl PageCheck<'_> {
                 Some(end) => self.was_written_within(self.start..=end, index)?,
             };
             if !excused {
-                let path = self.path.into();
+                let path = self.data_dir.full(self.path);
                 return Err(
                     LocalError::PageChecksum { path, block: index, calculated, stored }.into()
                 );
@@ -79,11 +75,8 @@ impl PageCheck<'_> {
 
     /// Whether the page is still there.
     fn read_again(&self, page: &mut [u8], index: u64) -> Result<bool> {
-        let Some(file) = unless_gone(File::open(self.path), "open", self.path)? else {
-            return Ok(false);
-        };
-        let read = fill(page, index * self.block_size as u64, |page, at| file.read_at(page, at));
-        Ok(read.map_err(|cause| Error::file("read", self.path, cause))? == self.block_size)
+        let length = self.data_dir.read_one(self.path, index * self.block_size as u64, page)?;
+        Ok(length == Some(self.block_size))
     }
 }
 
@@ -103,11 +96,19 @@ mod tests {
     /// Checks a torn page, in a backup from 100 on, while the source holds `on_disk`.
     fn check(on_disk: &[u8], end: Option<Lsn>) -> Result<Vec<u8>> {
         let scratch = pgbase_testkit::Scratch::new();
-        let (path, cancel) = (&scratch.join("7"), &CancelToken::new());
-        std::fs::write(path, on_disk).unwrap();
+        let (path, cancel) = (b"7", &CancelToken::new());
+        let data_dir = &DataDir::local(&crate::files::Disk(scratch.path().into()), 1, cancel);
+        std::fs::write(scratch.join("7"), on_disk).unwrap();
         let mut bytes = torn();
-        let check =
-            PageCheck { path, block_size: 8192, first_block: 0, start: Lsn(100), end, cancel };
+        let check = PageCheck {
+            data_dir,
+            path,
+            block_size: 8192,
+            first_block: 0,
+            start: Lsn(100),
+            end,
+            cancel,
+        };
         check.run(&mut bytes, 0).map(|()| bytes)
     }
 

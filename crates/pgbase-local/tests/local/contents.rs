@@ -13,7 +13,7 @@ use pgbase_core::{Backup, Event};
 use pgbase_local::LocalError;
 use pgbase_testkit::{Postgres, RunCommand, Scratch, give_to_server, noise};
 
-use crate::{damage, directory, discard, small, source};
+use crate::{damage, directory, discard, small, source, sql};
 
 /// Each entry's type, mode and path, through links and without WAL segments.
 fn entries(backup: &Path) -> BTreeSet<String> {
@@ -71,6 +71,20 @@ fn lists_what_the_server_lists(major: u32) {
     let (ours, stock) = (entries(&ours), entries(&stock));
     assert_eq!(ours.symmetric_difference(&stock).collect::<Vec<_>>(), [""; 0]);
     assert_eq!(*warnings.lock().unwrap(), ["skipping special file \"link\""]);
+
+    Backup::new(sql::source(&server), directory(&scratch.join("sql"), &spaces("sql")))
+        .run()
+        .unwrap();
+    postgres.verify_backup(scratch.join("sql")).unwrap();
+    // SQL shows neither links nor modes.
+    let differences = &entries(&scratch.join("sql")) ^ &stock;
+    let (added, odd): (Vec<_>, Vec<_>) = differences.iter().partition(|it| it.ends_with(" link"));
+    assert_eq!(added, ["f 640 link"]);
+    let with_modes = |it: &&&String| it.starts_with("f 640 ") || it.starts_with("d 750 ");
+    let paths = |keep: bool| {
+        BTreeSet::from_iter(odd.iter().filter(|it| with_modes(it) == keep).map(|it| &it[6..]))
+    };
+    assert_eq!(paths(true), paths(false));
     drop(session.stdin.take());
     session.wait().unwrap();
 }

@@ -8,7 +8,7 @@ use pgbase_core::{Backup, DiskOptions, TablespaceMapping};
 use pgbase_restore::Combine;
 use pgbase_testkit::{Cluster, History, Postgres, RunCommand, Scratch};
 
-use crate::{config, directory, discard, file_of, source};
+use crate::{config, directory, discard, file_of, source, sql};
 
 fn rows_after_combining(server: &Cluster, chain: &[&Path]) -> String {
     let (postgres, scratch) = (server.postgres(), Scratch::new());
@@ -43,10 +43,16 @@ fn no_deleted_row_comes_back() {
     assert_eq!(rows_after_combining(&server, &[&full, &direct]), "38500");
     let last = take("last", Some(&between));
     assert_eq!(rows_after_combining(&server, &[&full, &between, &last]), "38500");
-    let steady = direct.join(file_of(&server, "steady").strip_prefix(server.data_dir()).unwrap());
+    let fetched = scratch.join("fetched");
+    Backup::new(sql::source(&server).incremental(&full), directory(&fetched, &[])).run().unwrap();
+    assert_eq!(rows_after_combining(&server, &[&full, &fetched]), "38500");
+    let steady = file_of(&server, "steady");
     let partial =
         steady.with_file_name(format!("INCREMENTAL.{}", steady.file_name().unwrap().display()));
-    assert_eq!(partial.metadata().unwrap().len(), 4 * 8192, "a header and three blocks");
+    let partial = partial.strip_prefix(server.data_dir()).unwrap();
+    let [local, fetched] = [direct, fetched].map(|it| fs::read(it.join(partial)).unwrap());
+    assert_eq!(local.len(), 4 * 8192, "a header and three blocks");
+    assert!(local == fetched);
 
     for mend in [false, true] {
         let path = scratch.join(format!("mend-{mend}"));

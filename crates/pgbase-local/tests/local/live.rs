@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use pgbase_core::{Backup, Event};
 use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
-use crate::{directory, small, source};
+use crate::{directory, small, source, sql};
 
 /// Runs `backup` while files appear, grow, shrink and vanish.
 pub fn under_churn<T>(server: &Cluster, backup: impl FnOnce() -> T) -> T {
@@ -63,12 +63,24 @@ fn survives_writes_and_ddl(major: u32) {
     // Slowed, so that much happens between the listing and the last file.
     let backup =
         Backup::new(source(&server).max_bytes_per_second(30 << 20), directory(&data, &spaces));
-    let report = under_churn(&server, || backup.run().unwrap());
-    assert!(report.wal_checked() && !data.join("tablespace_map").exists());
-    let least = report.bytes() as f64 / f64::from(30 << 20) * 0.7;
-    assert!(report.backup_mode_time().unwrap().as_secs_f64() > least, "the jobs share one rate");
-    postgres.verify_backup(&data).unwrap();
-    assert_sound(&postgres.boot(&data));
+    let (fetched, fetched_spaces) =
+        (scratch.join("sql"), [(spaces[0].0.clone(), scratch.join("sql-1"))]);
+    let by_sql = sql::source(&server).max_bytes_per_second(30 << 20);
+    let by_sql = Backup::new(by_sql, directory(&fetched, &fetched_spaces));
+    let reports = under_churn(&server, || {
+        let by_sql = std::thread::spawn(|| by_sql.run().unwrap());
+        [backup.run().unwrap(), by_sql.join().unwrap()]
+    });
+    for (report, data) in reports.into_iter().zip([data, fetched]) {
+        assert!(report.wal_checked() && !data.join("tablespace_map").exists());
+        let least = report.bytes() as f64 / f64::from(30 << 20) * 0.7;
+        assert!(
+            report.backup_mode_time().unwrap().as_secs_f64() > least,
+            "the jobs share one rate"
+        );
+        postgres.verify_backup(&data).unwrap();
+        assert_sound(&postgres.boot(&data));
+    }
 }
 
 macro_rules! on_each_version {

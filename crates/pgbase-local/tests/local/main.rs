@@ -1,4 +1,4 @@
-//! Local backups of real servers, judged by the stock tools.
+//! Backups of the files of real servers, judged by the stock tools.
 
 mod cache;
 mod cloning;
@@ -6,6 +6,7 @@ mod contents;
 mod incremental;
 mod live;
 mod refusals;
+mod sql;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
