@@ -36,7 +36,10 @@ pub use pgbase_core::{
 pub use pgbase_format as format;
 pub use pgbase_format::manifest::ChecksumAlgorithm;
 pub use pgbase_format::{Lsn, WalRange, WalSegmentSize};
-pub use pgbase_local::{LocalError, LocalSource};
+pub use pgbase_local::{
+    ClusterFiles, FileKind, FileRange, FileStatus, LocalError, LocalSource, RangeDigests,
+    RangeRead, SqlSource,
+};
 #[cfg(feature = "object-store")]
 pub use pgbase_object_store::{BucketError, BucketStorage, BucketStore};
 /// A repository of backups and WAL, with recovery and retention.

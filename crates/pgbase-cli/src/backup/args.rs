@@ -100,19 +100,19 @@ pub struct Args {
     pub compress: Option<CompressionFlag>,
 
     /// Read the server's data directory on this host, in place of having the server send it
-    #[arg(long, value_name = "PGDATA", value_hint = ValueHint::DirPath, help_heading = "Local source")]
+    #[arg(long, value_name = "PGDATA", value_hint = ValueHint::DirPath, help_heading = "Parallel source")]
     pub source_dir: Option<PathBuf>,
 
-    /// Read this many files at once [default: one for each core, up to 8; 8 with --clone]
-    #[arg(short, long, value_name = "N", help_heading = "Local source")]
+    /// Read the cluster over N SQL connections, or with --source-dir on N threads [default with --source-dir or --delta: one for each core, up to 8; 8 with --clone]
+    #[arg(short, long, value_name = "N", help_heading = "Parallel source")]
     pub jobs: Option<NonZeroUsize>,
 
     /// Clone files by reflink; the backup then shares its blocks with the database
-    #[arg(long, help_heading = "Local source")]
+    #[arg(long, help_heading = "Parallel source")]
     pub clone: bool,
 
     /// The size of each read, in KiB [default: 256]
-    #[arg(long, value_name = "KIB", help_heading = "Local source")]
+    #[arg(long, value_name = "KIB", help_heading = "Parallel source")]
     #[arg(value_parser = value_parser!(u16).range(8..=16384))]
     pub read_size: Option<u16>,
 
@@ -198,6 +198,11 @@ pub struct Args {
 }
 
 impl Args {
+    /// Whether the files are read one by one, in place of having the server send them.
+    pub fn reads_files(&self) -> bool {
+        self.source_dir.is_some() || self.jobs.is_some() || self.delta
+    }
+
     pub fn names_url(&self) -> bool {
         self.pgdata.as_deref().and_then(storage::url).is_some()
     }

@@ -59,16 +59,16 @@ impl Plan {
             (args.delta && args.clone, "--delta compares files, so it cannot clone them"),
             (args.dry_run && !args.delta, "--dry-run needs --delta"),
             (
-                !local && (args.jobs.is_some() || args.clone || args.read_size.is_some()),
-                "--jobs, --clone and --read-size need --source-dir: a server sends one stream",
+                !local && (args.clone || args.read_size.is_some()),
+                "--clone and --read-size need --source-dir",
             ),
             (
-                local && on_server,
-                "with --source-dir the server sends nothing, so it cannot keep or discard the backup; use -D or -t client-blackhole",
+                args.reads_files() && on_server,
+                "with --jobs or --source-dir the server does not make the backup, so it cannot keep or discard it; use -D or -t client-blackhole",
             ),
             (
-                local && server_compression.is_some(),
-                "with --source-dir the server sends nothing, so it cannot compress; compress on the client",
+                args.reads_files() && server_compression.is_some(),
+                "with --jobs, --delta or --source-dir the server does not make the backup, so it cannot compress it; compress on the client",
             ),
             (
                 args.clone && !(in_directory && format == Format::Plain),

@@ -1,10 +1,11 @@
 //! The source that the flags of `pgbase backup` describe.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use pgbase::{
-    BackupSlot, Checkpoint, LocalSource, PriorManifest, Result, ServerSource, Source, WalMethod,
-    WalStreaming,
+    BackupSlot, Checkpoint, LocalSource, PriorManifest, Result, ServerSource, Source, SqlSource,
+    WalMethod, WalStreaming,
 };
 
 use super::args::{self, Args, Wal};
@@ -12,7 +13,26 @@ use super::plan::Plan;
 use crate::identity;
 
 pub fn any(args: &Args, plan: &Plan) -> Result<Box<dyn Source>> {
-    let Some(data_dir) = &args.source_dir else { return Ok(Box::new(server(args, plan)?)) };
+    Ok(match &args.source_dir {
+        Some(data_dir) => Box::new(local(args, plan, data_dir)?),
+        None if args.reads_files() => Box::new(sql(args, plan)?),
+        None => Box::new(server(args, plan)?),
+    })
+}
+
+fn sql(args: &Args, plan: &Plan) -> Result<SqlSource> {
+    let source = SqlSource::new(args.connection.config()?)
+        .checkpoint(checkpoint(args))
+        .wal(wal(args, plan))
+        .estimate_size(!args.no_estimate_size)
+        .verify_page_checksums(!args.no_verify_checksums)
+        .label(label(args));
+    let source = prior(args)?.into_iter().fold(source, SqlSource::incremental);
+    let source = max_rate(args).into_iter().fold(source, SqlSource::max_bytes_per_second);
+    Ok(args.jobs.into_iter().fold(source, SqlSource::jobs))
+}
+
+fn local(args: &Args, plan: &Plan, data_dir: &Path) -> Result<LocalSource> {
     let source = LocalSource::new(args.connection.config()?, data_dir)
         .checkpoint(checkpoint(args))
         .wal(wal(args, plan))
@@ -24,7 +44,7 @@ pub fn any(args: &Args, plan: &Plan) -> Result<Box<dyn Source>> {
     let source = max_rate(args).into_iter().fold(source, LocalSource::max_bytes_per_second);
     let source = args.jobs.into_iter().fold(source, LocalSource::jobs);
     let read_size = args.read_size.map(|kibibytes| usize::from(kibibytes) << 10);
-    Ok(Box::new(read_size.into_iter().fold(source, LocalSource::read_size)))
+    Ok(read_size.into_iter().fold(source, LocalSource::read_size))
 }
 
 pub fn server(args: &Args, plan: &Plan) -> Result<ServerSource> {

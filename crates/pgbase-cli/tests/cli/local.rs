@@ -52,7 +52,10 @@ fn local_archives_restore() {
 fn flags_that_do_not_fit_the_source_are_refused() {
     let scratch = Scratch::new();
     for (flags, reason) in [
-        ("-D x -j 2", "need --source-dir"),
+        ("-D x -j 2 --read-size 64", "need --source-dir"),
+        ("-j 2 -t blackhole -X none", "client-blackhole"),
+        ("-j 2 -D x -Z server-gzip", "on the client"),
+        ("-j 257 -D x", "at most 256"),
         ("-D x --clone", "need --source-dir"),
         ("-D x --mend-incremental", "-i"),
         ("--source-dir d -t blackhole -X none", "client-blackhole"),

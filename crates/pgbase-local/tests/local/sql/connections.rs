@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use astreamer::{Filter, Member, MemberSink};
-use pgbase_core::{Backup, BlackholeTarget, ErrorKind};
+use pgbase_core::{Backup, BlackholeStore, BlackholeTarget, ErrorKind, TarTarget};
 use pgbase_local::LocalError;
 use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Scratch, noise, wait_until};
 
@@ -159,25 +159,26 @@ fn a_large_file_is_shared_out_and_a_stalled_target_holds_no_snapshot() {
     server.write_file("large", vec![7; 60 << 20]);
     let (watched, has_stalled) = (Arc::clone(&server), Arc::new(AtomicBool::new(false)));
     let stalls = Arc::clone(&has_stalled);
-    let backup = Backup::new(source(&server), BlackholeTarget).stage(move |_, next| {
-        let (server, stalls) = (Arc::clone(&watched), Arc::clone(&stalls));
-        let stall = move |member: &Member| {
-            if member.path() == b"large" {
-                // The other lanes run dry, and leave all threads to this file.
-                let query = format!(
-                    "SELECT count(*) FILTER (WHERE query LIKE '%/large,%'), count(backend_xmin)
+    // A tar archive takes one file at a time, and the largest first.
+    let backup =
+        Backup::new(source(&server), TarTarget::new(BlackholeStore)).stage(move |_, next| {
+            let (server, stalls) = (Arc::clone(&watched), Arc::clone(&stalls));
+            let stall = move |member: &Member| {
+                if member.path() == b"large" {
+                    let query = format!(
+                        "SELECT count(*) FILTER (WHERE query LIKE '%/large,%'), count(backend_xmin)
                      {SESSIONS} AND backend_type = 'client backend'"
-                );
-                let expected = format!("{JOBS}|0");
-                wait_until("each job has read a part, and rests", || {
-                    server.sql(&query) == expected
-                });
-                stalls.store(true, SeqCst);
-            }
-            true
-        };
-        Ok(Box::new(Filter::new(stall, next)) as Box<dyn MemberSink>)
-    });
+                    );
+                    let expected = format!("{JOBS}|0");
+                    wait_until("each job has read a part, and rests", || {
+                        server.sql(&query) == expected
+                    });
+                    stalls.store(true, SeqCst);
+                }
+                true
+            };
+            Ok(Box::new(Filter::new(stall, next)) as Box<dyn MemberSink>)
+        });
     backup.run().unwrap();
     assert!(has_stalled.load(SeqCst));
 }
