@@ -47,6 +47,13 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn names_a_server(&self) -> bool {
+        self.dbname.is_some()
+            || self.host.is_some()
+            || self.port.is_some()
+            || self.username.is_some()
+    }
+
     pub fn config(&self) -> Result<Config> {
         let text = self.dbname.as_deref().unwrap_or("");
         let mut config: Config = text.parse()?;

@@ -2,7 +2,7 @@
 
 use pgbase_core::{Error, ErrorKind};
 
-use crate::BackupId;
+use crate::{BackupId, RecoverableRange, RecoveryTarget};
 
 /// A failure of a repository's own. Get it back with [`Error::downcast_ref`].
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -77,6 +77,17 @@ pub enum RepositoryError {
         /// What it lacks.
         reason: String,
     },
+    /// No backup and WAL lead to a recovery's target.
+    #[error("cannot recover to {target}: {reason}{}", list_ranges(ranges))]
+    #[non_exhaustive]
+    Unreachable {
+        /// The target.
+        target: RecoveryTarget,
+        /// What stands in the way.
+        reason: String,
+        /// What can be recovered.
+        ranges: Vec<RecoverableRange>,
+    },
     /// A run was taken for dead.
     #[error(
         "this run could not renew its lease for five minutes, so another took it for dead, and \
@@ -90,6 +101,18 @@ pub enum RepositoryError {
     EncryptionNotBuilt,
 }
 
+fn list_ranges(ranges: &[RecoverableRange]) -> String {
+    /// Without an archive, each backup is a range.
+    const MOST: usize = 20;
+    let heading = match ranges.len() {
+        0 => "",
+        1..=MOST => "\nthese can be recovered:",
+        _ => "\nthese can be recovered, and earlier ones that `pgbase repo list` shows:",
+    };
+    let last = &ranges[ranges.len().saturating_sub(MOST)..];
+    last.iter().fold(heading.into(), |text, range| format!("{text}\n{range}"))
+}
+
 impl RepositoryError {
     pub(crate) fn damaged(object: impl Into<String>, reason: impl ToString) -> Error {
         Self::Damaged { object: object.into(), reason: reason.to_string() }.into()
@@ -100,7 +123,9 @@ impl From<RepositoryError> for Error {
     fn from(error: RepositoryError) -> Self {
         use RepositoryError::*;
         let kind = match &error {
-            NoRepository { .. } | NoSuchBackup(_) | NoBackup => ErrorKind::NotFound,
+            NoRepository { .. } | NoSuchBackup(_) | NoBackup | Unreachable { .. } => {
+                ErrorKind::NotFound
+            }
             LeaseLost => ErrorKind::Transient,
             Occupied { .. } => ErrorKind::AlreadyExists,
             NewerFormat { .. } | EncryptionNotBuilt => ErrorKind::Unsupported,

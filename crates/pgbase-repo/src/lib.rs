@@ -3,16 +3,19 @@
 #![allow(dead_code)]
 
 mod catalog;
+mod check;
 mod cluster;
 mod document;
 mod error;
 #[cfg(test)]
 mod example;
+mod expire;
 mod id;
 mod lease;
 mod object;
 mod parent;
 mod record;
+mod recovery;
 mod repository;
 mod settings;
 mod stored;
@@ -21,11 +24,17 @@ mod volume;
 mod wal;
 
 pub use catalog::{Catalog, UnfinishedBackup, UnreadableBackup};
+pub use check::{Check, CheckProblem, CheckReport};
 pub use error::RepositoryError;
+pub use expire::{Expire, ExpiryPlan, Retention};
 pub use id::BackupId;
 pub use jiff::Timestamp;
 pub use lease::{Lease, Needs};
 pub use record::{BackupKind, BackupRecord, StoredObject};
+pub use recovery::{
+    PreparedRecovery, RecoverableRange, Recovery, RecoveryPlan, RecoveryTarget, ShellCommand,
+    TargetAction, format_time, parse_duration, parse_time,
+};
 pub use repository::Repository;
 pub use settings::Settings;
 pub use target::RepositoryTarget;

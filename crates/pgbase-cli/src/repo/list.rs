@@ -4,7 +4,7 @@ use std::io::Write;
 
 use indicatif::HumanBytes;
 use jiff::tz::TimeZone;
-use pgbase::repo::{BackupRecord, Catalog, Timestamp};
+use pgbase::repo::{BackupRecord, Catalog, RecoverableRange, Timestamp};
 use pgbase::{CancelToken, Error, Result};
 use serde_json::{Value, json};
 
@@ -26,16 +26,28 @@ pub struct Args {
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let is_json = args.output.enable();
-    let catalog = args.repository.open(cancel)?.catalog(cancel)?;
+    // A key makes the ends of the ranges exact, and nothing else here needs one.
+    let repository = args.repository.open(cancel)?;
+    let repository = args.repository.unlock(repository.clone()).unwrap_or(repository);
+    let catalog = repository.catalog(cancel)?;
+    let ranges = repository.recoverable_ranges(&catalog, cancel)?;
     if is_json {
         json::print(|| {
             let backups: Vec<_> = catalog.backups().iter().map(describe).collect();
-            json!({ "event": "report", "backups": backups, "problems": problems(&catalog) })
+            let ranges: Vec<_> = ranges.iter().map(describe_range).collect();
+            let problems = problems(&catalog);
+            json!({ "event": "report", "backups": backups, "ranges": ranges, "problems": problems })
         });
         return Ok(());
     }
     let rows = catalog.backups().iter().map(row);
-    let table = table([HEADINGS.map(String::from)].into_iter().chain(rows).collect());
+    let mut table = table([HEADINGS.map(String::from)].into_iter().chain(rows).collect());
+    // The table has the backups that no WAL follows.
+    let with_wal = ranges.iter().filter(|it| it.start_lsn < it.end_lsn || it.missing.is_some());
+    let lines: String = with_wal.map(|range| format!("  {range}\n")).collect();
+    if !lines.is_empty() {
+        table = format!("{table}\nRecoverable:\n{lines}");
+    }
     match std::io::stdout().write_all(table.as_bytes()) {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
             return Err(Error::io("print the list", cause));
@@ -69,6 +81,20 @@ pub fn describe(record: &BackupRecord) -> Value {
         "major_version": record.major_version,
         "cluster_size": record.cluster_size,
         "stored_size": record.stored_size(),
+    })
+}
+
+/// A range as JSON shows it.
+fn describe_range(range: &RecoverableRange) -> Value {
+    json!({
+        "timeline": range.timeline,
+        "backup": range.backup.as_str(),
+        "start_time": range.start_time.to_string(),
+        "end_time": range.end_time.to_string(),
+        "exact": range.is_exact,
+        "start_lsn": range.start_lsn.to_string(),
+        "end_lsn": range.end_lsn.to_string(),
+        "missing": range.missing.map(|segment| segment.to_string()),
     })
 }
 

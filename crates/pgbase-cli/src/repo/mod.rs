@@ -1,5 +1,7 @@
 //! `pgbase repo`.
 
+mod check;
+mod expire;
 mod init;
 mod list;
 
@@ -15,12 +17,21 @@ pub enum Command {
     Init(init::Args),
     /// Show the backups
     List(list::Args),
+    /// Remove the backups and WAL that a policy does not need
+    Expire(expire::Args),
+    /// Check that backups are recent, the archive is whole, and a server's WAL arrives
+    Check(check::Args),
+    /// Let the WAL expire that a restored server needed; the server runs this itself
+    Release(expire::ReleaseArgs),
 }
 
 pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
     match command {
         Command::Init(args) => init::run(args, cancel),
         Command::List(args) => list::run(args, cancel),
+        Command::Expire(args) => expire::run(args, cancel),
+        Command::Check(args) => check::run(args, cancel),
+        Command::Release(args) => expire::release(args, cancel),
     }
 }
 

@@ -69,7 +69,11 @@ impl RepositoryArgs {
 
     /// Opens the repository for a command that reads its data.
     pub fn open_with_keys(&self, cancel: &CancelToken) -> Result<Repository> {
-        let repository = self.open(cancel)?;
+        self.unlock(self.open(cancel)?)
+    }
+
+    /// Gives `repository` the secret keys, if it is encrypted.
+    pub fn unlock(&self, repository: Repository) -> Result<Repository> {
         if !repository.settings().is_encrypted() {
             return Ok(repository);
         }

@@ -82,7 +82,8 @@ impl LeaseName {
 #[derive(Debug)]
 pub(crate) struct Listed {
     pub name: LeaseName,
-    /// By the storage's clock.
+    /// By the storage's clock, as is `renewed`.
+    pub taken: SystemTime,
     pub renewed: SystemTime,
     objects: Vec<String>,
 }
@@ -124,8 +125,14 @@ pub(crate) fn list(storage: &dyn Storage, cancel: &CancelToken) -> Result<Vec<Li
     for entry in storage.list(LEASES, cancel)? {
         let entry = entry?;
         let Some(name) = LeaseName::of_object(&entry.name) else { continue };
-        let new = || Listed { name: name.clone(), renewed: entry.modified, objects: Vec::new() };
+        let new = || Listed {
+            name: name.clone(),
+            taken: entry.modified,
+            renewed: entry.modified,
+            objects: Vec::new(),
+        };
         let lease = leases.entry(name.clone()).or_insert_with(new);
+        lease.taken = lease.taken.min(entry.modified);
         lease.renewed = lease.renewed.max(entry.modified);
         lease.objects.push(entry.name);
     }

@@ -74,7 +74,7 @@ impl WalListing {
     }
 
     /// The first and the last segment of each run that is not whole, between WAL of one timeline.
-    pub(super) fn gaps(&self) -> Vec<(WalSegment, WalSegment)> {
+    pub(crate) fn gaps(&self) -> Vec<(WalSegment, WalSegment)> {
         let segments: Vec<_> = self.segments().into_iter().collect();
         let mut gaps = Vec::<(WalSegment, WalSegment)>::new();
         for (&(segment, is_whole), &(later, _)) in segments.iter().zip(segments.iter().skip(1)) {

@@ -1,0 +1,146 @@
+//! Turns a plan into a server's settings, and keeps what it needs from expiring.
+
+use pgbase_core::{CancelToken, Error, ErrorKind, RecoveryConfig, Result};
+
+use super::plan::{Vanished, until_settled};
+use super::{Recovery, RecoveryPlan, RecoveryTarget, TargetAction};
+use crate::lease::listing::{self, Kind};
+use crate::{Lease, Needs, Repository};
+
+/// Servers before 16 cut a command off here, once they have put in the file's name and path.
+const OLD_COMMAND_LIMIT: usize = 1023 - 64;
+
+/// A plan whose backups and WAL are leased. See [`Repository::prepare_recovery`].
+#[derive(Debug)]
+#[must_use = "dropping it releases the leases"]
+pub struct PreparedRecovery {
+    plan: RecoveryPlan,
+    config: RecoveryConfig,
+    _backups: Lease,
+    wal: Option<Lease>,
+}
+
+impl PreparedRecovery {
+    /// The plan.
+    pub fn plan(&self) -> &RecoveryPlan {
+        &self.plan
+    }
+
+    /// The settings, for [`Backup::recovery`](pgbase_core::Backup::recovery).
+    pub fn config(&self) -> RecoveryConfig {
+        self.config.clone()
+    }
+
+    /// Says that the backup is restored. The WAL that the server has yet to fetch stays leased until
+    /// it reports the end of its recovery, or for three days.
+    pub fn finish(self) -> RecoveryPlan {
+        if let Some(lease) = self.wal {
+            lease.leave();
+        }
+        self.plan
+    }
+}
+
+impl Repository {
+    /// Does [`plan_recovery`](Self::plan_recovery), and leases what the plan needs if the storage
+    /// can be written.
+    pub fn prepare_recovery(
+        &self,
+        recovery: &Recovery,
+        cancel: &CancelToken,
+    ) -> Result<PreparedRecovery> {
+        until_settled(|| {
+            let plan = self.plan_recovery(recovery, cancel)?;
+            let backup = plan.backup();
+            let backups = self.lease_for_reading(Needs::new().backup(backup.id.clone()), cancel)?;
+            // An expiry removes a backup's record before its parents and its WAL.
+            if let Err(error) = self.record(&backup.id, cancel) {
+                return Err(match error.kind() {
+                    ErrorKind::NotFound => {
+                        Error::new(error.kind(), Vanished(format!("backup {}", backup.id)))
+                    }
+                    _ => error,
+                });
+            }
+            let needs = Needs::new().wal_from(backup.start_lsn);
+            let fetches = plan.has_archive && plan.stop != RecoveryTarget::Immediate;
+            let wal = fetches.then(|| self.lease_if_writable(Kind::Recovery, &needs, cancel));
+            let wal = wal.transpose()?;
+            let lease = wal.as_ref().and_then(Lease::name).map(|name| name.id);
+            Ok(PreparedRecovery {
+                config: plan.config(recovery, lease)?,
+                plan,
+                _backups: backups,
+                wal,
+            })
+        })
+    }
+
+    /// Lets the WAL expire that was kept for a restored server. `lease` is the word that its
+    /// [release command](Recovery::release_command) is given. Succeeds if the lease is gone.
+    pub fn release_recovery(&self, lease: &str, cancel: &CancelToken) -> Result<()> {
+        let id = u64::from_str_radix(lease, 16)
+            .map_err(|_| Error::other(format!("{lease:?} is not the name of a lease")))?;
+        let leases = listing::list(self.storage(), cancel)?;
+        let mut own = leases.iter().filter(|it| it.name.kind == Kind::Recovery && it.name.id == id);
+        own.try_for_each(|lease| lease.revoke(self.storage(), cancel))
+    }
+}
+
+impl RecoveryPlan {
+    pub(crate) fn config(&self, recovery: &Recovery, lease: Option<u64>) -> Result<RecoveryConfig> {
+        let default =
+            if recovery.standby.is_some() { TargetAction::Pause } else { TargetAction::Promote };
+        let mut config = RecoveryConfig::new()
+            .standby(recovery.standby.clone())
+            .keep_archiving(recovery.keep_archiving)
+            .setting("recovery_target_timeline", self.timeline_setting.as_str())
+            .setting("recovery_target_action", recovery.action.unwrap_or(default).to_string());
+        if self.has_archive {
+            config = config.setting("restore_command", self.restore_command(recovery)?);
+        }
+        if let Some((command, lease)) = recovery.release.clone().zip(lease) {
+            // A status above 125 would stop the server, and the lease lapses in any case.
+            let command = command.arg(format!("{lease:016x}")).to_setting();
+            config = config.setting("recovery_end_command", [&command[..], b" || true"].concat());
+        }
+        Ok(match &self.stop {
+            RecoveryTarget::End => config,
+            RecoveryTarget::Immediate => config.setting("recovery_target", "immediate"),
+            RecoveryTarget::Time(time) => {
+                // The server would round a nanosecond up, perhaps past a commit.
+                let text = time.strftime("%Y-%m-%d %H:%M:%S%.6f+00").to_string();
+                config.setting("recovery_target_time", text)
+            }
+            RecoveryTarget::Lsn(lsn) => config.setting("recovery_target_lsn", lsn.to_string()),
+            RecoveryTarget::Xid(xid) => config.setting("recovery_target_xid", xid.to_string()),
+            RecoveryTarget::Name(name) => config.setting("recovery_target_name", name.as_str()),
+        })
+    }
+
+    fn restore_command(&self, recovery: &Recovery) -> Result<Vec<u8>> {
+        let Some(fetch) = &recovery.fetch else {
+            return Err(Error::other(
+                "the repository holds WAL, so the recovery needs a command that fetches it",
+            ));
+        };
+        // A hole stops the server, even one past the target that it only looks ahead to.
+        let guard = match (&self.stop, self.barred) {
+            // The histories tell the server which timeline numbers are taken.
+            (RecoveryTarget::Immediate, _) => "case %f in *.history) ;; *) exit 1;; esac; ".into(),
+            (_, Some(segment)) => {
+                format!("case %f in ????????{}) exit 1;; esac; ", &segment.to_string()[8..])
+            }
+            (_, None) => String::new(),
+        };
+        let command = [guard.as_bytes(), &fetch.to_setting(), b" %f %p"].concat();
+        if self.backup().major_version < 16 && command.len() > OLD_COMMAND_LIMIT {
+            return Err(Error::other(format!(
+                "restore_command would have {} bytes, but a server before 16 takes only \
+                 {OLD_COMMAND_LIMIT}; use shorter paths",
+                command.len()
+            )));
+        }
+        Ok(command)
+    }
+}
