@@ -34,8 +34,9 @@ pub(super) struct Claim {
 pub(super) enum Sharing {
     /// The directory is empty at first, and all that comes to be in it is the run's.
     Exclusive,
-    /// The directory may hold other files, and other runs may be adding theirs.
-    Shared,
+    /// The directory may hold other files, which the run leaves alone. It keeps other runs out all
+    /// the same, since a clean-up could not tell their files from its own.
+    Added,
     /// The directory may hold files, and the run alone may change them.
     Updated,
 }
@@ -58,14 +59,18 @@ impl Claim {
 
     fn create_and_lock(&mut self) -> Result<()> {
         self.create_directories(&self.path)?;
-        let busy = || TargetError::Locked { path: self.path.clone() };
-        if self.sharing == Sharing::Shared {
-            self.lock = Some(DirectoryLock::try_shared(&self.path)?.ok_or_else(busy)?);
-            return Ok(());
-        }
-        if self.sharing == Sharing::Updated {
+        let busy = || {
+            // The run that has the lock needs the directories, whoever made them.
+            lock(&self.created).clear();
+            TargetError::Locked { path: self.path.clone() }
+        };
+        if self.sharing != Sharing::Exclusive {
             let lock = DirectoryLock::try_exclusive(&self.path)?.ok_or_else(busy)?;
-            return self.lock.insert(lock).require_enforced();
+            if self.sharing == Sharing::Updated {
+                lock.require_enforced()?;
+            }
+            self.lock = Some(lock);
+            return Ok(());
         }
         self.require_empty()?;
         // The marker takes over from the lock, so that a tablespace costs only one descriptor.
@@ -144,7 +149,7 @@ impl Claim {
     pub fn own(&self, relative: &Path) -> Result<()> {
         let mut entries = lock(&self.entries);
         let mut parts = relative.components().filter(|part| *part != Component::CurDir);
-        if self.sharing == Sharing::Shared {
+        if self.sharing == Sharing::Added {
             let entry = self.first_missing(parts, &entries);
             entries.extend(entry);
         } else if let Some(Component::Normal(entry)) = parts.next()
@@ -212,9 +217,11 @@ impl Claim {
         Ok(())
     }
 
-    /// The directories outside this one whose entries lead to it and may not be durable yet.
-    pub fn parents(&self) -> Vec<PathBuf> {
-        lock(&self.created).iter().filter_map(|made| made.parent()).map(PathBuf::from).collect()
+    /// The directories outside this one that the run made, or made entries in.
+    pub fn changed_outside(&self) -> Vec<PathBuf> {
+        let created = lock(&self.created);
+        let changed = created.iter().flat_map(|made| made.ancestors().take(2));
+        changed.filter(|path| *path != self.path).map(PathBuf::from).collect()
     }
 
     pub fn remove_marker(&mut self) -> Result<()> {

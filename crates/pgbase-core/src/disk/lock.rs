@@ -29,7 +29,7 @@ impl DirectoryLock {
         Self::acquire(path, File::try_lock)
     }
 
-    /// For runs that only add files and replace none, and so can work beside one another.
+    /// For runs that only look, and so can work beside one another.
     pub(super) fn try_shared(path: &Path) -> Result<Option<Self>> {
         Self::acquire(path, File::try_lock_shared)
     }

@@ -55,7 +55,7 @@ impl StagedDirectory {
         Ok(Self { places, ..Self::new(root, Sharing::Exclusive, options, context)? })
     }
 
-    /// With [`Sharing::Shared`], this adds files to a directory that may hold others.
+    /// With [`Sharing::Added`], this adds files to a directory that may hold others.
     pub(super) fn new(
         root: &Path,
         sharing: Sharing,
@@ -206,7 +206,7 @@ impl StagedDirectory {
                 None => {}
             }
         }
-        self.sync_each(self.claims.iter().flat_map(Claim::parents).collect())?;
+        self.sync_each(self.claims.iter().flat_map(Claim::changed_outside).collect())?;
         cancel.check()?;
 
         let mut changed: BTreeSet<PathBuf> =
@@ -265,26 +265,22 @@ mod tests {
     }
 
     #[test]
-    fn only_shared_runs_can_have_a_directory_together() {
+    fn no_two_runs_can_have_a_directory_together() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path();
         let is_locked = || DirectoryLock::try_exclusive(path).unwrap().is_none();
 
         let held = DirectoryLock::try_exclusive(path).unwrap().unwrap();
         assert!(is_locked() && is_refused(path, Sharing::Exclusive));
-        assert!(is_refused(path, Sharing::Shared));
+        assert!(is_refused(path, Sharing::Added));
         drop(held);
 
-        let held = stage(path, Sharing::Exclusive).unwrap();
-        assert!(is_locked() && is_refused(path, Sharing::Exclusive));
-        assert!(is_refused(path, Sharing::Shared));
-        held.abort().unwrap();
-
-        let mut held = stage(path, Sharing::Shared).unwrap();
-        assert!(is_locked() && is_refused(path, Sharing::Exclusive));
-        stage(path, Sharing::Shared).unwrap().abort().unwrap();
-        held.commit().unwrap();
-        drop(held);
+        for sharing in [Sharing::Exclusive, Sharing::Added] {
+            let held = stage(path, sharing).unwrap();
+            assert!(is_locked() && is_refused(path, Sharing::Exclusive));
+            assert!(is_refused(path, Sharing::Added));
+            held.abort().unwrap();
+        }
         assert!(!is_locked());
     }
 
@@ -294,7 +290,7 @@ mod tests {
         let root = directory.path();
         fs::create_dir(root.join("old")).unwrap();
         fs::write(root.join("old/theirs"), "").unwrap();
-        let staged = stage(root, Sharing::Shared).unwrap();
+        let staged = stage(root, Sharing::Added).unwrap();
         for name in ["old/theirs", "old/ours", "new/ours"] {
             staged.own(root, Path::new(name));
         }

@@ -27,8 +27,8 @@ use crate::{Archive, CancelToken, Context, Event, Receipt, TablespaceMapping, Ta
 ///
 /// The directory is created if need be and may hold other files, but none is replaced, and no file
 /// is written outside it. It must not lie in another backup. `global/pg_control` gets its name last,
-/// so that half a cluster cannot boot. After a failure, what was created is removed. Other
-/// extractions may use the directory meanwhile, but no other kind of run.
+/// so that half a cluster cannot boot. After a failure, what was created is removed. No other
+/// run may use the directory meanwhile.
 ///
 /// Each tablespace must be [mapped](Self::map_tablespace). The files and the WAL are checked against
 /// the manifest in the archive, or else the one that is [given](Self::manifest).
@@ -131,7 +131,7 @@ impl Extract {
         let check = check.then(|| Check::new(part, given.as_ref()));
         let links = Links::new(root, mappings)?;
 
-        let staged = StagedDirectory::new(root, Sharing::Shared, &disk, &context)?;
+        let staged = StagedDirectory::new(root, Sharing::Added, &disk, &context)?;
         let staged = slot.insert(Arc::new(staged));
         let ring = staged.ring();
         let extractor = Extractor::new(root, Arc::new(ring.clone()))?.preserve_mtime(true);
