@@ -21,7 +21,8 @@ pub struct Fixture {
     pub files: BTreeSet<String>,
     pub wal: Wal,
     digests: [String; 3],
-    /// Holds `full` and `incremental`, each also with `.tar`, and their tablespaces.
+    /// Holds `full` and `incremental`, each also with `.tar`, and their tablespaces. The base
+    /// archive of `whole.tar` has all the data directory and its WAL.
     backups: Scratch,
     backups_at_first: String,
 }
@@ -59,6 +60,11 @@ impl Fixture {
         source.sql("VACUUM shrunk");
         let digests = TABLES.map(|table| source.table_digest(table));
         take(&source, &backups, "incremental", &[&old, &new], Some("full"));
+        let mut whole = source.command("pg_basebackup");
+        whole
+            .args(["-N", "-c", "fast", "-Ft", "-Xfetch", "-D"])
+            .arg(backups.join("whole.tar"))
+            .run();
 
         let files = listed_files(&backups.join("incremental"));
         let files = files.iter().map(|path| path.replace("INCREMENTAL.", "")).collect();
@@ -127,7 +133,7 @@ pub fn listed_files(backup: &Path) -> BTreeSet<String> {
     let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
     let files = manifest["Files"].as_array().unwrap().iter();
     let paths = files.map(|file| file["Path"].as_str().unwrap().to_owned());
-    paths.filter(|path| path != "tablespace_map").collect()
+    paths.filter(|path| path != "tablespace_map" && !path.starts_with("pg_wal/")).collect()
 }
 
 /// Differs after any change to a name, a mode or contents in the tree.

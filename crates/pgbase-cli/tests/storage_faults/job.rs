@@ -104,6 +104,10 @@ impl Job {
                 let after = [map_source(), inputs(&["full.tar", "incremental.tar"])];
                 (words("combine -o".into()), after.concat())
             }
+            Work::Extract => (
+                words("extract -C".into()),
+                [map_source(), inputs(&["whole.tar/base.tar"])].concat(),
+            ),
             Work::InPlace => {
                 let kept = format!("-T{0}={0}", self.home.join("tablespace").display());
                 let after = [vec![kept.into(), map_input(1)], inputs(&["incremental"])];

@@ -11,7 +11,8 @@ macro_rules! for_each_operation {
         for_each_operation!(@ $test:
             BACKUP_PLAIN backup_plain, BACKUP_TAR backup_tar, BACKUP_SYNCFS backup_syncfs,
             BACKUP_LOCAL backup_local, RECEIVEWAL receivewal, RECEIVEWAL_LZ4 receivewal_lz4,
-            COMBINE combine, COMBINE_ARCHIVES combine_archives, IN_PLACE in_place);
+            COMBINE combine, COMBINE_ARCHIVES combine_archives, IN_PLACE in_place,
+            EXTRACT extract);
     )+};
     (@ $test:ident: $($operation:ident $name:ident),+) => {
         mod $test {$(

@@ -15,6 +15,7 @@ pub enum Work {
     Combine,
     CombineArchives,
     InPlace,
+    Extract,
 }
 
 // Writes through io_uring are no system calls, so only a full or failing disk can fail them.
@@ -29,6 +30,7 @@ pub const RECEIVEWAL_LZ4: Operation =
 pub const COMBINE: Operation = Operation { work: Work::Combine, flags: "" };
 pub const COMBINE_ARCHIVES: Operation = Operation { work: Work::CombineArchives, flags: "" };
 pub const IN_PLACE: Operation = Operation { work: Work::InPlace, flags: "" };
+pub const EXTRACT: Operation = Operation { work: Work::Extract, flags: "" };
 
 impl Operation {
     /// Whether a later run goes on from what a failed one left. The others begin with nothing.

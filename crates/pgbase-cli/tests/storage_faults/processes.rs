@@ -5,7 +5,7 @@ use rustix::process::{Signal, kill_process};
 
 use crate::calls::{CHANGES, Call};
 use crate::job::Outcome;
-use crate::operation::Operation;
+use crate::operation::{Operation, Work};
 use crate::program::{Launch, assert_names};
 use crate::sweep::Sweep;
 
@@ -33,6 +33,11 @@ fn a_second_run(operation: Operation) {
     let Some(mut sweep) = Sweep::anywhere(operation).and_then(Sweep::by_steps) else { return };
     let mut moments = sweep.moments(CHANGES, 0, 2);
     moments.extend(sweep.moments(&[Call::Remove], 1, 0));
+    // `extract` may add to a directory, so what stops it is the first thing that is in its way.
+    let refusal = match operation.work {
+        Work::Extract => "another|not empty|exists",
+        _ => "another|not empty",
+    };
     for moment in moments.iter().map(Some).chain((0..effort()).map(|_| None)) {
         let (job, mut outcomes) = (sweep.job(moment), Vec::<Outcome>::new());
         if let Some(moment) = moment {
@@ -49,7 +54,7 @@ fn a_second_run(operation: Operation) {
         let (winners, losers): (Vec<_>, Vec<_>) = outcomes.iter().partition(|it| it.0.success());
         assert!(winners.len() == 1 || (winners.len() == 2 && operation.resumes()), "{outcomes:?}");
         for (_, said) in losers {
-            assert_names(said, &["another|not empty", job.output.to_str().unwrap()]);
+            assert_names(said, &[refusal, job.output.to_str().unwrap()]);
         }
         job.assert_complete();
         outcomes.iter().for_each(|outcome| sweep.count(outcome));

@@ -42,8 +42,11 @@ impl Job {
         let signs = [CONTROL_FILE, "base.tar", "backup_manifest"];
         if signs.iter().any(|name| self.output.join(name).exists()) {
             // Stopped among its last steps, which only change names.
-            let manifest = self.output.join("backup_manifest");
-            let _named_already = fs::rename(manifest.with_extension("partial"), manifest);
+            let last = match self.operation.work {
+                Work::Extract => self.output.join(CONTROL_FILE),
+                _ => self.output.join("backup_manifest"),
+            };
+            let _named_already = fs::rename(last.with_extension("partial"), last);
             Command::new("find").arg(self.home.path()).args(["-name", MARKER, "-delete"]).run();
             return self.assert_complete();
         }
@@ -53,6 +56,12 @@ impl Job {
             let (status, said) = self.run("");
             if status.success() {
                 return self.assert_complete();
+            }
+            if self.operation.work == Work::Extract {
+                // It adds to a directory, so it names the first file that it would replace.
+                assert_names(&said, &["exists", self.output.to_str().unwrap()]);
+                fs::remove_dir_all(&self.output).unwrap();
+                continue;
             }
             assert_names(&said, &["not empty"]);
             let named = said.split('"').map(Path::new).filter(|it| it.starts_with(&self.home));
@@ -101,6 +110,10 @@ impl Job {
                 postgres.command("pg_verifybackup").arg("-n").arg(&self.output).try_run()?;
                 pgbase("verify").arg(&self.output).try_run()?;
             }
+            Work::Extract => {
+                self.unpack_tablespaces()?;
+                postgres.verify_backup(&self.output)?;
+            }
             _ => postgres.verify_backup(&self.output)?,
         }
         // A manifest of our own making would not miss a file that we skipped.
@@ -109,6 +122,18 @@ impl Job {
             Some(path) => Err(format!("the backup and its source disagree on {path}")),
             None => Ok(()),
         }
+    }
+
+    /// Does what is left to the user after a base archive is extracted.
+    fn unpack_tablespaces(&self) -> Result<(), String> {
+        for archive in entries(&self.fixture.backup("whole.tar")) {
+            let name = archive.file_stem().unwrap();
+            if name.to_str().unwrap().parse::<u32>().is_ok() {
+                let link = self.output.join("pg_tblspc").join(name);
+                Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(link).try_run()?;
+            }
+        }
+        Ok(())
     }
 
     /// Starts a server in the result, which spoils it as a backup.
