@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, sync_channel};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 use std::thread;
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
@@ -78,13 +77,12 @@ fn sync_each(
     sync: impl Fn(&File, &Path) -> Result<()> + Send + Sync + Copy,
 ) -> Result<()> {
     // The bound on the queue is also the bound on open files.
-    let (queue, jobs) = sync_channel(THREADS);
-    let jobs = Mutex::new(jobs);
+    let (queue, jobs) = crossbeam_channel::bounded::<(File, PathBuf)>(THREADS);
     let failure = OnceLock::new();
     let stop = cancel.child();
     let work = || {
         // After a failure the queue is still emptied, so that the walk cannot block on it.
-        while let Some((file, path)) = next_job(&jobs) {
+        for (file, path) in &jobs {
             if let Err(error) = stop.check().and_then(|()| sync(&file, &path)) {
                 failure.get_or_init(|| error);
                 stop.cancel();
@@ -106,10 +104,6 @@ fn sync_each(
         })
     });
     failure.into_inner().map_or(walked, Err)
-}
-
-fn next_job(jobs: &Mutex<Receiver<(File, PathBuf)>>) -> Option<(File, PathBuf)> {
-    jobs.lock().ok()?.recv().ok()
 }
 
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
@@ -194,6 +188,7 @@ fn open(parent: BorrowedFd<'_>, name: &Path, flags: OFlags, shown: &Path) -> Res
 mod tests {
     use std::os::unix::fs::symlink;
     use std::os::unix::net::UnixListener;
+    use std::sync::Mutex;
 
     use super::*;
 

@@ -142,7 +142,8 @@ impl Ring {
     ) -> Result<(Arc<OpenFile>, u64)> {
         let scheduler = &self.0.scheduler;
         scheduler.check()?;
-        let metadata = vet(&file).map_err(|cause| Error::file(Action::Prepare, &name, cause))?;
+        let metadata =
+            prepare(&file).map_err(|cause| Error::file(Action::Prepare, &name, cause))?;
         let device = metadata.dev();
 
         let mut volumes = lock(&self.0.volumes);
@@ -159,7 +160,7 @@ impl Ring {
     }
 }
 
-fn vet(file: &File) -> io::Result<std::fs::Metadata> {
+fn prepare(file: &File) -> io::Result<std::fs::Metadata> {
     let metadata = file.metadata()?;
     let flags = rustix::fs::fcntl_getfl(file)?;
     if !metadata.is_file() {

@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 
 use astreamer::{ByteSink, Flush, PipeSink, SinkWriter};
 use pgbase_core::{CancelToken, Error, Result, names};
-use pgbase_format::manifest::{self, Checksum, FileEntry, Writer};
+use pgbase_format::manifest::{self, Checksum, FileList, Writer};
 
 /// Where relation files are.
 const DIRECTORIES: [&str; 3] = ["base", "global", names::TABLESPACE_DIRECTORY];
@@ -33,9 +33,7 @@ pub struct Outline {
 
 /// Held until the end, since a writer needs the system identifier first and a reader gives it last.
 struct Parsed {
-    paths: Vec<u8>,
-    /// Where each path ends, and its file's size and time.
-    files: Vec<(usize, u64, i64)>,
+    files: FileList,
     summary: manifest::Summary,
 }
 
@@ -58,14 +56,14 @@ impl Outline {
 }
 
 fn parse(reader: impl Read) -> Result<Parsed> {
-    let (mut paths, mut files) = (Vec::new(), Vec::new());
+    let mut files = FileList::new();
     let summary = manifest::read(reader, |file| {
         let shows_lineage = LINEAGE.iter().any(|name| name.as_bytes() == file.path());
         if shows_lineage || DIRECTORIES.iter().any(|it| names::below(it, file.path()).is_some()) {
-            paths.extend_from_slice(file.path());
-            files.push((paths.len(), file.size(), if shows_lineage { file.mtime() } else { 0 }));
+            let mtime = if shows_lineage { file.mtime() } else { 0 };
+            files.push(file.path(), file.size(), mtime, &Checksum::NONE);
         }
-        if paths.len() + size_of_val(&files[..]) > MAX_MEMORY {
+        if files.memory() > MAX_MEMORY {
             let problem = format!("its files take more than the limit of {MAX_MEMORY} bytes");
             return Err(pgbase_format::Error::invalid("backup manifest", problem));
         }
@@ -73,7 +71,7 @@ fn parse(reader: impl Read) -> Result<Parsed> {
     });
     let summary = summary
         .map_err(|cause| Error::other(format!("could not outline the manifest: {cause}")))?;
-    Ok(Parsed { paths, files, summary })
+    Ok(Parsed { files, summary })
 }
 
 fn join(parser: Option<JoinHandle<Result<Parsed>>>) -> Result<Parsed> {
@@ -84,11 +82,7 @@ fn join(parser: Option<JoinHandle<Result<Parsed>>>) -> Result<Parsed> {
 impl Parsed {
     fn write(&self, next: Box<dyn ByteSink>) -> std::io::Result<SinkWriter> {
         let mut writer = Writer::new(SinkWriter::new(next), self.summary.system_identifier());
-        let mut start = 0;
-        for &(end, size, mtime) in &self.files {
-            writer.add(&FileEntry::new(&self.paths[start..end], size, mtime, Checksum::NONE))?;
-            start = end;
-        }
+        self.files.iter().try_for_each(|file| writer.add(&file.to_entry()))?;
         writer.finish(self.summary.wal_ranges())
     }
 }

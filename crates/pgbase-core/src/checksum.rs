@@ -1,24 +1,24 @@
-//! Converts between the digests that stages take and the checksums that manifests hold.
+//! Takes the checksums that manifests hold.
 
-use astreamer::{Digest, DigestAlgorithm, Error, Hasher, Result};
+use astreamer::{DigestAlgorithm, Hasher};
 use pgbase_format::manifest::{Checksum, ChecksumAlgorithm};
-
-const PAIRS: [(ChecksumAlgorithm, DigestAlgorithm); 5] = [
-    (ChecksumAlgorithm::Crc32c, DigestAlgorithm::Crc32c),
-    (ChecksumAlgorithm::Sha224, DigestAlgorithm::Sha224),
-    (ChecksumAlgorithm::Sha256, DigestAlgorithm::Sha256),
-    (ChecksumAlgorithm::Sha384, DigestAlgorithm::Sha384),
-    (ChecksumAlgorithm::Sha512, DigestAlgorithm::Sha512),
-];
 
 /// Takes a checksum of the kind that a manifest holds, which may be none.
 #[derive(Debug)]
-pub struct Checksummer(Option<Hasher>);
+pub struct Checksummer(ChecksumAlgorithm, Option<Hasher>);
 
 impl Checksummer {
     /// One that has seen no bytes.
     pub fn new(algorithm: ChecksumAlgorithm) -> Self {
-        Self(digest_algorithm(algorithm).map(Hasher::new))
+        let digest = match algorithm {
+            ChecksumAlgorithm::Crc32c => Some(DigestAlgorithm::Crc32c),
+            ChecksumAlgorithm::Sha224 => Some(DigestAlgorithm::Sha224),
+            ChecksumAlgorithm::Sha256 => Some(DigestAlgorithm::Sha256),
+            ChecksumAlgorithm::Sha384 => Some(DigestAlgorithm::Sha384),
+            ChecksumAlgorithm::Sha512 => Some(DigestAlgorithm::Sha512),
+            _ => None,
+        };
+        Self(algorithm, digest.map(Hasher::new))
     }
 
     /// The checksum of `bytes`.
@@ -30,29 +30,17 @@ impl Checksummer {
 
     /// Takes the next bytes.
     pub fn update(&mut self, bytes: &[u8]) {
-        if let Some(hasher) = &mut self.0 {
+        if let Some(hasher) = &mut self.1 {
             hasher.update(bytes);
         }
     }
 
     /// The checksum of all the bytes.
     pub fn finish(self) -> Checksum {
-        let Some(hasher) = self.0 else { return Checksum::NONE };
-        from_digest(&hasher.finish()).expect("the algorithm is a manifest's")
+        let Some(digest) = self.1.map(Hasher::finish) else { return Checksum::NONE };
+        match digest.crc32c() {
+            Some(crc) => Checksum::from_crc32c(crc),
+            None => Checksum::new(self.0, digest.as_bytes()).expect("the size is the algorithm's"),
+        }
     }
-}
-
-/// The digest that gives a manifest's `algorithm`, or `None` if it asks for no checksum.
-pub fn digest_algorithm(algorithm: ChecksumAlgorithm) -> Option<DigestAlgorithm> {
-    PAIRS.iter().find(|pair| pair.0 == algorithm).map(|pair| pair.1)
-}
-
-/// `digest` as a manifest holds it. Fails for an algorithm that manifests do not have.
-pub fn from_digest(digest: &Digest) -> Result<Checksum> {
-    if let Some(crc) = digest.crc32c() {
-        return Ok(Checksum::from_crc32c(crc));
-    }
-    let pair = PAIRS.iter().find(|pair| pair.1 == digest.algorithm());
-    let pair = pair.ok_or_else(|| Error::other("manifests do not have this checksum algorithm"))?;
-    Checksum::new(pair.0, digest.as_bytes()).map_err(Error::other)
 }

@@ -151,7 +151,7 @@ impl Decoder {
 }
 
 /// Some old writers summed the bytes as signed, so either sum will do.
-fn checksum_matches(block: &[u8; BLOCK]) -> bool {
+pub(crate) fn checksum_matches(block: &[u8; BLOCK]) -> bool {
     let field = &Header::from_byte_slice(block).as_old().cksum;
     let sum = |value: fn(u8) -> i32| {
         let total = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();

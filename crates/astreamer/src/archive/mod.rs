@@ -9,11 +9,12 @@ mod pax;
 mod reader;
 mod writer;
 
+pub(crate) use decode::checksum_matches;
 pub use parser::TarParser;
 pub use reader::TarReader;
 pub use writer::TarWriter;
 
-const BLOCK: usize = 512;
+pub(crate) const BLOCK: usize = 512;
 
 /// The most that one PAX or GNU long-name record may hold.
 const MAX_EXTENSION: usize = 1 << 20;

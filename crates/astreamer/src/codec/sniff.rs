@@ -3,11 +3,11 @@
 use std::mem;
 
 use super::is_skippable_frame;
+use crate::archive::{BLOCK, checksum_matches};
 use crate::{Blackhole, ByteSink, Codec, Error, Flush, Result, decompress};
 
 const MAGIC: usize = 4;
 const SKIPPABLE_HEADER: usize = 8;
-const TAR_HEADER: usize = 512;
 
 /// A stage that finds the codec from the content and then works as [`decompress`] does.
 ///
@@ -39,7 +39,7 @@ impl Sniffer {
     fn wanted(&self) -> usize {
         let skippable = is_skippable_frame(&self.held);
         match self.state {
-            State::Start if skippable || Codec::detect(&self.held).is_some() => TAR_HEADER,
+            State::Start if skippable || Codec::detect(&self.held).is_some() => BLOCK,
             State::Skipping { .. } if skippable => SKIPPABLE_HEADER,
             _ => MAGIC,
         }
@@ -49,7 +49,7 @@ impl Sniffer {
         let held = mem::take(&mut self.held);
         let (codec, skippable) = (Codec::detect(&held), is_skippable_frame(&held));
         match (self.state, codec) {
-            (State::Start, _) if is_tar_header(&held) => {}
+            (State::Start, _) if held[..].try_into().is_ok_and(checksum_matches) => {}
             (State::Start, _) if skippable => {
                 self.state = State::Skipping { left: 0 };
                 return self.write(&held);
@@ -68,23 +68,6 @@ impl Sniffer {
         self.state = State::Decided;
         if held.is_empty() { Ok(()) } else { self.next.write(&held) }
     }
-}
-
-/// Whether `bytes` is a block whose checksum field holds the sum of its bytes.
-fn is_tar_header(bytes: &[u8]) -> bool {
-    const FIELD: std::ops::Range<usize> = 148..156;
-    if bytes.len() != TAR_HEADER {
-        return false;
-    }
-    let stated = str::from_utf8(&bytes[FIELD]).ok().and_then(|field| {
-        i32::from_str_radix(field.trim_start().split([' ', '\0']).next()?, 8).ok()
-    });
-    let sum = |value: fn(u8) -> i32| {
-        let blanked = |(at, &byte)| if FIELD.contains(&at) { b' ' } else { byte };
-        bytes.iter().enumerate().map(blanked).map(value).sum()
-    };
-    // Some old programs add the bytes as signed.
-    stated == Some(sum(i32::from)) || stated == Some(sum(|byte| byte.cast_signed().into()))
 }
 
 impl ByteSink for Sniffer {

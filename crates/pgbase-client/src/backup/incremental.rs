@@ -128,13 +128,12 @@ pub(super) fn upload(
         Reply::CopyIn => {}
         reply => return Err(reply.unexpected("a request for the manifest")),
     }
-    let mut uploader = Uploader { connection, message: Vec::new(), failure: None };
-    let mut writer = manifest::Writer::new(&mut uploader, Some(system_identifier));
+    let uploader = Uploader { connection, message: Vec::new() };
+    let mut writer = manifest::Writer::new(uploader, Some(system_identifier));
     let written = main_forks(parent)
         .filter(|(file, _)| may_build_on(*file))
         .try_for_each(|(_, path)| writer.add(&FileEntry::new(path, 0, 0, Checksum::NONE)))
         .and_then(|()| writer.finish(parent.wal_ranges()).map(drop));
-    uploader.failure.map_or(Ok(()), Err)?;
     written.map_err(|cause| Error::io("upload the prior manifest", cause))?;
     let mut done = Vec::new();
     encode::done(&mut done);
@@ -209,17 +208,13 @@ pub(super) fn explain_missing_summaries(error: Error) -> Error {
 struct Uploader<'a> {
     connection: &'a mut Connection,
     message: Vec<u8>,
-    failure: Option<Error>,
 }
 
 impl Write for Uploader<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.message.clear();
         encode::data(&mut self.message, bytes);
-        if let Err(error) = self.connection.wire.send(&self.message) {
-            self.failure = Some(error);
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
+        self.connection.wire.send(&self.message)?;
         Ok(bytes.len())
     }
 

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{CancelToken, Hasher, Member, MemberSink, Result, read_range};
-use pgbase_format::manifest::Checksum;
+use astreamer::{CancelToken, Member, MemberSink, Result, read_range};
+use pgbase_format::manifest::ChecksumAlgorithm;
 
 use crate::check::RecordedFiles;
-use crate::{Archive, CheckError, Target, checksum, lock};
+use crate::checksum::Checksummer;
+use crate::{Archive, CheckError, Target, lock};
 
 /// All that a manifest needs of a member, in half the memory.
 struct Pending {
@@ -48,10 +49,9 @@ impl Clones {
         let member = Member::file(path, size).with_mtime(mtime);
         let file = target.read_back(archive, member.as_path())?;
         let recorded = self.recorded.as_deref();
-        let algorithm =
-            recorded.and_then(|recorded| checksum::digest_algorithm(lock(recorded).algorithm()));
-        let (file, hasher) = (Arc::new(file), algorithm.map(Hasher::new));
-        Ok(Some(ClonedFile { recorded, archive, member, file, hasher, seen: 0 }))
+        let algorithm = recorded.map_or(ChecksumAlgorithm::None, |files| lock(files).algorithm());
+        let (file, checksummer) = (Arc::new(file), Checksummer::new(algorithm));
+        Ok(Some(ClonedFile { recorded, archive, member, file, algorithm, checksummer, seen: 0 }))
     }
 
     pub fn digest_the_rest(&self, target: &dyn Target, cancel: &CancelToken) -> Result<()> {
@@ -76,7 +76,8 @@ pub struct ClonedFile<'a> {
     archive: Archive,
     member: Member,
     file: Arc<File>,
-    hasher: Option<Hasher>,
+    algorithm: ChecksumAlgorithm,
+    checksummer: Checksummer,
     seen: u64,
 }
 
@@ -98,30 +99,23 @@ impl ClonedFile<'_> {
 
     /// Whether the manifest wants a checksum. If not, it can be finished unread.
     pub fn needs_contents(&self) -> bool {
-        self.hasher.is_some()
+        self.algorithm != ChecksumAlgorithm::None
     }
 
     /// Takes the next part of the contents.
     pub fn update(&mut self, bytes: &[u8]) {
         self.seen += bytes.len() as u64;
-        if let Some(hasher) = &mut self.hasher {
-            hasher.update(bytes);
-        }
+        self.checksummer.update(bytes);
     }
 
     /// Enters it in the manifest. Fails if a checksum is wanted and contents are missing.
     pub fn finish(self) -> Result<()> {
-        let checksum = match self.hasher {
-            None => Checksum::NONE,
-            Some(hasher) if self.seen == self.member.size() => {
-                checksum::from_digest(&hasher.finish())?
-            }
-            Some(_) => {
-                let (path, expected) = (self.member.as_path().into(), self.member.size());
-                return Err(CheckError::Size { path, expected, actual: self.seen }.into());
-            }
-        };
+        if self.needs_contents() && self.seen != self.member.size() {
+            let (path, expected) = (self.member.as_path().into(), self.member.size());
+            return Err(CheckError::Size { path, expected, actual: self.seen }.into());
+        }
         if let Some(recorded) = self.recorded {
+            let checksum = self.checksummer.finish();
             lock(recorded).add(&self.archive.path_prefix(), &self.member, &checksum)?;
         }
         Ok(())

@@ -4,14 +4,13 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use astreamer::{ByteSink, CancelToken, Flush, MemberSink, Result, Tee};
-use pgbase_format::WalRange;
-use pgbase_format::manifest::{self, FileEntry};
+use pgbase_format::{WalRange, manifest};
 
 use super::Settings;
 use super::clones::Clones;
 use super::spool::{self, Spool, SpoolWriter};
 use crate::check::{RecordedFiles, Recorder};
-use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock, names};
+use crate::{Archive, BackupEnd, BackupInfo, CheckError, ManifestOptions, Target, lock};
 
 type SharedFiles = Arc<Mutex<RecordedFiles>>;
 
@@ -155,23 +154,12 @@ impl ManifestKeeper {
 
         let mut writer = manifest::Writer::new(SpoolWriter::new(), checked.system_identifier)
             .force_encode(options.force_encode());
-        let mut written = Ok(());
-        let mut add = |entry: &FileEntry| {
-            if written.is_ok() {
-                written = writer.add(entry);
-            }
-        };
         if let Some(stored) = changed {
-            stored.entries().for_each(|entry| add(&entry));
+            stored.entries().try_for_each(|entry| writer.add(&entry)).map_err(spool::failed)?;
         } else if let Some(original) = original {
-            manifest::read(original.reader(), |entry| {
-                if entry.path() != names::TABLESPACE_MAP.as_bytes() {
-                    add(entry);
-                }
-                Ok::<(), CheckError>(())
-            })?;
+            original.copy_without_map(&mut writer)?;
         }
-        written.and_then(|()| writer.finish(&checked.wal_ranges)).map_err(spool::failed)?.finish()
+        writer.finish(&checked.wal_ranges).map_err(spool::failed)?.finish()
     }
 }
 

@@ -4,8 +4,9 @@ use std::io::{self, BufRead, Write};
 
 use astreamer::{Error, Result};
 use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+use pgbase_format::manifest;
 
-use crate::CheckError;
+use crate::{CheckError, names};
 
 /// Enough for some forty million files.
 const LIMIT: usize = if cfg!(test) { 1 << 20 } else { 1 << 30 };
@@ -54,6 +55,18 @@ impl Spool {
 
     pub fn reader(&self) -> impl BufRead + '_ {
         FrameDecoder::new(&self.compressed[..])
+    }
+
+    /// Adds this manifest's files to that of an output which has links in place of a `tablespace_map`.
+    pub fn copy_without_map(&self, writer: &mut manifest::Writer<SpoolWriter>) -> Result<()> {
+        let mut written = Ok(());
+        manifest::read(self.reader(), |entry| {
+            if written.is_ok() && entry.path() != names::TABLESPACE_MAP.as_bytes() {
+                written = writer.add(entry);
+            }
+            Ok::<(), CheckError>(())
+        })?;
+        written.map_err(failed)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What one run has put into a storage, and how that is committed or taken back.
 
-use std::sync::Mutex;
+use std::num::NonZeroUsize;
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use pgbase_storage::SharedUpload;
 
 use super::storage::Prefix;
 use super::{NewObject, claim};
-use crate::{Context, lock};
+use crate::{Context, lock, workers};
 
 /// A clean-up cannot be cancelled, so it has a deadline.
 const ABORT_LIMIT: Duration = Duration::from_secs(30);
@@ -118,15 +119,12 @@ impl Transaction {
 
 /// Aborts side by side, so that an outage is waited for once and not for each upload.
 fn abort_together(uploads: &[(String, SharedUpload)], deadline: &CancelToken) -> Result<()> {
-    thread::scope(|scope| {
-        let start = |upload: SharedUpload| {
-            thread::Builder::new().spawn_scoped(scope, move || upload.abort(deadline))
-        };
-        let threads: Vec<_> = uploads.iter().map(|(_, upload)| start(upload.clone())).collect();
-        let outcomes = threads.into_iter().zip(uploads).map(|(thread, (_, upload))| match thread {
-            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Err(_) => upload.abort(deadline),
-        });
-        outcomes.collect::<Vec<_>>().into_iter().collect()
-    })
+    let (threads, failure) = (NonZeroUsize::MAX, OnceLock::new());
+    // One failure must not stop the others, so the pool is not told of it.
+    let abort = |(): &mut (), (_, upload): &(String, SharedUpload)| {
+        let _later_failure = upload.abort(deadline).map_err(|error| failure.set(error));
+        Ok(())
+    };
+    workers::for_each(threads, &CancelToken::new(), uploads.iter(), || (), abort)?;
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -6,7 +6,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use astreamer::Hasher;
 use pgbase_core::{DiskOptions, Error, Event, checksum};
 use pgbase_format::manifest::{self, Checksum, ChecksumAlgorithm, FileEntry};
 use pgbase_format::{IncrementalHeader, Lsn, WalRange};
@@ -173,10 +172,7 @@ pub fn sample() -> Vec<Draft> {
 }
 
 pub fn sum(algorithm: ChecksumAlgorithm, bytes: &[u8]) -> Checksum {
-    let Some(algorithm) = checksum::digest_algorithm(algorithm) else { return Checksum::NONE };
-    let mut hasher = Hasher::new(algorithm);
-    hasher.update(bytes);
-    checksum::from_digest(&hasher.finish()).unwrap()
+    checksum::Checksummer::of(algorithm, bytes)
 }
 
 /// All files below `root`, through links.

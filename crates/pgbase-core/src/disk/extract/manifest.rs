@@ -45,13 +45,6 @@ impl Manifest {
         Ok(Self { spool, summary, algorithm, standby_files })
     }
 
-    pub fn for_each(
-        &self,
-        visit: impl FnMut(&FileEntry) -> Result<(), CheckError>,
-    ) -> Result<(), CheckError> {
-        manifest::read(self.spool.reader(), visit).map(drop)
-    }
-
     pub fn as_it_came(&self) -> &Spool {
         &self.spool
     }
@@ -60,14 +53,7 @@ impl Manifest {
     pub fn without_map(&self) -> Result<Spool> {
         let mut writer =
             manifest::Writer::new(SpoolWriter::new(), self.summary.system_identifier());
-        let mut written = Ok(());
-        self.for_each(|entry| {
-            if written.is_ok() && entry.path() != names::TABLESPACE_MAP.as_bytes() {
-                written = writer.add(entry);
-            }
-            Ok(())
-        })?;
-        let spool = written.and_then(|()| writer.finish(self.summary.wal_ranges()));
-        spool.map_err(spool::failed)?.finish()
+        self.spool.copy_without_map(&mut writer)?;
+        writer.finish(self.summary.wal_ranges()).map_err(spool::failed)?.finish()
     }
 }
