@@ -42,7 +42,7 @@ enum Command {
     Combine(combine::Args),
     /// Check a backup against its manifest, and the WAL that it needs
     Verify(verify::Args),
-    /// Stream WAL into a directory, for point-in-time recovery
+    /// Stream WAL into a directory or a repository, for point-in-time recovery
     Receivewal(Box<receivewal::Args>),
     /// Keep backups and WAL in a repository, and restore from it
     #[command(subcommand)]
@@ -70,6 +70,14 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    if !repo::wal_get::is_meant(identity::arguments()) {
+        return parse_and_run(ExitCode::FAILURE);
+    }
+    let failure = ExitCode::from(repo::wal_get::FAILURE);
+    std::panic::catch_unwind(|| parse_and_run(failure)).unwrap_or(failure)
+}
+
+fn parse_and_run(failure: ExitCode) -> ExitCode {
     let matches = identity::adapt(Cli::command()).try_get_matches_from(identity::arguments());
     let (cli, matches) = match matches.and_then(|it| Ok((Cli::from_arg_matches(&it)?, it))) {
         Ok(parsed) => parsed,
@@ -77,15 +85,19 @@ fn main() -> ExitCode {
             console::escape::arguments_in(&mut error);
             let _ = error.print();
             // The stock tools exit with 1 for bad usage, where clap would give 2.
-            return ExitCode::from(u8::from(error.use_stderr()));
+            return if error.use_stderr() { failure } else { ExitCode::SUCCESS };
         }
     };
     let outcome =
         storage::refuse_stray_urls(&Cli::command(), &matches).and_then(|()| run(cli.command));
     let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if let Some(absent) = error.downcast_ref::<repo::wal_get::Absent>() {
+        console::say(absent);
+        return ExitCode::FAILURE;
+    }
     console::fail(&error);
     if matches!(error, Error::Cancelled) {
         interrupt::die_of_signal();
     }
-    ExitCode::FAILURE
+    failure
 }

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use clap::ArgAction;
+use pgbase::repo::RepositoryWalSink;
 use pgbase::{CancelToken, Error, Lsn, ReceiveWal, ReplicationSlot, Result, WalEvent, WalSync};
 
 use crate::connection;
 use crate::console::{Console, say};
+use crate::storage::RepositoryArgs;
 use crate::values::{CompressionFlag, parse_compression};
 
 #[derive(clap::Args)]
@@ -14,6 +16,10 @@ pub struct Args {
     /// Receive WAL files into this directory, which must exist
     #[arg(short = 'D', long, value_name = "DIR")]
     directory: Option<PathBuf>,
+
+    /// Start with the segment that holds this position [default: where the stored WAL ends]
+    #[arg(long, value_name = "LSN")]
+    from: Option<Lsn>,
 
     /// Exit after receiving this position
     #[arg(short = 'E', long, value_name = "LSN")]
@@ -48,7 +54,7 @@ pub struct Args {
     #[arg(short, long, action = ArgAction::Count)]
     verbose: u8,
 
-    /// Compress each segment with gzip, lz4 or none
+    /// Compress each segment with gzip, lz4, zstd or none
     #[arg(short = 'Z', long, value_name = "METHOD[:DETAIL]", value_parser = parse_compression)]
     compress: Option<CompressionFlag>,
 
@@ -66,6 +72,9 @@ pub struct Args {
 
     #[command(flatten)]
     connection: connection::Args,
+
+    #[command(flatten)]
+    repository: RepositoryArgs,
 }
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
@@ -104,10 +113,38 @@ fn manage_slot(args: &Args, cancel: &CancelToken) -> Result<()> {
     }
 }
 
+/// A run into the directory, or else into the repository.
+fn destination(args: &Args, cancel: &CancelToken) -> Result<ReceiveWal> {
+    match (&args.directory, &args.repository.repo) {
+        (Some(_), Some(_)) => {
+            return Err(Error::other("cannot use --directory together with --repo"));
+        }
+        (Some(directory), None) => {
+            return Ok(ReceiveWal::new(args.connection.config()?, directory));
+        }
+        (None, _) if !args.repository.is_named() => {
+            return Err(Error::other("no target directory or repository specified"));
+        }
+        (None, _) => {}
+    }
+    let flags = [
+        (args.compress.is_some(), "--compress"),
+        (args.no_sync, "--no-sync"),
+        (args.no_check, "--no-check"),
+    ];
+    if let Some((_, flag)) = flags.iter().find(|(is_given, _)| *is_given) {
+        return Err(Error::other(format!(
+            "cannot use {flag} with a repository, whose WAL is always checked, durable and \
+             compressed as its backups are"
+        )));
+    }
+    let sink = RepositoryWalSink::new(&args.repository.open(cancel)?);
+    Ok(ReceiveWal::with_sink(args.connection.config()?, sink))
+}
+
 fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
-    let directory = args.directory.ok_or_else(|| Error::other("no target directory specified"))?;
     let console = Console::new(false, false);
-    let mut receive = ReceiveWal::new(args.connection.config()?, directory)
+    let mut receive = destination(&args, cancel)?
         .sync(match (args.synchronous, args.no_sync) {
             (true, _) => WalSync::Immediate,
             (_, true) => WalSync::Never,
@@ -123,6 +160,9 @@ fn receive(args: Args, cancel: &CancelToken) -> Result<()> {
     }
     if let Some(compression) = args.compress.and_then(|flag| flag.compression) {
         receive = receive.compression(compression);
+    }
+    if let Some(lsn) = args.from {
+        receive = receive.start_at(lsn);
     }
     // To the stock tool, 0/0 means no end.
     if let Some(lsn) = args.endpos.filter(|lsn| lsn.0 != 0) {

@@ -22,6 +22,6 @@ pub use error::{ClientError, ServerError};
 pub use replication::ServerIdentity;
 pub use wal::BackupWal;
 pub use wal::{
-    BackupSlot, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent, WalReport, WalStreaming,
-    WalSync,
+    BackupSlot, DirectoryWalSink, ReceiveWal, ReplicationSlot, WalDirectoryError, WalEvent,
+    WalPosition, WalReport, WalResume, WalServer, WalSink, WalStart, WalStreaming, WalSync,
 };

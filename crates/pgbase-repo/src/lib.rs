@@ -39,8 +39,8 @@ pub use repository::Repository;
 pub use settings::Settings;
 pub use target::RepositoryTarget;
 pub use wal::{
-    ArchiveCommand, ArchivedFile, Fetched, LazyRepository, Pushed, RestoreCommand, WalArchiveError,
-    WalArchiveProblem, WalFile, WalListing, WalVerification,
+    ArchiveCommand, ArchivedFile, Fetched, LazyRepository, Pushed, RepositoryWalSink,
+    RestoreCommand, WalArchiveError, WalArchiveProblem, WalFile, WalListing, WalVerification,
 };
 
 /// Locks a mutex even after a panic, which ends the run in any case.

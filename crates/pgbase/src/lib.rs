@@ -17,9 +17,10 @@ pub use pgbase_age as age;
 /// Connections and WAL streaming, for a source of your own.
 pub use pgbase_client as client;
 pub use pgbase_client::{
-    BackupSlot, Checkpoint, ClientError, Config, ConnectorStream, Endpoint, PriorManifest,
-    PromptWhen, ReceiveWal, ReplicationSlot, ServerError, ServerSource, ServerTarget,
-    WalDirectoryError, WalEvent, WalMethod, WalReport, WalStreaming, WalSync,
+    BackupSlot, Checkpoint, ClientError, Config, ConnectorStream, DirectoryWalSink, Endpoint,
+    PriorManifest, PromptWhen, ReceiveWal, ReplicationSlot, ServerError, ServerSource,
+    ServerTarget, WalDirectoryError, WalEvent, WalMethod, WalPosition, WalReport, WalResume,
+    WalServer, WalSink, WalStart, WalStreaming, WalSync,
 };
 pub use pgbase_core::{
     Archive, Backup, BackupEnd, BackupFormat, BackupInfo, BackupReport, BlackholeStore,

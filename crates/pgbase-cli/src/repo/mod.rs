@@ -4,6 +4,8 @@ mod check;
 mod expire;
 mod init;
 mod list;
+pub mod wal_get;
+mod wal_push;
 
 use std::io::IsTerminal;
 
@@ -23,6 +25,10 @@ pub enum Command {
     Check(check::Args),
     /// Let the WAL expire that a restored server needed; the server runs this itself
     Release(expire::ReleaseArgs),
+    /// Archive a WAL file, as a server's archive_command
+    WalPush(wal_push::Args),
+    /// Fetch a WAL file, as a server's restore_command
+    WalGet(wal_get::Args),
 }
 
 pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
@@ -32,6 +38,8 @@ pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
         Command::Expire(args) => expire::run(args, cancel),
         Command::Check(args) => check::run(args, cancel),
         Command::Release(args) => expire::release(args, cancel),
+        Command::WalPush(args) => wal_push::run(args, cancel),
+        Command::WalGet(args) => wal_get::run(args, cancel),
     }
 }
 

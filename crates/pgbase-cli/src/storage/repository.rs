@@ -1,5 +1,7 @@
 //! The flags that name a repository and its keys.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -7,7 +9,7 @@ use std::sync::Arc;
 
 use clap::ValueHint;
 use pgbase::astreamer::sync_path;
-use pgbase::repo::Settings;
+use pgbase::repo::{LazyRepository, Settings};
 use pgbase::{CancelToken, DirectoryStorage, Error, Repository, Result, Storage};
 
 use super::arguments::refuse_stray_url;
@@ -46,6 +48,11 @@ impl RepositoryArgs {
         Ok(place)
     }
 
+    /// Whether the flag or the environment names a repository.
+    pub fn is_named(&self) -> bool {
+        self.repo.is_some() || variable("PGBASE_REPO").is_some()
+    }
+
     /// The identity files, from the flags or the environment.
     pub fn identity_files(&self) -> Vec<PathBuf> {
         if self.identity.is_empty() {
@@ -78,6 +85,23 @@ impl RepositoryArgs {
             return Ok(repository);
         }
         Keys::unlock(repository, &self.identity_files())
+    }
+
+    /// The repository that `open` gives, for a command that may not have to open it.
+    pub fn lazily<'a>(
+        &self,
+        open: impl FnOnce() -> Result<Repository> + 'a,
+    ) -> Result<LazyRepository<'a>> {
+        let place = self.place()?;
+        // One URL leads to different buckets with different endpoints and accounts.
+        let is_for_buckets = |name: &OsString| {
+            let starts = ["AWS_", "AZURE_", "GOOGLE_", "IDENTITY_ENDPOINT", "SERVICE_ACCOUNT"];
+            starts.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        let variables: BTreeMap<_, _> =
+            std::env::vars_os().filter(|(name, _)| is_for_buckets(name)).collect();
+        let address = format!("{:?}", (&place, self.identity_files(), variables));
+        Ok(LazyRepository::new(address.as_bytes(), open).nearby(url(&place).is_none()))
     }
 
     /// Makes the repository, and its directory if that is missing.

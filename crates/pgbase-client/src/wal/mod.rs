@@ -14,8 +14,12 @@ mod threads;
 use std::time::Duration;
 
 pub use backup::BackupWal;
-pub use receive::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
+pub use receive::{
+    DirectoryWalSink, ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalResume, WalServer,
+    WalSink, WalStart, WalSync,
+};
 pub use slot::ReplicationSlot;
+pub use stream::Position as WalPosition;
 
 /// The replication slot that keeps the server from removing WAL before it is streamed.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]

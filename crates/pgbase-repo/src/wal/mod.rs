@@ -17,6 +17,7 @@ mod origin;
 mod push;
 mod receipt;
 mod restore_command;
+mod sink;
 mod verify;
 
 pub use archive_command::ArchiveCommand;
@@ -27,6 +28,7 @@ pub use lazy::LazyRepository;
 pub use listing::{ArchivedFile, WalListing};
 pub use push::Pushed;
 pub use restore_command::RestoreCommand;
+pub use sink::RepositoryWalSink;
 pub use verify::{WalArchiveProblem, WalVerification};
 
 use std::thread;

@@ -20,7 +20,7 @@ fn refusals_and_slot_actions_end_as_the_stock_tools_do() {
         ("--drop-slot", 1, "--drop-slot needs a slot"),
         ("-D . --synchronous --no-sync", 1, "--synchronous together with --no-sync"),
         ("-D . -Z none:1", 1, "level"),
-        ("-D . -Z zstd", 1, "zstd"),
+        ("-D . -Z zstd:23", 1, "level"),
         ("-D . -Z client-gzip", 1, "method"),
         ("-D . -Z gzip:10", 1, "level"),
         ("-D . -E 12", 1, "--endpos"),

@@ -1,26 +1,24 @@
-//! Keeps a directory filled with a server's WAL, for point-in-time recovery.
+//! Keeps a directory or another sink filled with a server's WAL, for point-in-time recovery.
 
 mod directory;
-mod existing;
-mod partial;
+mod feeder;
 mod report;
-mod resume;
 mod session;
 mod sink;
-mod stored;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use astreamer::{Codec, Compression, ErrorKind};
+use astreamer::{Compression, ErrorKind};
 use pgbase_core::{CancelToken, Context, Event, Result, Task};
 use pgbase_format::Lsn;
 
 use crate::replication::quote_slot;
 use crate::{ClientError, Config};
-use directory::WalDirectory;
+pub use directory::DirectoryWalSink;
 pub use report::{WalDirectoryError, WalEvent, WalReport};
+pub use sink::{WalResume, WalServer, WalSink, WalStart};
 
 /// When received WAL is synced to stable storage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -38,12 +36,13 @@ pub enum WalSync {
 
 type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
 
-/// Streams a server's WAL into a directory, under the names that `pg_receivewal` uses.
+/// Streams a server's WAL into a directory, under the names that `pg_receivewal` uses, or into any
+/// [`WalSink`].
 ///
-/// It starts where the directory's WAL ends, or else where the slot is, or else at the server's
+/// It starts where the sink's WAL ends, or else where the slot is, or else at the server's
 /// current segment. It follows timeline switches, and connects again when the connection is lost.
-/// Each connection must prove that it continues the directory's WAL, or the run fails.
-/// A slow disk holds the stream back without losing the connection.
+/// Each connection must prove that it continues the sink's WAL, or the run fails.
+/// A slow sink holds the stream back without losing the connection.
 ///
 /// ```no_run
 /// use pgbase_client::{ReceiveWal, WalSync};
@@ -59,14 +58,25 @@ type WalObserver = dyn Fn(WalEvent<'_>) + Send + Sync;
 /// ```
 #[must_use = "nothing is received until this is run or spawned"]
 pub struct ReceiveWal {
+    destination: Destination,
+    compression: Option<Compression>,
+    options: Options,
+}
+
+enum Destination {
+    Directory(PathBuf),
+    Sink(Box<dyn WalSink>),
+}
+
+/// What all threads of a run share.
+struct Options {
     config: Config,
-    directory: PathBuf,
     context: Context,
     on_wal_event: Option<Box<WalObserver>>,
     slot: Option<String>,
-    compression: Option<Compression>,
     sync: WalSync,
     status_interval: Option<Duration>,
+    start_at: Option<Lsn>,
     stop_after: Option<Lsn>,
     reconnect: bool,
     check: bool,
@@ -75,75 +85,100 @@ pub struct ReceiveWal {
 impl ReceiveWal {
     /// Describes a run into `directory`, which must exist. Nothing is opened yet.
     pub fn new(config: Config, directory: impl Into<PathBuf>) -> Self {
-        Self {
+        Self::to(config, Destination::Directory(directory.into()))
+    }
+
+    /// Describes a run into `sink`.
+    pub fn with_sink(config: Config, sink: impl WalSink + 'static) -> Self {
+        Self::to(config, Destination::Sink(Box::new(sink)))
+    }
+
+    fn to(config: Config, destination: Destination) -> Self {
+        let options = Options {
             config,
-            directory: directory.into(),
             context: Context::new(),
             on_wal_event: None,
             slot: None,
-            compression: None,
             sync: WalSync::default(),
             status_interval: Some(Duration::from_secs(10)),
+            start_at: None,
             stop_after: None,
             reconnect: true,
             check: true,
-        }
+        };
+        Self { destination, compression: None, options }
     }
 
     /// Streams through this existing [slot](crate::ReplicationSlot), so that the server keeps WAL
     /// until it is synced here.
-    pub fn slot(self, name: impl Into<String>) -> Self {
-        Self { slot: Some(name.into()), ..self }
+    pub fn slot(mut self, name: impl Into<String>) -> Self {
+        self.options.slot = Some(name.into());
+        self
     }
 
-    /// Compresses each segment, with gzip or lz4. A bad setting fails the run, not this call.
+    /// Compresses each segment of a directory. A bad setting fails the run, not this call.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
 
     /// Sets when WAL is synced.
-    pub fn sync(self, sync: WalSync) -> Self {
-        Self { sync, ..self }
+    pub fn sync(mut self, sync: WalSync) -> Self {
+        self.options.sync = sync;
+        self
     }
 
     /// Sets the time between status messages, which is ten seconds by default. With `None`, they
     /// are sent only as needed.
-    pub fn status_interval(self, status_interval: Option<Duration>) -> Self {
-        Self { status_interval, ..self }
+    pub fn status_interval(mut self, status_interval: Option<Duration>) -> Self {
+        self.options.status_interval = status_interval;
+        self
+    }
+
+    /// Starts with the segment that holds `lsn`, whatever the sink or the slot has. WAL that the sink
+    /// has already is compared and kept. If this leaves a gap, that is a warning.
+    pub fn start_at(mut self, lsn: Lsn) -> Self {
+        self.options.start_at = Some(lsn);
+        self
     }
 
     /// Ends the run once the byte at `lsn` has arrived, which on an idle server may take a while.
-    pub fn stop_after(self, lsn: Lsn) -> Self {
-        Self { stop_after: Some(lsn), ..self }
+    pub fn stop_after(mut self, lsn: Lsn) -> Self {
+        self.options.stop_after = Some(lsn);
+        self
     }
 
     /// Sets whether a lost connection is made again, as it is by default, to any of the settings'
     /// hosts. Each attempt that fails is a warning, and the pauses grow to five seconds.
-    pub fn reconnect(self, reconnect: bool) -> Self {
-        Self { reconnect, ..self }
+    pub fn reconnect(mut self, reconnect: bool) -> Self {
+        self.options.reconnect = reconnect;
+        self
     }
 
     /// Stores WAL without checking it. By default a record that fails its CRC ends the run, and is
     /// neither stored nor acknowledged.
-    pub fn skip_checks(self, skip: bool) -> Self {
-        Self { check: !skip, ..self }
+    pub fn skip_checks(mut self, skip: bool) -> Self {
+        self.options.check = !skip;
+        self
     }
 
     /// Sets the function that receives notices and warnings. It is called from several of the run's
     /// threads at once, which wait for it. It must not panic or wait for the run.
-    pub fn observer(self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
-        Self { context: self.context.with_observer(observer), ..self }
+    pub fn observer(mut self, observer: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        self.options.context = self.options.context.with_observer(observer);
+        self
     }
 
-    /// Sets the function that is told of streams and finished files. It is called as the
+    /// Sets the function that is told of streams, positions and finished files. It is called as the
     /// observer is.
-    pub fn on_wal_event(self, observer: impl Fn(WalEvent<'_>) + Send + Sync + 'static) -> Self {
-        Self { on_wal_event: Some(Box::new(observer)), ..self }
+    pub fn on_wal_event(mut self, observer: impl Fn(WalEvent<'_>) + Send + Sync + 'static) -> Self {
+        self.options.on_wal_event = Some(Box::new(observer));
+        self
     }
 
     /// Makes `cancel` end the run. That is its usual end, and not an error.
-    pub fn cancel_token(self, cancel: &CancelToken) -> Self {
-        Self { context: self.context.with_cancel_token(cancel), ..self }
+    pub fn cancel_token(mut self, cancel: &CancelToken) -> Self {
+        self.options.context = self.options.context.with_cancel_token(cancel);
+        self
     }
 
     /// Receives WAL, blocking until the run is cancelled or has enough, and all is synced. Needs
@@ -153,28 +188,28 @@ impl ReceiveWal {
     /// WAL, or with a [`ClientError`]: if the first connection cannot be made or cannot stream, if the
     /// server has removed WAL that is needed, or if the connection is lost and is not to be made again.
     pub fn run(self) -> Result<WalReport> {
-        self.slot.as_deref().map(quote_slot).transpose()?;
-        if let Some(compression) = &self.compression {
-            if !matches!(compression.codec(), Codec::Gzip | Codec::Lz4) {
-                return Err(ClientError::refused_as(
-                    ErrorKind::Unsupported,
-                    format_args!(
-                        "WAL cannot be compressed with {}; use gzip or lz4",
-                        compression.codec()
-                    ),
-                ));
+        self.options.slot.as_deref().map(quote_slot).transpose()?;
+        let mut sink = match (self.destination, self.compression) {
+            (Destination::Sink(sink), None) => sink,
+            (Destination::Sink(sink), Some(_)) => {
+                let problem = format_args!("{:?} chooses its own compression", sink.location());
+                return Err(ClientError::refused_as(ErrorKind::Unsupported, problem));
             }
-            compression.validate()?;
-        }
-        let directory = WalDirectory::claim(&self.directory, self.sync, &self.context)?;
-        session::run(&self, directory)
+            (Destination::Directory(path), None) => Box::new(DirectoryWalSink::new(path)),
+            (Destination::Directory(path), Some(compression)) => {
+                Box::new(DirectoryWalSink::new(path).compression(compression))
+            }
+        };
+        session::run(&self.options, &mut *sink)
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
     pub fn spawn(self) -> Task<WalReport> {
-        Task::spawn(self.context.cancel_token().clone(), move || self.run())
+        Task::spawn(self.options.context.cancel_token().clone(), move || self.run())
     }
+}
 
+impl Options {
     fn emit(&self, event: WalEvent<'_>) {
         if let Some(observer) = &self.on_wal_event {
             observer(event);
@@ -184,11 +219,15 @@ impl ReceiveWal {
 
 impl fmt::Debug for ReceiveWal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let location = match &self.destination {
+            Destination::Directory(path) => path.to_string_lossy().into_owned(),
+            Destination::Sink(sink) => sink.location(),
+        };
         f.debug_struct("ReceiveWal")
-            .field("directory", &self.directory)
-            .field("slot", &self.slot)
+            .field("location", &location)
+            .field("slot", &self.options.slot)
             .field("compression", &self.compression)
-            .field("sync", &self.sync)
+            .field("sync", &self.options.sync)
             .finish_non_exhaustive()
     }
 }

@@ -6,6 +6,8 @@ use astreamer::ErrorKind;
 use pgbase_core::Error;
 use pgbase_format::Lsn;
 
+use crate::WalPosition;
+
 /// A step in receiving WAL.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,10 +20,18 @@ pub enum WalEvent<'a> {
         /// Its first byte.
         start: Lsn,
     },
+    /// The sink has taken more WAL, or made more of it durable. This may come for every commit.
+    #[non_exhaustive]
+    Position {
+        /// Just past the last byte that it was given.
+        received: WalPosition,
+        /// How far it has made this stream durable, if at all. The server is told no more than this.
+        durable: Option<WalPosition>,
+    },
     /// A segment is whole and synced, and has its final name.
     #[non_exhaustive]
     Segment {
-        /// Its file.
+        /// Its file, or what another sink calls it.
         path: &'a Path,
         /// Its timeline.
         timeline: u32,
@@ -31,14 +41,14 @@ pub enum WalEvent<'a> {
     /// A timeline's history file was added.
     #[non_exhaustive]
     History {
-        /// The file.
+        /// The file, or what another sink calls it.
         path: &'a Path,
         /// The timeline.
         timeline: u32,
     },
 }
 
-/// The directory cannot take this WAL. Get it with [`Error::downcast_ref`].
+/// The directory, or another sink, cannot take this WAL. Get it with [`Error::downcast_ref`].
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]

@@ -1,15 +1,15 @@
-//! One run of [`ReceiveWal`]: which server to use, and where each of its streams starts.
+//! One run of [`ReceiveWal`](super::ReceiveWal): which server to use, and where each of its streams starts.
 
 use std::time::{Duration, Instant};
 
-use pgbase_core::{CancelToken, Context, Error, Result};
+use pgbase_core::{CancelToken, Context, Error, ErrorKind, Result};
 use pgbase_format::{Lsn, WalSegment, WalSegmentSize};
 
-use super::directory::WalDirectory;
-use super::resume::{ResumePlan, Start, require_timeline};
-use super::sink::DirectorySink;
-use super::stored::StoredFile;
-use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
+use super::feeder::Feeder;
+use super::{
+    Options, WalDirectoryError, WalEvent, WalReport, WalResume, WalServer, WalSink, WalStart,
+    WalSync,
+};
 use crate::wal::server::Server;
 use crate::wal::slot;
 use crate::wal::stream::{
@@ -17,74 +17,84 @@ use crate::wal::stream::{
     StreamState,
 };
 use crate::wal::threads::{self, OnDrop};
-use crate::{Connection, Mode};
+use crate::{ClientError, Connection, Mode};
 
 const QUEUE_BYTES: usize = 8 << 20;
 /// How long the server has, once the run is to end, to take the last status and let go of the slot.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the sink has, from then on, to store what it holds.
+const SINK_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn run(options: &ReceiveWal, mut directory: WalDirectory) -> Result<WalReport> {
-    // The connection outlasts the order to stop, so it has a token of its own.
+pub(super) fn run(options: &Options, sink: &mut dyn WalSink) -> Result<WalReport> {
+    // The connection and the sink outlast the order to stop, so they have tokens of their own.
     let stop = options.context.cancel_token();
-    let hang_up = CancelToken::new();
+    let (hang_up, give_up) = (CancelToken::new(), CancelToken::new());
     let wire_context = options.context.clone().with_cancel_token(&hang_up);
-    let hang_up_after_stop = || {
+    sink.open(&options.context.clone().with_cancel_token(&give_up), options.sync)?;
+    let mut is_sink_overdue = false;
+    let end_after_stop = || {
         let _until_stopped = stop.sleep(Duration::MAX);
         let _or_until_done = hang_up.sleep(CLOSE_TIMEOUT);
         hang_up.cancel();
+        is_sink_overdue = give_up.sleep(SINK_TIMEOUT - CLOSE_TIMEOUT).is_ok();
+        give_up.cancel();
         Ok(())
     };
     let mut report = WalReport::default();
-    let outcome = threads::join("pgbase-wal-stop", stop, hang_up_after_stop, || {
+    let outcome = threads::join("pgbase-wal-stop", stop, end_after_stop, || {
         let _end_that_thread = OnDrop(|| {
             stop.cancel();
             hang_up.cancel();
+            give_up.cancel();
         });
-        receive(options, &mut directory, &wire_context, &mut report)
+        receive(options, sink, &wire_context, &mut report)
     });
     match outcome {
+        Err(Error::Cancelled) if is_sink_overdue => {
+            let problem = format!(
+                "{:?} did not take the last WAL within {SINK_TIMEOUT:?} of the stop, so that WAL \
+                 was not acknowledged",
+                sink.location()
+            );
+            Err(Error::new(ErrorKind::Transient, problem))
+        }
         Ok(()) | Err(Error::Cancelled) => Ok(report),
         Err(error) => Err(error),
     }
 }
 
-fn connect(options: &ReceiveWal, context: &Context) -> Result<Server> {
+fn connect(options: &Options, context: &Context) -> Result<Server> {
     let connection = Connection::open(&options.config, Mode::Replication, context)?;
     connection.require_supported_version()?;
     Server::identify(connection)
 }
 
 fn receive(
-    options: &ReceiveWal,
-    directory: &mut WalDirectory,
+    options: &Options,
+    sink: &mut dyn WalSink,
     wire_context: &Context,
     report: &mut WalReport,
 ) -> Result<()> {
-    let context = &options.context;
     let mut server = connect(options, wire_context)?;
     let size = server.connection.wal_segment_size()?;
-    if server.connection.has_group_access()? {
-        directory.file_mode = 0o640;
-    }
-    let mut plan = match ResumePlan::find(directory, &server, size, context)? {
-        Some(plan) => plan,
-        None => {
-            let held = match &options.slot {
-                Some(slot) => slot::position(&mut server, slot, size)?,
-                None => None,
-            };
-            let Position { timeline, lsn } = held.unwrap_or(server.end);
-            ResumePlan::afresh(Position::segment_start(timeline, lsn, size), &server, size)
-        }
+    let intervals = [options.status_interval, sink.max_sync_interval()];
+    let mut session = Session {
+        options,
+        wire_context,
+        location: sink.location(),
+        status_interval: intervals.into_iter().flatten().min(),
+        system_identifier: server.system_identifier,
+        segment_size: size,
+        has_group_access: server.connection.has_group_access()?,
     };
-    let system_identifier = server.system_identifier;
-    let mut session = Session { options, wire_context, system_identifier, segment_size: size };
+    let mut plan = session.first_plan(sink, &mut server)?;
     let mut retries =
         Retries::new(if options.reconnect { Backoff::Forever } else { Backoff::Never });
-    while let Some(mut start) = plan.starts.pop_front() {
-        let (began, defective) = (start.position, start.defective.take());
-        let sink = DirectorySink::new(options, directory, report, size, began, plan.stored);
-        let (stopped, reached) = session.stream(server, start, sink, &mut retries)?;
+    while let Some(start) = plan.starts.pop_front() {
+        let mut start = follow_fork(start, &server, size)?;
+        let (began, warning) = (start.position, start.warning.take());
+        let feeder = Feeder::new(options, sink, report, size, began, plan.stored);
+        let (stopped, reached) = session.stream(server, start, feeder, &mut retries)?;
         let Some(obstacle) = stopped.obstacle else { break };
         server = stopped.server;
 
@@ -93,56 +103,105 @@ fn receive(
             if plan.starts.front().is_none_or(|next| next.position <= reached) {
                 return Err(obstacle);
             }
-            if let Some(path) = defective {
-                context.warn(format_args!(
-                    "the server no longer has the WAL that {path:?} lacks, so recovery cannot \
-                     pass that file; take a new backup"
-                ));
+            if let Some(warning) = warning {
+                options.context.warn(warning);
             }
             continue;
         };
-        if let Discontinuity::Overlap(lsn) = *discontinuity
-            && report.end.is_some_and(|end| end > (reached.timeline, lsn))
-            && StoredFile::all(directory, WalSegment::containing(reached.timeline, lsn, size))?
-                .is_empty()
-        {
-            // The WAL that differs was stored, and its file is no longer here to be compared.
-            return Err(session.diverged(lsn));
-        }
-        // The files show whether the new connection continues what was acknowledged.
-        let found = ResumePlan::find(directory, &server, size, context)?;
-        // Finished files may have been moved away, and the stream must still leave no gap.
-        plan = match (found, report.end, discontinuity) {
-            (Some(plan), ..) => plan,
-            (None, Some(_), Discontinuity::Overlap(lsn)) => return Err(session.diverged(*lsn)),
-            (None, Some((timeline, lsn)), _) => {
-                ResumePlan::afresh(Position::segment_start(timeline, lsn, size), &server, size)
+        // What the sink has shows whether the new connection continues what was acknowledged.
+        let found = session.resume(sink, &server)?;
+        if let Discontinuity::Overlap(lsn) = *discontinuity {
+            let differing = Position { lsn, ..reached };
+            let is_compared = found.as_ref().is_some_and(|plan| {
+                plan.compares && plan.starts.iter().any(|start| start.position <= differing)
+            });
+            let was_stored = report.end.is_some_and(|end| end > (differing.timeline, lsn));
+            if !is_compared && (was_stored || (found.is_none() && report.end.is_some())) {
+                return Err(session.diverged(lsn));
             }
-            (None, None, _) => ResumePlan::afresh(began, &server, size),
-        };
+        }
+        // Finished files may have been moved away, and the stream must still leave no gap.
+        let end = report.end.map_or(began, |(timeline, lsn)| Position { timeline, lsn });
+        plan = found.unwrap_or_else(|| WalResume::afresh(end, size));
     }
     Ok(())
 }
 
+/// Fails unless `timeline` is the server's or leads to it.
+pub(super) fn require_timeline(server: &Server, timeline: u32) -> Result<()> {
+    if timeline == server.end.timeline || server.fork_from(timeline).is_some() {
+        return Ok(());
+    }
+    Err(ClientError::refused(format_args!(
+        "the WAL received so far is on timeline {timeline}, which is not in the history of the \
+         server's timeline {}",
+        server.end.timeline
+    )))
+}
+
+/// Moves a start that lies beyond the end of its timeline to where the next one begins.
+fn follow_fork(start: WalStart, server: &Server, size: WalSegmentSize) -> Result<WalStart> {
+    require_timeline(server, start.position.timeline)?;
+    Ok(match server.fork_from(start.position.timeline) {
+        Some(fork) if fork.lsn < start.position.lsn => {
+            WalStart::at(WalSegment::containing(fork.timeline, fork.lsn, size))
+        }
+        _ => start,
+    })
+}
+
 struct Session<'a> {
-    options: &'a ReceiveWal,
+    options: &'a Options,
     wire_context: &'a Context,
+    /// The sink's.
+    location: String,
+    status_interval: Option<Duration>,
     system_identifier: u64,
     segment_size: WalSegmentSize,
+    has_group_access: bool,
 }
 
 impl Session<'_> {
+    fn resume(&self, sink: &mut dyn WalSink, server: &Server) -> Result<Option<WalResume>> {
+        let Self { segment_size, has_group_access, .. } = *self;
+        let cancel = self.options.context.cancel_token();
+        sink.resume(&WalServer { server, segment_size, has_group_access, cancel })
+    }
+
+    /// Starts where the user says, or the sink, or the slot, or else where the server is.
+    fn first_plan(&self, sink: &mut dyn WalSink, server: &mut Server) -> Result<WalResume> {
+        let (options, size) = (self.options, self.segment_size);
+        let found = self.resume(sink, server)?;
+        if let Some(lsn) = options.start_at {
+            let start = server.segment_start(lsn, size);
+            let stored = found.and_then(|plan| plan.stored);
+            if let Some(stored) = stored.filter(|stored| stored.lsn < start.lsn) {
+                options.context.warn(format_args!(
+                    "{:?} has whole segments only up to {}, so starting at {} leaves a gap that \
+                     recovery cannot pass; take a new backup",
+                    self.location, stored.lsn, start.lsn
+                ));
+            }
+            return Ok(WalResume { stored, ..WalResume::afresh(start, size) });
+        }
+        let held = match (found, &options.slot) {
+            (Some(plan), _) => return Ok(plan),
+            (None, Some(slot)) => slot::position(server, slot, size)?,
+            (None, None) => None,
+        };
+        Ok(WalResume::afresh(held.unwrap_or(server.end), size))
+    }
+
     /// Streams from `start` on. Returns once all that arrived is synced, with the position reached.
     fn stream(
         &mut self,
         server: Server,
-        start: Start,
-        sink: DirectorySink<'_>,
+        start: WalStart,
+        sink: Feeder<'_>,
         retries: &mut Retries,
     ) -> Result<(Stopped, Position)> {
         let (options, size) = (self.options, self.segment_size);
-        let (interval, stall_timeout) =
-            (options.status_interval, server.connection.stall_timeout());
+        let (interval, stall_timeout) = (self.status_interval, server.connection.stall_timeout());
         let mut state =
             StreamState::new(start.position, size, interval, stall_timeout, Instant::now());
         state.prove_continuity(start.boundary);
@@ -165,7 +224,7 @@ impl Session<'_> {
     }
 
     fn diverged(&self, lsn: Lsn) -> Error {
-        WalDirectoryError::Diverged { path: self.options.directory.clone(), lsn }.into()
+        WalDirectoryError::Diverged { path: self.location.clone().into(), lsn }.into()
     }
 }
 
@@ -188,7 +247,7 @@ impl StreamOwner for Session<'_> {
         let server = connect(self.options, self.wire_context)?;
         let (expected, actual) = (self.system_identifier, server.system_identifier);
         if actual != expected {
-            let path = self.options.directory.clone();
+            let path = self.location.clone().into();
             return Err(WalDirectoryError::OtherCluster { path, expected, actual }.into());
         }
         require_timeline(&server, position.timeline)?;

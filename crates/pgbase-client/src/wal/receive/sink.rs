@@ -1,193 +1,179 @@
-//! Writes a stream into the WAL directory, and syncs it.
+//! The trait through which received WAL is stored.
 
-use std::fs;
-use std::io::{ErrorKind, Write};
+use std::collections::VecDeque;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use astreamer::{OpenWriter, StdWriter};
-use pgbase_core::{Error, Result};
+use pgbase_core::{CancelToken, Context, Result};
 use pgbase_format::{TimelineHistory, WalSegment, WalSegmentSize};
 
-use super::directory::WalDirectory;
-use super::existing::ExistingFiles;
-use super::partial::PartialFile;
-use super::{ReceiveWal, WalDirectoryError, WalEvent, WalReport, WalSync};
-use crate::wal::stream::{Item, Position, Progress, Sink};
+use super::WalSync;
+use crate::WalPosition;
+use crate::wal::server::Server;
+use crate::wal::stream::BoundaryCheck;
 
-enum Open {
-    Nothing,
-    Repeating(ExistingFiles),
-    Writing(PartialFile),
-}
+/// A place for the WAL that [`ReceiveWal`](crate::ReceiveWal) streams. The server is told only of
+/// WAL that a sink has called durable, so a slot keeps all the rest.
+///
+/// After [`open`](Self::open) and [`resume`](Self::resume) come streams. Each begins at a segment's
+/// start, has no gaps, and ends with [`close`](Self::close). So a stream repeats what the sink has of
+/// its first segment, and perhaps whole segments too. `resume` may be called again between streams.
+///
+/// Any call may block: the connection is kept alive meanwhile. An error ends the run, and no call
+/// follows it.
+pub trait WalSink: Send {
+    /// What messages call it, such as its directory or URL. Holds no secret.
+    fn location(&self) -> String;
 
-pub(super) struct DirectorySink<'a> {
-    options: &'a ReceiveWal,
-    directory: &'a mut WalDirectory,
-    report: &'a mut WalReport,
-    segment_size: WalSegmentSize,
-    start: Position,
-    /// How far the directory had its WAL before this stream.
-    stored: Option<Position>,
-    timeline: u32,
-    open: Open,
-    taken: Option<Position>,
-    synced: Option<Position>,
-}
+    /// Prepares for a run, before the server is asked for anything.
+    ///
+    /// `context` takes warnings. A run usually ends by being cancelled, and the sink must then still
+    /// store what it has. So the token of `context` is set only 30 seconds later.
+    fn open(&mut self, context: &Context, sync: WalSync) -> Result<()>;
 
-impl Sink for DirectorySink<'_> {
-    fn write(&mut self, item: Item) -> Result<()> {
-        match item {
-            Item::History { timeline, contents } => self.history(timeline, &contents),
-            Item::Wal { start, bytes } => self.wal(start, &bytes),
-        }
+    /// Says where to go on, or gives `None` if it has no WAL. Fails if it holds another cluster's.
+    fn resume(&mut self, server: &WalServer<'_>) -> Result<Option<WalResume>>;
+
+    /// Makes a timeline's history file durable, before any WAL of that timeline comes. Gives its
+    /// name, unless it was there already. Fails if it has other contents for that timeline.
+    fn history(&mut self, timeline: u32, contents: &[u8]) -> Result<Option<PathBuf>>;
+
+    /// Takes the next bytes of `segment`.
+    fn write(&mut self, segment: WalSegment, bytes: &[u8]) -> Result<()>;
+
+    /// Makes `segment` durable, after its last byte. Gives its name, unless it was there already.
+    fn end_segment(&mut self, segment: WalSegment) -> Result<Option<PathBuf>>;
+
+    /// Makes the unfinished segment durable if it can, and says whether all that was written now is.
+    /// A sink that stores only whole segments gives `false`.
+    fn sync(&mut self) -> Result<bool>;
+
+    /// Does as [`sync`](Self::sync), and leaves the segment unfinished, because the stream or its
+    /// timeline has ended.
+    fn close(&mut self) -> Result<bool>;
+
+    /// Whether written bytes may be only in this process's memory until the next sync. If not, the
+    /// server is told that they are written, which is what `synchronous_commit = remote_write` awaits.
+    fn holds_bytes_back(&self) -> bool {
+        true
     }
 
-    fn end_batch(&mut self, sync_requested: bool) -> Result<()> {
-        // A new slot holds no WAL until the first report of a sync.
-        if sync_requested || self.options.sync == WalSync::Immediate || self.synced.is_none() {
-            self.sync()?;
-        }
-        Ok(())
-    }
-
-    fn progress(&self) -> Progress {
-        // A compressor holds bytes back until they are synced.
-        let written = if self.options.compression.is_none() { self.taken } else { self.synced };
-        // A flush position lets the server choose this client as its synchronous standby.
-        let reports_flush = self.options.slot.is_some() || self.options.sync == WalSync::Immediate;
-        Progress {
-            // A server that has nothing more to send cannot shut down until it hears of the start.
-            written: written.or(self.stored.and(Some(self.start))),
-            // Repeated WAL must not move a slot back, towards WAL that the server is about to remove.
-            flushed: self.synced.filter(|_| reports_flush && self.synced >= self.stored),
-        }
-    }
-
-    fn finish(mut self) -> Result<Progress> {
-        self.close()?;
-        self.report.end =
-            self.report.end.max(self.synced.max(self.stored).map(|it| (it.timeline, it.lsn)));
-        Ok(self.progress())
+    /// The longest time between syncs, whatever the run's status interval.
+    fn max_sync_interval(&self) -> Option<Duration> {
+        None
     }
 }
 
-impl<'a> DirectorySink<'a> {
-    pub fn new(
-        options: &'a ReceiveWal,
-        directory: &'a mut WalDirectory,
-        report: &'a mut WalReport,
-        segment_size: WalSegmentSize,
-        start: Position,
-        stored: Option<Position>,
-    ) -> Self {
-        let (timeline, open, taken, synced) = (1, Open::Nothing, None, None);
-        Self {
-            options,
-            directory,
-            report,
-            segment_size,
-            start,
-            stored,
-            timeline,
-            open,
-            taken,
-            synced,
-        }
+/// The server whose WAL a [`WalSink`] is about to get.
+pub struct WalServer<'a> {
+    pub(super) server: &'a Server,
+    pub(super) segment_size: WalSegmentSize,
+    pub(super) has_group_access: bool,
+    pub(super) cancel: &'a CancelToken,
+}
+
+impl WalServer<'_> {
+    /// Its cluster.
+    pub fn system_identifier(&self) -> u64 {
+        self.server.system_identifier
     }
 
-    fn sync(&mut self) -> Result<()> {
-        if self.synced == self.taken {
-            return Ok(());
-        }
-        if let Open::Writing(partial) = &mut self.open {
-            partial.sync(self.directory)?;
-        }
-        self.directory.sync_names()?;
-        self.synced = self.taken;
-        Ok(())
+    /// The size of its segments.
+    pub fn segment_size(&self) -> WalSegmentSize {
+        self.segment_size
     }
 
-    fn close(&mut self) -> Result<()> {
-        if let Open::Writing(partial) = std::mem::replace(&mut self.open, Open::Nothing) {
-            partial.close(self.directory)?;
-        }
-        self.sync()
+    /// Its timeline, and those that led to it.
+    pub fn history(&self) -> &TimelineHistory {
+        &self.server.history
     }
 
-    fn wal(&mut self, start: Position, bytes: &[u8]) -> Result<()> {
-        for (segment, part, end) in start.split(bytes, self.segment_size) {
-            self.write_part(segment, part)?;
-            // What mends a torn file is only in memory until that file can be replaced.
-            if !matches!(&self.open, Open::Repeating(existing) if existing.torn_file().is_some()) {
-                self.taken = Some(end);
-            }
-            if end.lsn == segment.end() {
-                self.end_segment(segment)?;
-            }
-        }
-        Ok(())
+    /// Where its history leaves `timeline`, and for which, if it does.
+    pub fn fork_from(&self, timeline: u32) -> Option<WalPosition> {
+        self.server.fork_from(timeline)
     }
 
-    fn end_segment(&mut self, segment: WalSegment) -> Result<()> {
-        match std::mem::replace(&mut self.open, Open::Nothing) {
-            Open::Writing(partial) => {
-                let path = partial.complete(self.directory)?;
-                self.sync()?;
-                self.report.segments += 1;
-                let (timeline, end) = (segment.timeline(), segment.end());
-                self.options.emit(WalEvent::Segment { path: &path, timeline, end });
-            }
-            Open::Repeating(existing) => {
-                existing.remove_incomplete(self.directory)?;
-                self.sync()?;
-            }
-            Open::Nothing => {}
-        }
-        Ok(())
+    /// Whether its cluster's group may read its files.
+    pub fn has_group_access(&self) -> bool {
+        self.has_group_access
     }
 
-    fn write_part(&mut self, segment: WalSegment, bytes: &[u8]) -> Result<()> {
-        let mut existing = match &mut self.open {
-            Open::Writing(partial) => return partial.write(bytes),
-            open => match std::mem::replace(open, Open::Nothing) {
-                Open::Repeating(existing) => existing,
-                _ => ExistingFiles::find(self.directory, segment)?,
-            },
-        };
-        self.open = if existing.absorb(bytes)? {
-            Open::Repeating(existing)
-        } else {
-            let directory = &mut *self.directory;
-            Open::Writing(PartialFile::create(directory, self.options, segment, &existing, bytes)?)
-        };
-        Ok(())
+    /// The run's own token, for a sink that waits while it has nothing to store yet.
+    pub fn cancel_token(&self) -> &CancelToken {
+        self.cancel
+    }
+}
+
+/// A segment at which a stream may start.
+#[must_use]
+pub struct WalStart {
+    pub(super) position: WalPosition,
+    pub(super) boundary: Option<BoundaryCheck>,
+    pub(super) warning: Option<String>,
+}
+
+impl WalStart {
+    /// The start of `segment`.
+    pub fn at(segment: WalSegment) -> Self {
+        let position = WalPosition { timeline: segment.timeline(), lsn: segment.start() };
+        Self { position, boundary: None, warning: None }
     }
 
-    /// Begins a timeline, or a new connection on it. The last segment of the one before stays partial.
-    fn history(&mut self, timeline: u32, contents: &[u8]) -> Result<()> {
-        if std::mem::replace(&mut self.timeline, timeline) != timeline {
-            self.close()?;
-        }
-        let path = self.directory.join(TimelineHistory::file_name(timeline));
-        match fs::metadata(&path) {
-            // An empty one is what a crash leaves of a run without syncs.
-            Ok(metadata) if metadata.len() == 0 => {}
-            Ok(metadata) => {
-                let read = || fs::read(&path).map_err(|cause| Error::file("read", &path, cause));
-                if metadata.len() != contents.len() as u64 || read()? != contents {
-                    return Err(WalDirectoryError::OtherHistory { path }.into());
-                }
-                return self.directory.adopt(&path);
-            }
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-            Err(cause) => return Err(Error::file("examine", path, cause)),
-        }
-        let mut file = self.directory.draft()?;
-        file.write_all(contents).map_err(|cause| Error::file("write", &path, cause))?;
-        self.directory.sync_file(&file, &path)?;
-        StdWriter.close(file, &path)?;
-        self.directory.publish_draft(&path)?;
-        self.directory.sync_names()?;
-        self.options.emit(WalEvent::History { path: &path, timeline });
-        Ok(())
+    /// Fails the run unless the stream continues the records of the `previous` segment, whose whole
+    /// contents are `bytes`.
+    pub fn after(self, previous: WalSegment, bytes: &[u8]) -> Self {
+        Self { boundary: Some(BoundaryCheck::after(previous, bytes)), ..self }
+    }
+
+    /// Warns the user if the server has removed this segment, so that a later start is taken.
+    pub fn warn_if_removed(self, warning: impl Into<String>) -> Self {
+        Self { warning: Some(warning.into()), ..self }
+    }
+}
+
+/// Where a [`WalSink`] goes on. A start beyond the point at which the server left its timeline is
+/// moved to the next timeline.
+#[derive(Debug)]
+#[must_use]
+pub struct WalResume {
+    pub(super) starts: VecDeque<WalStart>,
+    /// The segment boundary up to which the sink has its WAL.
+    pub(super) stored: Option<WalPosition>,
+    pub(super) compares: bool,
+}
+
+impl WalResume {
+    /// At the start of `segment`, which is the first that the sink does not have whole.
+    pub fn at(segment: WalSegment) -> Self {
+        Self { compares: false, ..Self::comparing([], WalStart::at(segment)) }
+    }
+
+    /// At the first of the `earlier` segments that the server still has, or else at `last`, up to
+    /// which the sink has all WAL.
+    ///
+    /// The sink compares what is repeated with what it has, and fails if they differ. That is how it
+    /// notices a server with another past, as one started from an older backup has.
+    pub fn comparing(earlier: impl IntoIterator<Item = WalStart>, last: WalStart) -> Self {
+        let stored = Some(last.position);
+        Self { starts: earlier.into_iter().chain([last]).collect(), stored, compares: true }
+    }
+
+    /// In the segment that holds `position`, for a sink that has nothing to compare.
+    pub(super) fn afresh(position: WalPosition, size: WalSegmentSize) -> Self {
+        let segment = WalSegment::containing(position.timeline, position.lsn, size);
+        Self { stored: None, ..Self::at(segment) }
+    }
+}
+
+impl fmt::Debug for WalServer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WalServer").field("end", &self.server.end).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for WalStart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WalStart").field("position", &self.position).finish_non_exhaustive()
     }
 }

@@ -36,19 +36,21 @@ const SYNC_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A point in a server's history. Later timelines compare as greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Position {
+pub struct Position {
+    /// The timeline.
     pub timeline: u32,
+    /// The place in its WAL.
     pub lsn: Lsn,
 }
 
 impl Position {
-    pub fn segment_start(timeline: u32, lsn: Lsn, size: WalSegmentSize) -> Self {
+    pub(crate) fn segment_start(timeline: u32, lsn: Lsn, size: WalSegmentSize) -> Self {
         Self { timeline, lsn: WalSegment::containing(timeline, lsn, size).start() }
     }
 
     /// Cuts `bytes`, which begin here, where segments end. Each part comes with its segment and
     /// the position that follows it.
-    pub fn split(
+    pub(crate) fn split(
         mut self,
         mut bytes: &[u8],
         size: WalSegmentSize,

@@ -5,10 +5,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use astreamer::Collect;
+use pgbase_core::check::SegmentCheck;
 use pgbase_core::{CancelToken, Error, Result};
-use pgbase_format::{Lsn, WalCheck, WalRange, WalSegment, WalSegmentSize};
+use pgbase_format::{Lsn, WalSegment};
 
-use super::directory::{CODECS, SegmentFile, WalDirectory};
+use super::claim::{CODECS, SegmentFile, WalDirectory};
 
 /// No record is this short, so a search in such steps misses none.
 const SEARCH_STEP: usize = 16;
@@ -26,7 +27,7 @@ pub(super) struct StoredFile {
     pub sound_end: usize,
     /// Its length without the zeros at its end.
     pub unpadded: usize,
-    check: WalCheck,
+    check: SegmentCheck,
 }
 
 impl StoredFile {
@@ -49,19 +50,13 @@ impl StoredFile {
     fn read(name: SegmentFile, path: PathBuf) -> Result<Self> {
         let segment = name.segment;
         let (bytes, has_full_size) = decode(&path, name)?;
-        let mut check = WalCheck::new(segment.size(), None);
-        check.begin_segment(segment);
+        let mut check = SegmentCheck::new(segment, None);
         check.feed(&bytes);
-        let unfinished = check.unfinished_record();
-        let is_complete = name.is_whole && has_full_size && unfinished.is_ok();
+        let is_complete = name.is_whole && has_full_size && check.is_whole();
         let unpadded = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
         let mut file = Self { name, path, bytes, is_complete, sound_end: 0, unpadded, check };
-        file.sound_end = match unfinished {
-            Ok(record) if is_complete => {
-                (record.unwrap_or(segment.end()).0 - segment.start().0) as usize
-            }
-            _ => file.find_sound_end(),
-        };
+        file.sound_end =
+            if is_complete { file.check.sound_length() as usize } else { file.find_sound_end() };
         Ok(file)
     }
 
@@ -84,8 +79,7 @@ impl StoredFile {
     }
 
     fn is_in_sound_record(&self, offset: usize) -> bool {
-        let (timeline, lsn) = (self.name.segment.timeline(), self.lsn_at(offset));
-        self.check.verdict(&WalRange::new(timeline, lsn, Lsn(lsn.0 + 1))).is_ok()
+        self.check.is_in_sound_record(offset as u64)
     }
 
     pub fn lsn_at(&self, offset: usize) -> Lsn {
@@ -110,13 +104,7 @@ impl StoredFile {
 
     /// The cluster that the first page names, if the page starts with such a header.
     pub fn system_identifier(&self) -> Option<u64> {
-        let field = |offset: usize| self.bytes.get(offset..)?.first_chunk().copied();
-        let identifier = u64::from_ne_bytes(field(24)?);
-        let segment_size = u32::from_ne_bytes(*self.bytes.get(32..)?.first_chunk()?);
-        let address = u64::from_ne_bytes(field(8)?);
-        let is_header = WalSegmentSize::new(segment_size.into())
-            .is_ok_and(|size| address.is_multiple_of(size.bytes()));
-        is_header.then_some(identifier)
+        self.check.system_identifier()
     }
 }
 

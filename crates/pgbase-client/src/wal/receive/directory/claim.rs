@@ -10,11 +10,12 @@ use astreamer::{ByteSink, Codec, FileWriter, Flush};
 use pgbase_core::{CancelToken, Context, DirectoryLock, Error, Result, StagedDirectory, names};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
-use super::{WalDirectoryError, WalSync};
+use crate::{WalDirectoryError, WalSync};
 
 /// Where a file is made before it gets a name that others would trust.
 const DRAFT: &str = "pgbase_receivewal.tmp";
-pub(super) const CODECS: [Option<Codec>; 3] = [None, Some(Codec::Gzip), Some(Codec::Lz4)];
+pub(super) const CODECS: [Option<Codec>; 4] =
+    [None, Some(Codec::Gzip), Some(Codec::Lz4), Some(Codec::Zstd)];
 
 /// A segment's file. It displays as its name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,8 +47,9 @@ impl fmt::Display for SegmentFile {
 pub(super) struct WalDirectory {
     path: PathBuf,
     _lock: DirectoryLock,
-    syncs: bool,
     has_unsynced_names: bool,
+    pub sync: WalSync,
+    pub context: Context,
     pub file_mode: u32,
 }
 
@@ -62,15 +64,19 @@ impl WalDirectory {
         if let Err(error) = lock.require_enforced() {
             context.warn(format_args!("nothing keeps a second run out: {error}"));
         }
-        let syncs = sync != WalSync::Never;
         // A run that was killed may have left names that are not durable.
         Ok(Self {
             path: path.into(),
             _lock: lock,
-            syncs,
+            sync,
+            context: context.clone(),
             has_unsynced_names: true,
             file_mode: 0o600,
         })
+    }
+
+    fn syncs(&self) -> bool {
+        self.sync != WalSync::Never
     }
 
     pub fn path(&self) -> &Path {
@@ -112,19 +118,19 @@ impl WalDirectory {
     }
 
     pub fn sync_file(&self, file: &File, path: &Path) -> Result<()> {
-        let synced = if self.syncs { file.sync_data() } else { Ok(()) };
+        let synced = if self.syncs() { file.sync_data() } else { Ok(()) };
         synced.map_err(|cause| Error::file("sync", path, cause))
     }
 
     /// Syncs a file that an earlier run wrote, and may not have synced.
     pub fn adopt(&self, path: &Path) -> Result<()> {
-        if self.syncs { astreamer::sync_path(path) } else { Ok(()) }
+        if self.syncs() { astreamer::sync_path(path) } else { Ok(()) }
     }
 
     /// Replaces a file, whose sync may have failed, with a synced copy. Another sync would not do:
     /// Linux reports a failed write once, and then keeps its pages as if they were stored.
     pub fn rewrite(&mut self, path: &Path) -> Result<()> {
-        if !self.syncs {
+        if !self.syncs() {
             return Ok(());
         }
         let old = File::open(path).map_err(|cause| Error::file("open", path, cause))?;
@@ -139,7 +145,7 @@ impl WalDirectory {
     }
 
     pub fn sync_names(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.has_unsynced_names) && self.syncs {
+        if std::mem::take(&mut self.has_unsynced_names) && self.syncs() {
             astreamer::sync_path(&self.path)?;
         }
         Ok(())

@@ -9,9 +9,9 @@ use astreamer::{ByteSink, Compression, Flush, OpenWriter, StdWriter};
 use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::WalSegment;
 
-use super::directory::{SegmentFile, WalDirectory};
+use super::claim::{SegmentFile, WalDirectory};
 use super::existing::ExistingFiles;
-use super::{ReceiveWal, WalSync};
+use crate::WalSync;
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
@@ -27,24 +27,24 @@ impl PartialFile {
     /// Makes the file, with what `existing` absorbed and then `next`, in `existing`'s place.
     pub fn create(
         directory: &mut WalDirectory,
-        options: &ReceiveWal,
+        compression: Option<&Compression>,
         segment: WalSegment,
         existing: &ExistingFiles,
         next: &[u8],
     ) -> Result<Self> {
-        let codec = options.compression.as_ref().map(Compression::codec);
+        let codec = compression.map(Compression::codec);
         let name = SegmentFile { segment, codec, is_whole: false };
         let (path, file) = (directory.join(name), Arc::new(directory.draft()?));
         let output = Box::new(Output { file: Arc::clone(&file), path: path.clone() });
-        let sink = match &options.compression {
+        let sink = match compression {
             None => {
-                let padded = pad(&file, segment.size().bytes(), options.sync);
+                let padded = pad(&file, segment.size().bytes(), directory.sync);
                 padded.map_err(|cause| Error::file("write", &path, cause))?;
                 output
             }
             // Handing each commit to a worker would only delay it.
             Some(settings)
-                if options.sync == WalSync::Immediate && settings.workers().is_none() =>
+                if directory.sync == WalSync::Immediate && settings.workers().is_none() =>
             {
                 compress(&settings.clone().with_workers(0), output)?
             }
@@ -58,7 +58,7 @@ impl PartialFile {
             return Ok(partial);
         }
         if let Some(torn) = existing.torn_file() {
-            options.context.warn(format_args!(
+            directory.context.warn(format_args!(
                 "replacing {torn:?}, whose torn or damaged part differs from the server's WAL"
             ));
         }

@@ -5,9 +5,9 @@ use std::path::Path;
 use pgbase_core::Result;
 use pgbase_format::WalSegment;
 
-use super::WalDirectoryError;
-use super::directory::WalDirectory;
+use super::claim::WalDirectory;
 use super::stored::StoredFile;
+use crate::WalDirectoryError;
 
 /// The files that a segment had before the stream reached it.
 ///
