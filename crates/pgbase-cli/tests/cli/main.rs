@@ -1,6 +1,8 @@
 //! The `pgbase` binary as a user runs it, against real servers, judged by the stock tools.
 
 #[cfg(all(feature = "age", feature = "object-store"))]
+mod archive;
+#[cfg(all(feature = "age", feature = "object-store"))]
 mod bucket;
 mod combine;
 mod connections;

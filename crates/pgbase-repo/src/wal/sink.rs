@@ -134,9 +134,9 @@ impl WalSink for RepositoryWalSink {
             self.known = self.last_files(timeline, server)?;
             let Some(last) = self.known.first().and_then(WalFile::wal) else { continue };
             return Ok(Some(if self.known.contains(&WalFile::Segment(last)) {
-                WalResume::comparing([WalStart::at(last)], WalStart::at(file::next(last)))
+                WalResume::new([WalStart::comparing(last)], WalStart::at(file::next(last)))
             } else {
-                WalResume::comparing([], WalStart::at(last))
+                WalResume::new([], WalStart::comparing(last))
             }));
         }
         Ok(None)

@@ -1,24 +1,26 @@
 //! Checks the WAL in a directory.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use astreamer::{Codec, Collect};
 use pgbase_core::check::RecoveryCheck;
 use pgbase_core::{Archive, CancelToken, Error, Result};
-use pgbase_format::{ControlFile, WalRange, WalSegmentSize};
+use pgbase_format::{ControlFile, WalRange, WalSegment, WalSegmentSize};
 
 use super::verification::Verification;
 use super::{Problem, outage};
 use crate::stored::open_regular;
 
-/// A directory of whole, uncompressed segments.
+/// A directory of whole segments.
 #[derive(Clone, Copy)]
 pub(crate) enum WalDirectory<'a> {
     /// The backup's `pg_wal`. A restored server replays all of it, even past the backup's end.
     Own(&'a Path),
-    /// A directory that the user named, such as a WAL archive. What follows the backup does not count.
+    /// A directory that the user named, such as a WAL archive. What follows the backup does not
+    /// count, and segments may be compressed.
     Elsewhere(&'a Path),
 }
 
@@ -71,12 +73,18 @@ pub(crate) fn check_directory(
     let is_own = matches!(directory, WalDirectory::Own(_));
     let (WalDirectory::Own(directory) | WalDirectory::Elsewhere(directory)) = directory;
     let mut check = origin.check(ranges).replays_past_end(is_own);
-    let (mut needed, mut has_segments) = (BTreeSet::new(), false);
+    let (mut needed, mut has_segments) = (BTreeMap::new(), false);
     let listed = fs::read_dir(directory).and_then(|entries| {
         for entry in entries {
-            let name = entry?.file_name();
-            has_segments |= Archive::Wal.segment_name(name.as_bytes()).is_some();
-            needed.extend(check.needed_segment(name.as_bytes()));
+            let file = entry?.file_name();
+            let (name, codec) =
+                if is_own { (file.as_bytes(), None) } else { split_codec(file.as_bytes()) };
+            has_segments |= Archive::Wal.segment_name(name).is_some();
+            if let Some(segment) = check.needed_segment(name)
+                && (codec.is_none() || !needed.contains_key(&segment))
+            {
+                needed.insert(segment, (directory.join(&file), codec));
+            }
         }
         Ok(())
     });
@@ -87,10 +95,12 @@ pub(crate) fn check_directory(
     }
     // A segment that cannot be read counts only if no other timeline's copy stands in for it.
     let mut unreadable = BTreeMap::new();
-    for segment in needed {
+    for (segment, (path, codec)) in needed {
         let name = segment.to_string();
-        let path = directory.join(&name);
         let outcome = open_regular(&path).and_then(|file| {
+            if let Some(codec) = codec {
+                return read_compressed(&mut check, segment, file, codec, cancel);
+            }
             let length = file.metadata().map_err(|cause| Error::io("examine", cause))?.len();
             check.read(name.as_bytes(), &file, 0..length, cancel)
         });
@@ -105,6 +115,39 @@ pub(crate) fn check_directory(
     });
     // Where there is no WAL at all, the first segment that is missed says enough.
     Ok(problems.take(if has_segments { usize::MAX } else { 1 }).collect())
+}
+
+/// A file's name without the extension of a codec, and that codec.
+fn split_codec(file: &[u8]) -> (&[u8], Option<Codec>) {
+    for codec in [Codec::Gzip, Codec::Lz4, Codec::Zstd] {
+        if let Some(name) = file.strip_suffix(format!(".{}", codec.extension()).as_bytes()) {
+            return (name, Some(codec));
+        }
+    }
+    (file, None)
+}
+
+/// Only a file that decodes to its end counts, since a `restore_command` would fail on any other.
+fn read_compressed(
+    check: &mut RecoveryCheck,
+    segment: WalSegment,
+    file: File,
+    codec: Codec,
+    cancel: &CancelToken,
+) -> Result<()> {
+    let (sink, collected) = Collect::new(segment.size().bytes() as usize);
+    let mut chain = astreamer::decompress(codec, Box::new(sink))?;
+    match astreamer::pump(file, &mut *chain, cancel).and_then(|_| chain.finish()) {
+        Err(Error::CollectLimit(_)) => {
+            return Err(Error::Damaged("it holds more than one segment's bytes".into()));
+        }
+        outcome => outcome?,
+    }
+    let bytes = collected.take();
+    if check.begin(segment.to_string().as_bytes(), bytes.len() as u64) {
+        check.feed(&bytes);
+    }
+    Ok(())
 }
 
 /// Reports what [`check_directory`] finds.

@@ -10,6 +10,7 @@ mod own_parts;
 mod receive_wal;
 mod standby;
 mod threads;
+mod wal_sink;
 mod wal_stream;
 
 use pgbase::{Checkpoint, ServerSource};

@@ -28,12 +28,12 @@ fn receivewal(port: u16, directory: impl AsRef<Path>, flags: &str) -> Command {
     command
 }
 
-fn hold_wal(cluster: &Cluster, slot: &str) {
+pub fn hold_wal(cluster: &Cluster, slot: &str) {
     cluster.sql(&format!("SELECT pg_create_physical_replication_slot('{slot}', true)"));
 }
 
 /// Writes and flushes about this much WAL, and returns the position of its last byte.
-fn write_wal(cluster: &Cluster, kibibytes: usize) -> String {
+pub fn write_wal(cluster: &Cluster, kibibytes: usize) -> String {
     let digests =
         format!("SELECT sha256(n::text::bytea) AS d FROM generate_series(1, {kibibytes} * 32) n");
     cluster.sql(&format!(
@@ -44,7 +44,7 @@ fn write_wal(cluster: &Cluster, kibibytes: usize) -> String {
 }
 
 /// Ends the current segment and begins the next. Returns a position in that one.
-fn switch_wal(cluster: &Cluster) -> String {
+pub fn switch_wal(cluster: &Cluster) -> String {
     write_wal(cluster, 1);
     cluster.sql("SELECT pg_switch_wal()");
     write_wal(cluster, 1)
@@ -58,11 +58,11 @@ fn await_written(running: &mut Running, cluster: &Cluster, lsn: &str) {
     running.wait_until("the WAL is written", || cluster.sql(&query) == "t");
 }
 
-fn await_streaming(running: &mut Running, cluster: &Cluster) {
+pub fn await_streaming(running: &mut Running, cluster: &Cluster) {
     await_written(running, cluster, "0/1");
 }
 
-fn interrupt(running: Running) -> String {
+pub fn interrupt(running: Running) -> String {
     running.signal("INT");
     running.succeeds()
 }
@@ -75,13 +75,14 @@ fn names(directory: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
-/// A file's contents, as the system's `gzip` or `lz4` reads them.
+/// A file's contents, as the system's `gzip`, `lz4` or `zstd` reads them.
 #[track_caller]
 fn decoded(path: &Path) -> Vec<u8> {
     let name = path.file_name().unwrap().to_str().unwrap();
     let program = match name.split('.').nth(1) {
         Some("gz") => "gzip",
         Some("lz4") => "lz4",
+        Some("zst") => "zstd",
         _ => return fs::read(path).unwrap(),
     };
     let output = Command::new(program).arg("-dc").stdin(fs::File::open(path).unwrap()).output();

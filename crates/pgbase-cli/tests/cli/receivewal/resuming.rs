@@ -63,7 +63,7 @@ fn a_last_segment_that_is_not_whole_is_fetched_again() {
     hold_wal(&cluster, "held");
     switch_wal(&cluster);
     let end = switch_wal(&cluster);
-    for codec in ["none", "gzip:1", "lz4"] {
+    for codec in ["none", "gzip:1", "lz4", "zstd"] {
         let scratch = Scratch::new();
         cluster
             .sql(&format!("SELECT pg_copy_physical_replication_slot('held', '{}')", &codec[..3]));

@@ -17,7 +17,8 @@ pub(super) struct Feeder<'a> {
     timeline: u32,
     taken: Option<Position>,
     synced: Option<Position>,
-    /// Both, as the latest event gave them.
+    unsaved: Option<Position>,
+    /// What was taken and synced, as the latest event gave them.
     announced: [Option<Position>; 2],
 }
 
@@ -33,8 +34,12 @@ impl Sink for Feeder<'_> {
         // A new slot holds no WAL until the first report of a sync.
         let is_due =
             sync_requested || self.options.sync == WalSync::Immediate || self.synced.is_none();
-        if is_due && self.synced != self.taken && self.sink.sync()? {
-            self.synced = self.taken;
+        if is_due && self.synced != self.taken {
+            if self.sink.sync()? {
+                self.synced = self.taken;
+            } else {
+                self.unsaved = self.taken;
+            }
         }
         self.announce();
         Ok(())
@@ -50,6 +55,10 @@ impl Sink for Feeder<'_> {
             // Repeated WAL must not move a slot back, towards WAL that the server is about to remove.
             flushed: self.synced.filter(|_| reports_flush && self.synced >= self.stored),
         }
+    }
+
+    fn unsaved(&self) -> Option<Position> {
+        self.unsaved.filter(|_| self.unsaved > self.synced)
     }
 
     fn finish(mut self) -> Result<Progress> {
@@ -69,7 +78,7 @@ impl<'a> Feeder<'a> {
         start: Position,
         stored: Option<Position>,
     ) -> Self {
-        let (timeline, taken, synced, announced) = (start.timeline, None, None, [None; 2]);
+        let (timeline, taken, synced, unsaved) = (start.timeline, None, None, None);
         Self {
             options,
             sink,
@@ -80,7 +89,8 @@ impl<'a> Feeder<'a> {
             timeline,
             taken,
             synced,
-            announced,
+            unsaved,
+            announced: [None; 2],
         }
     }
 

@@ -8,9 +8,10 @@ mod sink;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use astreamer::{Compression, ErrorKind};
+use astreamer::{Compression, ErrorKind, lock};
 use pgbase_core::{CancelToken, Context, Event, Result, Task};
 use pgbase_format::Lsn;
 
@@ -65,7 +66,8 @@ pub struct ReceiveWal {
 
 enum Destination {
     Directory(PathBuf),
-    Sink(Box<dyn WalSink>),
+    /// The mutex only keeps a description shareable between threads.
+    Sink(Mutex<Box<dyn WalSink>>),
 }
 
 /// What all threads of a run share.
@@ -90,7 +92,7 @@ impl ReceiveWal {
 
     /// Describes a run into `sink`.
     pub fn with_sink(config: Config, sink: impl WalSink + 'static) -> Self {
-        Self::to(config, Destination::Sink(Box::new(sink)))
+        Self::to(config, Destination::Sink(Mutex::new(Box::new(sink))))
     }
 
     fn to(config: Config, destination: Destination) -> Self {
@@ -190,9 +192,11 @@ impl ReceiveWal {
     pub fn run(self) -> Result<WalReport> {
         self.options.slot.as_deref().map(quote_slot).transpose()?;
         let mut sink = match (self.destination, self.compression) {
-            (Destination::Sink(sink), None) => sink,
+            (Destination::Sink(sink), None) => {
+                sink.into_inner().unwrap_or_else(PoisonError::into_inner)
+            }
             (Destination::Sink(sink), Some(_)) => {
-                let problem = format_args!("{:?} chooses its own compression", sink.location());
+                let problem = format!("{:?} chooses its own compression", lock(&sink).location());
                 return Err(ClientError::refused_as(ErrorKind::Unsupported, problem));
             }
             (Destination::Directory(path), None) => Box::new(DirectoryWalSink::new(path)),
@@ -221,7 +225,7 @@ impl fmt::Debug for ReceiveWal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let location = match &self.destination {
             Destination::Directory(path) => path.to_string_lossy().into_owned(),
-            Destination::Sink(sink) => sink.location(),
+            Destination::Sink(sink) => lock(sink).location(),
         };
         f.debug_struct("ReceiveWal")
             .field("location", &location)

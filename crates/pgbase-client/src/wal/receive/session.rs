@@ -111,10 +111,9 @@ fn receive(
         // What the sink has shows whether the new connection continues what was acknowledged.
         let found = session.resume(sink, &server)?;
         if let Discontinuity::Overlap(lsn) = *discontinuity {
-            let differing = Position { lsn, ..reached };
-            let is_compared = found.as_ref().is_some_and(|plan| {
-                plan.compares && plan.starts.iter().any(|start| start.position <= differing)
-            });
+            let differing = Position::segment_start(reached.timeline, lsn, size);
+            let mut starts = found.iter().flat_map(|plan| &plan.starts);
+            let is_compared = starts.any(|start| start.is_compared && start.position == differing);
             let was_stored = report.end.is_some_and(|end| end > (differing.timeline, lsn));
             if !is_compared && (was_stored || (found.is_none() && report.end.is_some())) {
                 return Err(session.diverged(lsn));

@@ -109,6 +109,7 @@ impl WalServer<'_> {
 #[must_use]
 pub struct WalStart {
     pub(super) position: WalPosition,
+    pub(super) is_compared: bool,
     pub(super) boundary: Option<BoundaryCheck>,
     pub(super) warning: Option<String>,
 }
@@ -117,7 +118,14 @@ impl WalStart {
     /// The start of `segment`.
     pub fn at(segment: WalSegment) -> Self {
         let position = WalPosition { timeline: segment.timeline(), lsn: segment.start() };
-        Self { position, boundary: None, warning: None }
+        Self { position, is_compared: false, boundary: None, warning: None }
+    }
+
+    /// The start of a `segment` of which the sink has WAL. The sink compares that with the stream, and
+    /// fails if they differ. So it notices a server with another past, as one started from an older
+    /// backup has.
+    pub fn comparing(segment: WalSegment) -> Self {
+        Self { is_compared: true, ..Self::at(segment) }
     }
 
     /// Fails the run unless the stream continues the records of the `previous` segment, whose whole
@@ -140,23 +148,19 @@ pub struct WalResume {
     pub(super) starts: VecDeque<WalStart>,
     /// The segment boundary up to which the sink has its WAL.
     pub(super) stored: Option<WalPosition>,
-    pub(super) compares: bool,
 }
 
 impl WalResume {
     /// At the start of `segment`, which is the first that the sink does not have whole.
     pub fn at(segment: WalSegment) -> Self {
-        Self { compares: false, ..Self::comparing([], WalStart::at(segment)) }
+        Self::new([], WalStart::at(segment))
     }
 
     /// At the first of the `earlier` segments that the server still has, or else at `last`, up to
     /// which the sink has all WAL.
-    ///
-    /// The sink compares what is repeated with what it has, and fails if they differ. That is how it
-    /// notices a server with another past, as one started from an older backup has.
-    pub fn comparing(earlier: impl IntoIterator<Item = WalStart>, last: WalStart) -> Self {
+    pub fn new(earlier: impl IntoIterator<Item = WalStart>, last: WalStart) -> Self {
         let stored = Some(last.position);
-        Self { starts: earlier.into_iter().chain([last]).collect(), stored, compares: true }
+        Self { starts: earlier.into_iter().chain([last]).collect(), stored }
     }
 
     /// In the segment that holds `position`, for a sink that has nothing to compare.

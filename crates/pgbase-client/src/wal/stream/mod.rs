@@ -236,6 +236,11 @@ impl<O: StreamOwner> Stream<'_, O> {
             if actions.is_status_due || self.state.has_new_flush(self.queue.progress()) {
                 self.send_status(connection, actions.pings)?;
             }
+            if activity.reply_requested
+                && let Some(written) = self.state.written_only(self.queue.unsaved())
+            {
+                send_status(connection, written, Lsn(0), false)?;
+            }
         }
     }
 

@@ -25,6 +25,11 @@ pub(crate) trait Sink {
 
     fn progress(&self) -> Progress;
 
+    /// How far it has WAL that it could not make durable when it was asked to.
+    fn unsaved(&self) -> Option<Position> {
+        None
+    }
+
     /// Ends the stream, and returns the final progress.
     fn finish(self) -> Result<Progress>;
 }
@@ -52,6 +57,7 @@ struct State {
     is_sink_busy: bool,
     is_closed: bool,
     progress: Progress,
+    unsaved: Option<Position>,
 }
 
 impl Queue {
@@ -118,6 +124,11 @@ impl Queue {
         lock(&self.state).progress
     }
 
+    /// What [`Sink::unsaved`] gave at the end of the last batch.
+    pub(super) fn unsaved(&self) -> Option<Position> {
+        lock(&self.state).unsaved
+    }
+
     /// Refuses further items. The sink still gets those that are queued.
     pub fn close(&self) {
         lock(&self.state).is_closed = true;
@@ -131,9 +142,9 @@ impl Queue {
         while let Some(sync_requested) = self.take_batch(&mut batch) {
             batch.drain(..).try_for_each(|item| sink.write(item))?;
             sink.end_batch(sync_requested)?;
-            self.publish(sink.progress());
+            self.publish(sink.progress(), sink.unsaved());
         }
-        sink.finish().map(|progress| self.publish(progress))
+        sink.finish().map(|progress| self.publish(progress, None))
     }
 
     /// Waits for work, and swaps the queued items with the empty `batch`. Returns whether a sync is
@@ -151,9 +162,9 @@ impl Queue {
         (!batch.is_empty() || !state.is_closed).then(|| mem::take(&mut state.sync_requested))
     }
 
-    fn publish(&self, progress: Progress) {
+    fn publish(&self, progress: Progress, unsaved: Option<Position>) {
         let mut state = lock(&self.state);
-        (state.progress, state.is_sink_busy) = (progress, false);
+        (state.progress, state.unsaved, state.is_sink_busy) = (progress, unsaved, false);
         drop(state);
         self.for_receiver.notify_one();
     }

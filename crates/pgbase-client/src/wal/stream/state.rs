@@ -241,6 +241,14 @@ impl StreamState {
         (written, flushed)
     }
 
+    /// The position to report as written, with no flush position, to a server that asks for a reply.
+    ///
+    /// A server that shuts down waits until all its WAL is flushed or, if a client reports no flush
+    /// position, written. Such a report moves no slot and confirms no commit.
+    pub(super) fn written_only(&self, unsaved: Option<Position>) -> Option<Lsn> {
+        unsaved.filter(|it| *it == self.next && self.overlap.is_none()).map(|it| it.lsn)
+    }
+
     fn reportable(&self, progress: Progress) -> (Lsn, Lsn) {
         if let Some(overlap) = &self.overlap {
             // Nothing counts as flushed for a server that may have other WAL.

@@ -125,7 +125,7 @@ impl TailReader<'_> {
             if file.is_complete && evidence >= OVERLAP_BYTES {
                 break;
             }
-            let (mut start, path) = (WalStart::at(segment), &file.path);
+            let (mut start, path) = (WalStart::comparing(segment), &file.path);
             if !file.is_complete && (file.name.is_whole || segment != last) {
                 self.directory.context.warn(format_args!(
                     "{path:?} does not hold a whole segment, so it is asked for again"
@@ -145,6 +145,6 @@ impl TailReader<'_> {
         }
         // There is none if the file was removed after it was listed.
         let latest = starts.pop_back().unwrap_or_else(|| WalStart::at(last));
-        Ok(WalResume::comparing(starts, latest))
+        Ok(WalResume::new(starts, latest))
     }
 }
