@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::cache::Cache;
 use crate::process::ExitHook;
 use crate::server::Port;
-use crate::{RunCommand, Scratch, clean_command, require_program, skip, wait_until};
+use crate::{Certificate, RunCommand, Scratch, clean_command, require_program, skip, wait_until};
 
 const KEY_ID: &str = "pgbase-test";
 const SECRET: &str = "pgbase-test-secret";
@@ -57,12 +57,26 @@ impl S3Server {
     #[track_caller]
     pub fn shared() -> Option<&'static Self> {
         static SHARED: LazyLock<Result<S3Server, String>> =
-            LazyLock::new(|| find_seaweedfs().map(|program| S3Server::start(&program)));
+            LazyLock::new(|| find_seaweedfs().map(|program| S3Server::start(&program, None)));
         require_program("curl", "curl")?;
         SHARED.as_ref().inspect_err(|why| skip(why)).ok()
     }
 
-    fn start(program: &Path) -> Self {
+    /// A server of its own that also speaks TLS with `certificate`, and the port on which it does.
+    pub fn with_tls(certificate: &Certificate) -> Result<(Self, u16), String> {
+        let port = Port::claim();
+        let server = Self::start(&find_seaweedfs()?, Some((certificate, port.number)));
+        Ok((server, port.number))
+    }
+
+    fn start(program: &Path, tls: Option<(&Certificate, u16)>) -> Self {
+        let tls_flags = tls.map(|(certificate, port)| {
+            [
+                format!("-s3.port.https={port}"),
+                format!("-s3.cert.file={}", certificate.path().display()),
+                format!("-s3.key.file={}", certificate.key().display()),
+            ]
+        });
         let scratch = Scratch::new();
         let credentials = format!(r#"{{"accessKey": "{KEY_ID}", "secretKey": "{SECRET}"}}"#);
         let identity = format!(
@@ -88,6 +102,7 @@ impl S3Server {
                     .zip(&ports)
                     .map(|(flag, port)| format!("-{flag}={}", port.number)),
             )
+            .args(tls_flags.into_iter().flatten())
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)

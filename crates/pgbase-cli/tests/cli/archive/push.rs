@@ -99,6 +99,7 @@ fn larger_segments_work_but_not_in_an_archive_of_smaller_ones() {
     cluster.stop();
     postgres.server_command("pg_resetwal").arg("--wal-segsize=64").arg(cluster.data_dir()).run();
     cluster.configure("min_wal_size", "128MB");
+    cluster.configure("max_wal_size", "1GB");
     cluster.start();
     let name = add_row_and_switch(&cluster);
     small.push(&wal.join(&name)).fails_naming(&["1048576", "67108864"]);
