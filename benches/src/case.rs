@@ -66,6 +66,8 @@ pub struct Contender<'a> {
     pub verify: Option<Step<'a>>,
     /// After each run: the seconds that the work took, for a program that is slow to start.
     pub own_time: Option<Step<'a, f64>>,
+    /// After each run: the bytes that crossed the network.
+    pub transferred: Option<Step<'a, u64>>,
 }
 
 impl<'a> Contender<'a> {
@@ -79,6 +81,7 @@ impl<'a> Contender<'a> {
             before: None,
             verify: None,
             own_time: None,
+            transferred: None,
         }
     }
 
@@ -106,6 +109,16 @@ impl<'a> Contender<'a> {
     pub fn before(mut self, step: impl Fn() -> Result<()> + 'a) -> Self {
         self.before = Some(Box::new(step));
         self
+    }
+
+    /// Adds a step after the one that comes before each run.
+    pub fn also_before(mut self, step: impl Fn() -> Result<()> + 'a) -> Self {
+        let first = self.before.take();
+        self.before(move || first.as_ref().map_or(Ok(()), |first| first()).and_then(|()| step()))
+    }
+
+    pub fn transferred(self, step: impl Fn() -> Result<u64> + 'a) -> Self {
+        Self { transferred: Some(Box::new(step)), ..self }
     }
 
     pub fn verify(mut self, step: impl Fn() -> Result<()> + 'a) -> Self {

@@ -2,7 +2,7 @@
 
 use crate::case::Role::{self, Discarded, Disk, Peer, SecondPeer, Variant};
 use crate::outcome::{CACHED_SHARE, CPU, OUTPUT, Outcome, Series, Spread, WALL};
-use Measure::{Cached, Cpu, Size, Speed, SpeedOfFaster, SpeedOfSlower, VariantSpeed};
+use Measure::{Cached, Cpu, Size, Speed, SpeedOfFaster, SpeedOfSlower, Transferred, VariantSpeed};
 
 #[derive(Clone, Copy)]
 pub enum Measure {
@@ -20,12 +20,14 @@ pub enum Measure {
     Size,
     /// The share of our output that stays in the page cache.
     Cached,
+    /// What crossed the network over the size of the work.
+    Transferred,
 }
 
 impl Measure {
     /// Speeds must reach their target, and the rest stay below it.
     pub fn is_speed(self) -> bool {
-        !matches!(self, Cpu(_) | Size | Cached)
+        !matches!(self, Cpu(_) | Size | Cached | Transferred)
     }
 
     pub fn noun(self) -> &'static str {
@@ -34,6 +36,7 @@ impl Measure {
             Cpu(_) => "client CPU",
             Size => "size",
             Cached => "page cache",
+            Transferred => "transferred",
         }
     }
 
@@ -54,6 +57,7 @@ impl Measure {
             Cpu(role) => ours.over(outcome.find(role)?, CPU),
             Size => ours.over(outcome.find(Peer)?, OUTPUT),
             Cached => ours.spread(CACHED_SHARE),
+            Transferred => outcome.transferred_share(ours)?,
         })
     }
 }
@@ -93,7 +97,9 @@ const LZ4: Subject = ("lz4", "Client lz4, mixed data");
 const ZSTD: Subject = ("zstd", "Client zstd, mixed data");
 const WRITE: Subject = ("dio-writer", "dio-writer alone");
 const EXTRACT: Subject = ("extract", "astreamer extracting");
+const DELTA: Subject = ("delta", "`--delta`, 1% changed, 100 MB/s");
 
+const SINGLE_STREAM: &str = "our single stream";
 const STOCK: &str = "`pg_basebackup`";
 const STOCK_DISCARDING: &str = "`pg_basebackup` to `/dev/null`";
 const LIMIT: &str = "the slower of `fio` and discarding";
@@ -117,6 +123,12 @@ pub const ALL: &[Goal] = &[
     goal(REPLAY, "a bare read loop", Speed(Peer), 0.85),
     goal(REPLAY, "that loop with a low-water mark", Speed(SecondPeer), 0.85),
     goal(("small-files", "Many files of 8 KiB"), STOCK, Speed(Peer), 1.5),
+    goal(("sql-discarded", "`-j 2`, discarded"), SINGLE_STREAM, Speed(Peer), 1.5),
+    goal(("sql-tls", "`-j 2` over TLS, discarded"), SINGLE_STREAM, Speed(Peer), 1.3),
+    goal(("sql-capped", "`-j 8`, each connection capped"), STOCK, Speed(Peer), 7.0),
+    goal(("sql-small-files", "`-j 4`, small files, 20 ms away"), STOCK, Speed(Peer), 1.0),
+    goal(DELTA, "the cluster's size", Transferred, 0.05),
+    goal(DELTA, STOCK, Speed(Peer), 8.0),
     goal(GZIP, STOCK, Speed(Peer), 4.0),
     goal(GZIP, STOCK, Size, 1.05),
     goal(LZ4, STOCK, Speed(Peer), 1.5),

@@ -9,6 +9,7 @@ mod case;
 mod cases;
 mod disk;
 mod goals;
+mod link;
 mod measure;
 mod outcome;
 mod page_cache;

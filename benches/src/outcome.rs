@@ -19,6 +19,8 @@ pub struct Sample {
     pub output_bytes: u64,
     /// How much of the output was in the page cache when the program ended.
     pub cached_bytes: u64,
+    /// What crossed the network, WAL aside, if that was counted.
+    pub transferred_bytes: Option<u64>,
 }
 
 /// One of a sample's numbers.
@@ -64,6 +66,13 @@ impl Outcome {
 
     pub fn find(&self, role: Role) -> Option<&Series> {
         self.series.iter().find(|series| series.role == role)
+    }
+
+    /// What a contender transferred, as a share of the work's size.
+    pub fn transferred_share(&self, series: &Series) -> Option<Spread> {
+        let share = |sample: &Sample| Some(sample.transferred_bytes? as f64 / self.bytes as f64);
+        let shares: Option<Vec<_>> = series.samples.iter().map(share).collect();
+        Some(Spread::of(shares?.into_iter()))
     }
 
     fn path(case: &Case, work_dir: &Path) -> PathBuf {

@@ -55,6 +55,7 @@ fn sample(contender: &Contender, bench: &Bench, spent: &Path) -> Result<Sample> 
     let mut usage = measure(&contender.command, contender.filter)?;
     // Before verifying reads it.
     let cached_bytes = disk::cached(&output)?;
+    let transferred_bytes = contender.transferred.as_ref().map(|count| count()).transpose()?;
     if let Some(own_time) = &contender.own_time {
         usage.wall_seconds = own_time()?;
     }
@@ -69,5 +70,5 @@ fn sample(contender: &Contender, bench: &Bench, spent: &Path) -> Result<Sample> 
     if let Some(verify) = &contender.verify {
         verify().map_err(|error| format!("the output of {} is bad: {error}", contender.label))?;
     }
-    Ok(Sample { usage, output_bytes: disk::size(&output)?, cached_bytes })
+    Ok(Sample { usage, output_bytes: disk::size(&output)?, cached_bytes, transferred_bytes })
 }

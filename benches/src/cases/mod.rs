@@ -11,6 +11,7 @@ mod local;
 mod receivewal;
 mod replay;
 mod small_files;
+mod sql;
 mod techniques;
 mod tls;
 mod to_disk;
@@ -54,4 +55,9 @@ pub const ALL: &[Case] = &[
     local::PGBACKREST,
     local::CLONE,
     local::CLONE_UNCHECKED,
+    sql::DISCARDED,
+    sql::TLS,
+    sql::CAPPED,
+    sql::DELAYED,
+    sql::delta::CASE,
 ];

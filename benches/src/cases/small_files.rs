@@ -20,10 +20,14 @@ const FILES_PER_SCALE: u32 = 250;
 /// Beyond those that the cluster has given out.
 const FIRST_FILE_NUMBER: u32 = 1_000_000;
 
-fn plan(bench: &Bench) -> Result<Plan<'_>> {
+pub fn source(bench: &Bench) -> Result<Source<'_>> {
     let load = |cluster: &Cluster| add_files(cluster, FILES_PER_SCALE * bench.scale());
     let cluster = Rc::new(bench.kept(&bench.postgres, "small-files", bench.scale(), load)?);
-    let (source, verify) = (Source { bench, cluster }, || verify_plain(bench));
+    Ok(Source { bench, cluster })
+}
+
+fn plan(bench: &Bench) -> Result<Plan<'_>> {
+    let (source, verify) = (source(bench)?, || verify_plain(bench));
     let with_syncfs = "-Fp -D OUT --sync-method=syncfs";
     Ok(Plan {
         bytes: source.bytes()?,

@@ -37,13 +37,13 @@ fn plain(bench: &Bench) -> Result<Plan<'_>> {
 }
 
 /// TLS on the source until this is dropped. Left on, the other cases would use it too.
-struct Tls<'a> {
+pub struct Tls<'a> {
     source: &'a Cluster,
     authority: Certificate,
 }
 
 impl<'a> Tls<'a> {
-    fn turn_on(source: &'a Cluster) -> Result<Rc<Self>> {
+    pub fn turn_on(source: &'a Cluster) -> Result<Rc<Self>> {
         let authority = Certificate::authority("benchmarks").ok_or("openssl was not found")?;
         let server = authority.issue_for_host("localhost");
         source.write_file("server.crt", server.pem());
@@ -55,13 +55,13 @@ impl<'a> Tls<'a> {
         Ok(Rc::new(Self { source, authority }))
     }
 
-    fn require_of(self: &Rc<Self>, mut contender: Contender<'a>) -> Contender<'a> {
+    pub fn require_of(self: &Rc<Self>, mut contender: Contender<'a>) -> Contender<'a> {
         let command = contender.command.args(["-h", "localhost"]).env("PGHOSTADDR", "127.0.0.1");
         command.env("PGSSLMODE", "verify-full").env("PGSSLROOTCERT", self.authority.path());
-        let (tls, before) = (Rc::clone(self), contender.before.take());
-        contender.before(move || {
+        let tls = Rc::clone(self);
+        contender.also_before(move || {
             let _kept_on = &tls;
-            before.as_ref().map_or(Ok(()), |step| step())
+            Ok(())
         })
     }
 }

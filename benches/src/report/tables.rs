@@ -66,9 +66,13 @@ pub fn details(measured: &[Measured]) {
     for (case, outcome) in measured {
         println!("| **`{}`: {}** | | | | | | | | |", case.name, case.about);
         for series in &outcome.series {
+            let transferred = outcome.transferred_share(series);
             println!(
-                "| {} | {} | {:.0} | {:.1} | {:.0}{} | {} |",
+                "| {}{} | {} | {:.0} | {:.1} | {:.0}{} | {} |",
                 series.label,
+                transferred
+                    .map(|it| format!(", {} transferred", Percent.show(it.median)))
+                    .unwrap_or_default(),
                 times(series, outcome),
                 outcome.bytes as f64 / MIB / series.spread(WALL).median,
                 series.spread(|sample| sample.usage.peak_bytes).most / MIB,
