@@ -69,15 +69,16 @@ fn flags_that_do_not_fit_the_source_are_refused() {
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }
 
-/// Local backups and the server's mended ones in turns, over histories that the server gets wrong.
+/// Local backups, those over SQL and the server's mended ones in turns, over histories that the server gets wrong.
 fn play(major: u32, seeds: std::ops::Range<u64>) {
     let Some(postgres) = Postgres::version(major) else { return };
     let scratch = Scratch::new();
     for seed in History::seeds(seeds) {
         let history = History::new(&postgres, seed).copy_after_truncation(true);
         let chain = history.run(scratch.path(), |step| {
-            let mut command = match (seed / 2 + step.index as u64 + u64::from(major)) % 2 {
+            let mut command = match (seed / 2 + step.index as u64 + u64::from(major)) % 3 {
                 0 => local(step.source, ""),
+                1 => backup(step.source.port(), "--no-sync -j 2"),
                 _ if step.index == 0 => backup(step.source.port(), "--no-sync"),
                 _ => backup(step.source.port(), "--no-sync --mend-incremental"),
             };

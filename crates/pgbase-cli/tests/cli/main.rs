@@ -30,6 +30,7 @@ mod modes;
 mod names;
 mod options;
 mod output;
+mod parallel;
 mod program;
 mod prompt;
 mod receivewal;

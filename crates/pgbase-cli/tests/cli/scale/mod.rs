@@ -75,6 +75,9 @@ fn many_files(count: usize) {
     fixture.backup("--source-dir source -D local");
     assert_has_all("local");
     fixture.remove("local");
+    fixture.backup("-j 4 -D sql");
+    assert_has_all("sql");
+    fixture.remove("sql");
     fixture.backup("-R -D full");
     fixture.run("verify full");
     fixture.backup("-Ft -Z zstd:1 -i full/backup_manifest -D tar1");

@@ -1,0 +1,43 @@
+//! `--jobs` over SQL connections, with the other flags of `pgbase backup`.
+
+use std::fs::{self, File};
+
+use pgbase_testkit::{Scratch, Unpacked};
+
+use crate::fixtures::{self, NOISE_FILE};
+use crate::program::{Launch, backup, pgbase};
+
+#[test]
+fn a_parallel_backup_becomes_a_standby_without_excluded_files() {
+    let Some(source) = fixtures::simple() else { return };
+    let scratch = Scratch::new();
+    let data = scratch.join("data");
+    let flags = format!("--no-sync -j 3 -R -C -S sql_slot --exclude {NOISE_FILE} -l it's -P");
+    let mut command = backup(source.port(), &format!("{flags} --manifest-checksums sha256"));
+    let said = command.arg("--waldir").arg(scratch.join("wal")).arg("-D").arg(&data).succeeds();
+    assert!(said.contains("100%") && !said.contains("warning"), "{said}");
+    source.postgres().verify_backup(&data).unwrap();
+    let label = fs::read_to_string(data.join("backup_label")).unwrap();
+    assert!(label.contains("LABEL: it's\n") && !data.join(NOISE_FILE).exists());
+    let standby = source.postgres().boot(&data);
+    standby.wait_for("SELECT slot_name = 'sql_slot' FROM pg_stat_wal_receiver");
+}
+
+#[test]
+fn parallel_archives_restore() {
+    let (Some(simple), Some(spaced)) = (fixtures::simple(), fixtures::with_tablespace()) else {
+        return;
+    };
+    let (tar, piped) = (Scratch::new(), Scratch::new());
+    backup(spaced.port(), "--no-sync -j 3 -Ft -Z lz4 -X fetch -D").arg(tar.path()).succeeds();
+    pgbase("verify").arg(tar.path()).succeeds();
+    // Over a Unix socket, whose small buffers fill up with statements in flight.
+    let mut command = backup(simple.port(), "-j 1 -Ft -D - -h");
+    let output = File::create(piped.join("base.tar")).unwrap();
+    command.arg(simple.socket_dir()).launch_into(output).succeeds();
+    for (source, archives) in [(spaced, tar), (simple, piped)] {
+        let unpacked = Unpacked::new(archives.path());
+        source.postgres().verify_backup(unpacked.data_dir()).unwrap();
+        source.assert_restored_in(&unpacked.boot(source.postgres()));
+    }
+}
