@@ -1,10 +1,11 @@
 //! The stage that encrypts.
 
 use std::io::{self, Write};
+use std::sync::{Arc, Mutex, Weak};
 
 use age::stream::StreamWriter;
 use age::{EncryptError, Encryptor};
-use astreamer::{ByteSink, Flush, SinkWriter};
+use astreamer::{ByteSink, Flush, SinkWriter, lock};
 use pgbase_core::{Error, Result};
 
 use crate::{AgeError, Recipient};
@@ -29,7 +30,7 @@ pub(crate) fn encryptor(recipients: &[Recipient]) -> Result<Encryptor> {
 }
 
 /// Only ending it writes the last chunk, without which no reader reaches the end.
-pub(crate) struct Encrypt(StreamWriter<SinkWriter>);
+pub(crate) struct Encrypt(StreamWriter<Output>);
 
 impl Encrypt {
     pub fn new(recipients: &[Recipient], next: Box<dyn ByteSink>) -> Result<Self> {
@@ -37,12 +38,36 @@ impl Encrypt {
     }
 
     pub fn with(encryptor: Encryptor, next: Box<dyn ByteSink>) -> Result<Self> {
-        encryptor.wrap_output(SinkWriter::new(next)).map(Self).map_err(failed)
+        let failure = Arc::default();
+        let output = Output { next: SinkWriter::new(next), failure: Arc::downgrade(&failure) };
+        let stream = encryptor.wrap_output(output);
+        stream.map(Self).map_err(|cause| failed(lock(&failure).take().unwrap_or(cause)))
     }
 
     /// Writes the last chunk, and gives the rest of the chain back unfinished.
     pub fn end(self) -> Result<SinkWriter> {
-        self.0.finish().map_err(failed)
+        self.0.finish().map(|output| output.next).map_err(failed)
+    }
+}
+
+/// The age crate turns an error in writing the header into text. So while that is written, the
+/// error itself goes to `failure`, with its kind.
+struct Output {
+    next: SinkWriter,
+    failure: Weak<Mutex<Option<io::Error>>>,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.next.write(bytes).map_err(|cause| {
+            let Some(failure) = self.failure.upgrade() else { return cause };
+            *lock(&failure) = Some(cause);
+            io::ErrorKind::Other.into()
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.next.flush()
     }
 }
 
