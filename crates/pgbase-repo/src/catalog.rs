@@ -47,7 +47,8 @@ pub struct UnfinishedBackup {
 
 impl Catalog {
     pub(crate) fn new(mut backups: Vec<BackupRecord>) -> Self {
-        backups.sort_by(|a, b| (a.end_time, &a.id).cmp(&(b.end_time, &b.id)));
+        // A merged backup ends when its chain does, and is the newer of the two.
+        backups.sort_by_cached_key(|it| (it.end_time, it.parent.is_none(), it.id.clone()));
         let positions = backups.iter().map(|record| record.id.clone()).zip(0..).collect();
         Self { backups, positions, ..Self::default() }
     }

@@ -10,8 +10,11 @@ mod error;
 #[cfg(test)]
 mod example;
 mod expire;
+#[cfg(any(fuzzing, clippy))]
+pub mod fuzzing;
 mod id;
 mod lease;
+mod merge;
 mod object;
 mod parent;
 mod record;
@@ -20,6 +23,7 @@ mod repository;
 mod settings;
 mod stored;
 mod target;
+mod verify;
 mod volume;
 mod wal;
 
@@ -30,6 +34,7 @@ pub use expire::{Expire, ExpiryPlan, Retention};
 pub use id::BackupId;
 pub use jiff::Timestamp;
 pub use lease::{Lease, Needs};
+pub use merge::{MergeReport, RepositoryMerge};
 pub use record::{BackupKind, BackupRecord, StoredObject};
 pub use recovery::{
     PreparedRecovery, RecoverableRange, Recovery, RecoveryPlan, RecoveryTarget, ShellCommand,
@@ -38,6 +43,7 @@ pub use recovery::{
 pub use repository::Repository;
 pub use settings::Settings;
 pub use target::RepositoryTarget;
+pub use verify::{BackupVerdict, DamagedRepository, RepositoryReport, RepositoryVerify};
 pub use wal::{
     ArchiveCommand, ArchivedFile, Fetched, LazyRepository, Pushed, RepositoryWalSink,
     RestoreCommand, WalArchiveError, WalArchiveProblem, WalFile, WalListing, WalVerification,

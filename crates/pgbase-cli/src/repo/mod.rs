@@ -1,9 +1,12 @@
 //! `pgbase repo`.
 
+mod cat;
 mod check;
 mod expire;
 mod init;
 mod list;
+mod merge;
+mod verify;
 pub mod wal_get;
 mod wal_push;
 
@@ -29,6 +32,12 @@ pub enum Command {
     WalPush(wal_push::Args),
     /// Fetch a WAL file, as a server's restore_command
     WalGet(wal_get::Args),
+    /// Check every stored byte, and say which backups can be restored
+    Verify(verify::Args),
+    /// Make a full backup from a chain, without the server
+    Merge(merge::Args),
+    /// Print one file of a backup
+    Cat(cat::Args),
 }
 
 pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
@@ -40,6 +49,9 @@ pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
         Command::Release(args) => expire::release(args, cancel),
         Command::WalPush(args) => wal_push::run(args, cancel),
         Command::WalGet(args) => wal_get::run(args, cancel),
+        Command::Verify(args) => verify::run(args, cancel),
+        Command::Merge(args) => merge::run(args, cancel),
+        Command::Cat(args) => cat::run(args, cancel),
     }
 }
 

@@ -1,14 +1,15 @@
 //! A backup's index, checked and ready for lookups.
 
+use std::collections::HashMap;
 use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::sync::Mutex;
 
-use astreamer::Member;
+use astreamer::{Member, lock};
 use pgbase_core::{Archive, CancelToken, Error, ErrorKind, Result};
 use tempfile::SpooledTempFile;
 
+use crate::StoredObject;
 use crate::volume::{self, Digest, FrameEntry, MAX_INDEX_SIZE, MemberList, Place, SectionHeader};
-use crate::{BackupRecord, StoredObject, lock};
 
 /// An index has 12 KiB for each GiB of data. A larger one than this waits in a nameless temporary
 /// file, so that memory does not follow the cluster's size.
@@ -53,12 +54,13 @@ impl Index {
         Self { bytes: Mutex::new(SpooledTempFile::new(MEMORY)), size: 0, volumes: Vec::new() }
     }
 
-    /// Reads the index of the backup `record`. Fails with the kind `Corrupt` unless it describes each
-    /// of its volumes, once and whole.
-    pub fn read(input: impl Read, record: &BackupRecord, cancel: &CancelToken) -> Result<Self> {
+    /// Reads the index of the backup that has these `objects`. Fails with the kind `Corrupt` unless it
+    /// describes each volume among them, once and whole.
+    pub fn read(input: impl Read, objects: &[StoredObject], cancel: &CancelToken) -> Result<Self> {
         let (mut input, mut index) = (BufReader::with_capacity(256 << 10, input), Self::new());
-        let numbered = record.volumes().map(|it| (volume::number_of(&it.name), it));
-        let mut awaited: std::collections::HashMap<_, _> = numbered.collect();
+        let volumes = || objects.iter().filter(|object| object.archive.is_some());
+        let numbered = volumes().map(|it| (volume::number_of(&it.name), it));
+        let mut awaited: HashMap<_, _> = numbered.collect();
         let mut section = Vec::new();
         let mut fill = |section: &mut Vec<u8>, size: u64| {
             let mut rest = input.by_ref().take(size - section.len() as u64);
@@ -73,7 +75,7 @@ impl Index {
             index.add(object, &section)?;
             section.clear();
         }
-        if index.volumes.len() != record.volumes().count() {
+        if index.volumes.len() != volumes().count() {
             return Err(invalid("it lacks a volume"));
         }
         Ok(index)

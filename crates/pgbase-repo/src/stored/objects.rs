@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pgbase_client::PriorManifest;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result, names};
-use pgbase_storage::RangeReader;
+use pgbase_storage::{RangeReader, Storage};
 
 use crate::{BackupId, BackupRecord, Repository, RepositoryError};
 
@@ -64,8 +64,7 @@ impl Repository {
         range: Range<u64>,
         cancel: &CancelToken,
     ) -> Result<RangeReader> {
-        let storage = if name == names::MANIFEST_OUTLINE { self.storage() } else { &**self.data() };
-        storage.read(&id.object(name), range, cancel).map_err(|error| {
+        self.storage_of(name).read(&id.object(name), range, cancel).map_err(|error| {
             let reason = match error.kind() {
                 ErrorKind::NotFound => "it is missing",
                 _ if self.is_undecryptable(&error) => "its encryption header is altered",
@@ -73,6 +72,11 @@ impl Repository {
             };
             RepositoryError::damaged(self.describe_object(id, name), reason)
         })
+    }
+
+    /// Where a backup's object called `name` is. Only the outline is not encrypted with the data.
+    pub(crate) fn storage_of(&self, name: &str) -> &dyn Storage {
+        if name == names::MANIFEST_OUTLINE { self.storage() } else { &**self.data() }
     }
 
     /// What messages call an object of a backup: the name that it has in the storage.

@@ -6,12 +6,14 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, Codec, Member, MemberKind, MemberSink, TarParser, decompress_frame};
+use astreamer::{
+    ByteSink, Codec, Member, MemberKind, MemberSink, TarParser, decompress_frame, lock,
+};
 use pgbase_core::{Archive, CancelToken, Error, ErrorKind, Result, workers};
 
 use super::index::Index;
 use crate::volume::{self, FRAME_SIZE, MAX_STORED_FRAME_SIZE, Place, Section};
-use crate::{BackupRecord, Repository, RepositoryError, StoredObject, lock};
+use crate::{BackupRecord, Repository, RepositoryError, StoredObject};
 
 const TAR_BLOCK: usize = 512;
 /// Each thread takes 14 MiB, and a bucket's buffers.

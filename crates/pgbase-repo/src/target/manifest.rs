@@ -16,12 +16,10 @@ pub(super) fn begin(
     size: u64,
     cancel: &CancelToken,
 ) -> Result<(Box<dyn ByteSink>, PendingSummary)> {
-    let repository = &objects.repository;
-    let stored: Box<dyn ByteSink> =
-        objects.create_hashed(repository.data(), names::MANIFEST, size)?;
+    let stored: Box<dyn ByteSink> = objects.create_hashed(names::MANIFEST, size)?;
     #[cfg(feature = "age")]
-    let stored: Box<dyn ByteSink> = if repository.settings().is_encrypted() {
-        let outline = objects.create_hashed(repository.storage(), names::MANIFEST_OUTLINE, size)?;
+    let stored: Box<dyn ByteSink> = if objects.repository.settings().is_encrypted() {
+        let outline = objects.create_hashed(names::MANIFEST_OUTLINE, size)?;
         let outline: Box<dyn ByteSink> = Box::new(pgbase_age::Outline::new(outline, cancel)?);
         Box::new(Tee::new(outline, stored))
     } else {

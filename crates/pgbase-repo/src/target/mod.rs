@@ -37,6 +37,8 @@ pub struct RepositoryTarget {
     parent: Option<BackupId>,
     times: Option<(Timestamp, Timestamp)>,
     jobs: Option<NonZeroUsize>,
+    /// Whether the source is this repository, which is then no reason to refuse it.
+    is_merge: bool,
     prepared: Option<Prepared>,
     run: Option<Run>,
     may_have_record: bool,
@@ -58,6 +60,7 @@ impl RepositoryTarget {
             parent: None,
             times: None,
             jobs: None,
+            is_merge: false,
             prepared: None,
             run: None,
             may_have_record: false,
@@ -86,6 +89,11 @@ impl RepositoryTarget {
     /// 10 MiB for the one and 12 MiB for the other. The defaults are the number of cores, up to 8, and 4.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {
         Self { jobs: Some(jobs), ..self }
+    }
+
+    /// Takes the chain that ends in `record`, from this repository.
+    pub(crate) fn merging(self, record: &BackupRecord) -> Self {
+        Self { is_merge: true, ..self.times(record.start_time, record.end_time) }
     }
 
     fn run(&self) -> Result<&Run> {
@@ -143,7 +151,7 @@ impl Target for RepositoryTarget {
     }
 
     fn directories(&self) -> Vec<PathBuf> {
-        self.repository.storage().directories("")
+        if self.is_merge { Vec::new() } else { self.repository.storage().directories("") }
     }
 
     fn manifest(&self, size: u64) -> Result<Box<dyn ByteSink>> {

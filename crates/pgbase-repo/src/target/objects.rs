@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, Flush};
+use astreamer::{ByteSink, Flush, lock};
 use pgbase_core::{CancelToken, Result, workers};
-use pgbase_storage::{Storage, Upload};
+use pgbase_storage::Upload;
 
-use crate::{BackupId, Repository, StoredObject, lock};
+use crate::{BackupId, Repository, StoredObject};
 
 const DELETIONS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
@@ -26,20 +26,19 @@ impl Objects {
         Arc::new(Self { repository, id, cancel, begun, published })
     }
 
-    pub fn create(&self, storage: &dyn Storage, name: &str, hint: u64) -> Result<Box<dyn Upload>> {
+    pub fn create(&self, name: &str, hint: u64) -> Result<Box<dyn Upload>> {
         self.cancel.check()?;
         lock(&self.begun).push(name.into());
-        storage.create(&self.id.object(name), Some(hint), &self.cancel)
+        self.repository.storage_of(name).create(&self.id.object(name), Some(hint), &self.cancel)
     }
 
     /// Begins an object that the record vouches for with a hash. Finishing it publishes it.
     pub fn create_hashed(
         self: &Arc<Self>,
-        storage: &dyn Storage,
         name: &'static str,
         hint: u64,
     ) -> Result<Box<HashedObject>> {
-        let (upload, hasher) = (self.create(storage, name, hint)?, blake3::Hasher::new());
+        let (upload, hasher) = (self.create(name, hint)?, blake3::Hasher::new());
         Ok(Box::new(HashedObject { objects: Arc::clone(self), name, upload, hasher }))
     }
 
@@ -60,7 +59,7 @@ impl Objects {
     pub fn remove(&self) -> Result<()> {
         let (names, cancel) = (lock(&self.begun).clone(), CancelToken::new());
         let delete = |(): &mut (), name: &String| {
-            self.repository.data().delete(&self.id.object(name), &cancel)
+            self.repository.storage_of(name).delete(&self.id.object(name), &cancel)
         };
         workers::for_each(DELETIONS, &cancel, names.iter(), || (), delete)
     }

@@ -4,12 +4,11 @@ use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, Flush, Member, MemberSink, TarWriter};
+use astreamer::{ByteSink, Flush, Member, MemberSink, TarWriter, lock};
 use crossbeam_channel::{Receiver, bounded};
 use pgbase_core::{Archive, Error, Result};
 
 use super::pipeline::{Job, Next, Pipeline, VolumeUpload};
-use crate::lock;
 use crate::volume::{self, FRAME_SIZE, MemberList, Place, VOLUME_SIZE};
 
 /// A volume that is being filled.

@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use astreamer::{ByteSink, FrameCompressor};
+use astreamer::{ByteSink, FrameCompressor, lock};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use pgbase_core::{Archive, CancelToken, Error, ErrorKind, Result};
 use pgbase_storage::Upload;
 
 use super::objects::{HashedObject, Objects};
+use crate::StoredObject;
 use crate::volume::{self, INDEX, MAX_INDEX_SIZE, MemberList, Section, VOLUME_SIZE};
-use crate::{StoredObject, lock};
 
 /// Most indexes are smaller, and a storage makes room for one that is not.
 const INDEX_SIZE_HINT: u64 = 4 << 20;
@@ -66,7 +66,7 @@ struct Shared {
 impl Pipeline {
     /// `stop` must be the token that `objects` watches.
     pub fn start(objects: &Arc<Objects>, threads: usize, stop: &CancelToken) -> Result<Self> {
-        let index = objects.create_hashed(objects.repository.data(), INDEX, INDEX_SIZE_HINT)?;
+        let index = objects.create_hashed(INDEX, INDEX_SIZE_HINT)?;
         let shared = Arc::new(Shared {
             objects: Arc::clone(objects),
             stop: stop.clone(),
@@ -196,10 +196,11 @@ impl Shared {
             turn.recv().map_err(|_| Error::Aborted)?;
         let repository = &self.objects.repository;
         let name = volume::name(number, repository.settings().compression().map(|it| it.codec()));
-        let hint = if matches!(next, Next::End(_)) { stored.len() as u64 } else { VOLUME_SIZE };
+        let is_only_frame = upload.is_none() && matches!(next, Next::End(_));
+        let hint = if is_only_frame { stored.len() as u64 } else { VOLUME_SIZE };
         let mut upload = match upload {
             Some(upload) => upload,
-            None => self.objects.create(repository.data(), &name, hint)?,
+            None => self.objects.create(&name, hint)?,
         };
         upload.write(stored)?;
         section.push_frame(plain.len(), stored.len(), digest);
@@ -212,6 +213,10 @@ impl Shared {
                 next.send(volume).map_err(|_| Error::Aborted)
             }
             Next::End(members) => {
+                if !is_only_frame {
+                    // The buffers go before the wait for the disk. A single frame goes in one request.
+                    upload.finish()?;
+                }
                 section.members = members;
                 let (size, archive) = (section.stored_size, Some(archive));
                 let object = StoredObject { name, size, archive, blake3: None };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, MemberSink, Tee};
+use astreamer::{ByteSink, MemberSink, Tee, lock};
 use jiff::Timestamp;
 use pgbase_core::{Archive, BackupInfo, CancelToken, Error, ErrorKind, Result, names, workers};
 use pgbase_format::BackupLabel;
@@ -14,7 +14,7 @@ use super::objects::Objects;
 use super::pipeline::Pipeline;
 use super::sink::Volumes;
 use super::survey::{Survey, Surveyor};
-use crate::{BackupId, BackupRecord, Repository, lock};
+use crate::{BackupId, BackupRecord, Repository};
 
 /// With these, the buffers stay under 256 MiB even if nothing compresses and a bucket is slow.
 const MOST_DEFAULT_THREADS: usize = 8;

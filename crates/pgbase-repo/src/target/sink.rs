@@ -5,12 +5,11 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use astreamer::{Member, MemberSink, read_range};
+use astreamer::{Member, MemberSink, lock, read_range};
 use pgbase_core::{Archive, Error, Result};
 
 use super::packer::Packer;
 use super::pipeline::Pipeline;
-use crate::lock;
 
 /// How often a sink that waits for a volume looks at the cancel token.
 const PATIENCE: Duration = Duration::from_millis(100);

@@ -4,12 +4,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{Member, MemberKind, MemberSink, read_range};
+use astreamer::{Member, MemberKind, MemberSink, lock, read_range};
 use jiff::Timestamp;
 use pgbase_core::{Archive, Error, Result, names};
 use pgbase_format::{BackupLabel, ControlFile, IncrementalHeader, RelationFile};
-
-use crate::lock;
 
 /// The smallest that PostgreSQL can be built with.
 const MIN_BLOCK_SIZE: u32 = 1024;

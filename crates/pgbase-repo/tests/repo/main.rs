@@ -1,4 +1,11 @@
 //! A repository through its library, against real servers.
 
+mod faulty;
+mod made_up;
+mod outages;
+mod recipe;
+mod shelf;
 mod support;
 mod target;
+mod verify;
+mod volumes;

@@ -4,10 +4,10 @@ use std::io::Read;
 use std::sync::Arc;
 
 use pgbase_client::{Checkpoint, ServerSource};
-use pgbase_core::{Backup, CancelToken, Result};
+use pgbase_core::{Backup, CancelToken, Context, Result};
 use pgbase_repo::{BackupId, BackupRecord, Repository, RepositoryTarget, Settings};
 use pgbase_storage::{MemoryStorage, Storage};
-use pgbase_testkit::{Cluster, Postgres};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, require_program};
 
 pub fn never() -> CancelToken {
     CancelToken::new()
@@ -70,4 +70,48 @@ pub fn put(storage: &dyn Storage, name: &str, bytes: &[u8]) {
     let mut upload = storage.create(name, Some(bytes.len() as u64), &never()).unwrap();
     upload.write(bytes).unwrap();
     upload.publish().unwrap();
+}
+
+/// The file at `path` in the backup `id`, or in the newest.
+pub fn cat(repository: &Repository, id: Option<&BackupId>, path: &str) -> Result<Vec<u8>> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    repository.read_file(id, path, file.reopen().unwrap(), &Context::new())?;
+    Ok(std::fs::read(file.path()).unwrap())
+}
+
+/// A repository's secret key, if it has one.
+pub struct Keys(pub Option<String>);
+
+impl Keys {
+    pub fn none() -> Self {
+        Self(None)
+    }
+
+    /// A key from the stock tool, or none in a build without encryption.
+    pub fn generate() -> Self {
+        let program = require_program("age-keygen", "age").filter(|_| cfg!(feature = "age"));
+        let text = program.map(|program| std::process::Command::new(program).run());
+        Self(text.map(|text| text.lines().last().unwrap().into()))
+    }
+
+    pub fn settings(&self) -> Settings {
+        #[cfg(feature = "age")]
+        if let Some(key) = &self.0 {
+            return Settings::new()
+                .with_recipient(&key.parse::<pgbase_age::Identity>().unwrap().recipient());
+        }
+        Settings::new()
+    }
+
+    pub fn unlock(&self, repository: Repository) -> Repository {
+        #[cfg(feature = "age")]
+        if let Some(key) = &self.0 {
+            return repository.with_identity(key.parse().unwrap());
+        }
+        repository
+    }
+
+    pub fn open(&self, storage: Arc<dyn Storage>) -> Repository {
+        self.unlock(Repository::open(storage, &never()).unwrap())
+    }
 }
