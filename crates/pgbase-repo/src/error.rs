@@ -94,6 +94,21 @@ pub enum RepositoryError {
          what it needs may have expired; run it again"
     )]
     LeaseLost,
+    /// A restore does not fit on a file system.
+    #[error(
+        "there is too little space for {directory:?}: its file system needs {expected} bytes, and has \
+         {actual} free; if it compresses files, use --no-space-check (in a program, \
+         `skip_space_check(true)`)"
+    )]
+    #[non_exhaustive]
+    NoSpace {
+        /// A destination on that file system.
+        directory: std::path::PathBuf,
+        /// The bytes that are needed.
+        expected: u64,
+        /// The bytes that are free.
+        actual: u64,
+    },
     /// Encryption is needed, and the `age` feature is off.
     #[error(
         "the repository is encrypted, but this build has no encryption (its \"age\" feature is off)"
@@ -130,7 +145,7 @@ impl From<RepositoryError> for Error {
             Occupied { .. } => ErrorKind::AlreadyExists,
             NewerFormat { .. } | EncryptionNotBuilt => ErrorKind::Unsupported,
             Damaged { .. } | BrokenChain { .. } => ErrorKind::Corrupt,
-            OtherCluster { .. } | InvalidId(_) => ErrorKind::Other,
+            OtherCluster { .. } | NoSpace { .. } | InvalidId(_) => ErrorKind::Other,
         };
         Error::new(kind, error)
     }

@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
+mod backup;
 mod catalog;
 mod check;
 mod cluster;
@@ -20,6 +20,7 @@ mod parent;
 mod record;
 mod recovery;
 mod repository;
+mod restore;
 mod settings;
 mod stored;
 mod target;
@@ -27,6 +28,7 @@ mod verify;
 mod volume;
 mod wal;
 
+pub use backup::{RepositoryBackup, TakenBackup};
 pub use catalog::{Catalog, UnfinishedBackup, UnreadableBackup};
 pub use check::{Check, CheckProblem, CheckReport};
 pub use error::RepositoryError;
@@ -41,6 +43,7 @@ pub use recovery::{
     TargetAction, format_time, parse_duration, parse_time,
 };
 pub use repository::Repository;
+pub use restore::{RepositoryRestore, RestorePreview, Restored};
 pub use settings::Settings;
 pub use target::RepositoryTarget;
 pub use verify::{BackupVerdict, DamagedRepository, RepositoryReport, RepositoryVerify};

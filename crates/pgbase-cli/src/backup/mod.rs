@@ -11,7 +11,8 @@ use pgbase::{
     ManifestOptions, Result, StandbyConfig, TablespaceMapping, Target,
 };
 
-pub use args::Args;
+pub use args::{Args, Checkpoint};
+pub use source::SourceOptions;
 
 use crate::console::{Console, dry_run, json, warn};
 use crate::values::Format;
@@ -50,7 +51,8 @@ fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
     let compression = plan.client_compression.clone();
     let target: Box<dyn Target> = match (&plan.destination, plan.format) {
         (Destination::Server(target), _) => {
-            return Ok(source::server(args, plan)?.back_up_on_server(target.clone()));
+            let source = SourceOptions::of(args, plan)?.server(source::prior(args)?);
+            return Ok(source.back_up_on_server(target.clone()));
         }
         (Destination::Directory(path), Format::Plain) if args.delta => {
             let target = DeltaTarget::new(path).disk(disk);
@@ -76,5 +78,5 @@ fn assemble(args: &Args, plan: &Plan) -> Result<Backup> {
     if !mappings.is_empty() {
         warn("tablespace mappings apply only to a plain backup in a directory");
     }
-    Ok(Backup::new(source::any(args, plan)?, target))
+    Ok(Backup::new(SourceOptions::of(args, plan)?.any(source::prior(args)?), target))
 }

@@ -123,11 +123,12 @@ pub fn verify_report(report: &VerifyReport) {
     });
 }
 
-pub(super) fn report(report: &BackupReport) {
+/// The members of the object `details` are added to it.
+pub fn report(report: &BackupReport, mut details: Value) {
     let info = report.info();
     let tablespaces = info.tablespaces().iter().map(tablespace);
     print(|| {
-        json!({
+        let mut object = json!({
             "event": "report",
             // As text, since many readers would round a 64-bit number.
             "system_identifier": info.system_identifier().map(|it| it.to_string()),
@@ -150,6 +151,10 @@ pub(super) fn report(report: &BackupReport) {
             "backup_mode_seconds": report.backup_mode_time().map(|time| time.as_secs_f64()),
             "sync_seconds": report.sync_time().as_secs_f64(),
             "bytes_per_second": report.bytes_per_second() as u64,
-        })
+        });
+        if let Some((object, details)) = object.as_object_mut().zip(details.as_object_mut()) {
+            object.append(details);
+        }
+        object
     });
 }

@@ -90,7 +90,7 @@ impl Console {
     }
 
     pub fn show_report(&self, report: &BackupReport) {
-        json::report(report);
+        json::report(report, serde_json::Value::Null);
         if !self.verbose {
             return;
         }

@@ -1,11 +1,13 @@
 //! `pgbase repo`.
 
+mod backup;
 mod cat;
 mod check;
 mod expire;
 mod init;
 mod list;
 mod merge;
+mod restore;
 mod verify;
 pub mod wal_get;
 mod wal_push;
@@ -20,8 +22,12 @@ use crate::console::{Console, json};
 pub enum Command {
     /// Make a repository
     Init(init::Args),
+    /// Take a backup, incremental where that can be done
+    Backup(Box<backup::Args>),
     /// Show the backups
     List(list::Args),
+    /// Restore into a directory that starts
+    Restore(Box<restore::Args>),
     /// Remove the backups and WAL that a policy does not need
     Expire(expire::Args),
     /// Check that backups are recent, the archive is whole, and a server's WAL arrives
@@ -43,7 +49,9 @@ pub enum Command {
 pub fn run(command: Command, cancel: &CancelToken) -> Result<()> {
     match command {
         Command::Init(args) => init::run(args, cancel),
+        Command::Backup(args) => backup::run(*args, cancel),
         Command::List(args) => list::run(args, cancel),
+        Command::Restore(args) => restore::run(*args, cancel),
         Command::Expire(args) => expire::run(args, cancel),
         Command::Check(args) => check::run(args, cancel),
         Command::Release(args) => expire::release(args, cancel),

@@ -35,6 +35,7 @@ mod program;
 mod prompt;
 mod receivewal;
 mod recovery_conf;
+mod repo;
 mod reporting;
 mod restore;
 mod scale;

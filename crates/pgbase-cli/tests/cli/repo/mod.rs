@@ -1,0 +1,5 @@
+//! `pgbase repo`: backups, and restores of them.
+
+mod backups;
+mod place;
+mod restores;
