@@ -58,6 +58,8 @@ pub(super) struct FilePlan {
     /// Set if blocks are still to come from a full backup that is streamed.
     pub unsettled: Option<Planner>,
     pub prefetch: Prefetch,
+    /// How long each header is that was read, the newest first.
+    pub header_sizes: Vec<u64>,
     origins: Origins,
 }
 
@@ -111,6 +113,7 @@ impl FilePlan {
             mended: MendedPages::new(),
             unsettled: None,
             prefetch: Prefetch::default(),
+            header_sizes: Vec::new(),
             origins: Origins::default(),
         };
         let Some(path) = whole_name(stored) else {
@@ -127,6 +130,7 @@ impl FilePlan {
         (plan.path, plan.size) = (path, u64::from(blocks) * u64::from(geometry.block_size));
         let mut planner = Planner::new(blocks);
         for (index, pair) in chain.backups.windows(2).enumerate().rev() {
+            plan.header_sizes.push(header.offsets().next().map_or(input.size, |(_, from)| from));
             let runs = planner.take_incremental(&header, geometry.block_size);
             plan.origins.note_incremental(index + 1, &header, blocks);
             if !runs.is_empty() {

@@ -12,6 +12,7 @@ use pgbase_core::names::as_path;
 
 use super::deferred::Deferred;
 use super::fetcher::{Decoded, Fetch};
+use super::prefetch::LEAD_BYTES;
 use super::{Frame, FramedBackup, Piece, Prefetch, mark_damage};
 use crate::members::IndexedFile;
 use crate::{CombineError, lock};
@@ -93,6 +94,12 @@ impl FramedFile {
     /// header of an incremental file, which its visibility map consults.
     pub fn is_shared(&self, index: usize) -> bool {
         index == 0 || self.pieces[index].len < self.pieces[index].frame.size
+    }
+
+    /// The size of its frames after the first, if it is so short that a wait for them would count.
+    pub(super) fn lead_bytes(&self) -> u64 {
+        let further = self.pieces.iter().skip(1).map(|piece| u64::from(piece.frame.size)).sum();
+        if further <= LEAD_BYTES { further } else { 0 }
     }
 
     pub(super) fn fetch(&self, index: usize) -> Fetch {

@@ -13,8 +13,8 @@ use super::{Fetcher, FramedFile};
 use crate::plan::BlockRun;
 
 /// What is asked for ahead in all the files that are being read.
-const AHEAD_BYTES: u64 = 64 << 20;
-/// What is asked for of a file before its turn has come, beside the first frame of each version.
+const AHEAD_BYTES: u64 = 48 << 20;
+/// The most that is asked for of a file before its turn, beside the first frame of each version.
 pub(super) const LEAD_BYTES: u64 = 16 << 20;
 
 /// One stored version of the output's file, and what it supplies.
@@ -78,7 +78,7 @@ impl Prefetch {
         let mut lead = 0;
         while let Some(next) = prefetch.wanted.get(prefetch.requested) {
             lead += if next.index == 0 { 0 } else { next.frame_size() };
-            if lead > LEAD_BYTES {
+            if lead > LEAD_BYTES || (next.index > 0 && next.file.lead_bytes() == 0) {
                 break;
             }
             prefetch.request_next(0);

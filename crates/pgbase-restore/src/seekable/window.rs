@@ -20,25 +20,22 @@ const DESCRIPTOR_COST: u64 = 512 << 10;
 pub(crate) struct Needs {
     /// The first frame of each stored version, and whether the file's plan waits for it.
     frames: Vec<(Fetch, bool)>,
-    /// Its other frames, of which some are fetched before its turn.
-    further_bytes: u64,
+    /// The further frames that are fetched before its turn.
+    lead_bytes: u64,
     pub descriptors: u64,
 }
 
 impl Needs {
     /// Adds a stored version. If it `has_header`, that is fetched before the file is started.
     pub fn add(&mut self, file: &FramedFile, has_header: bool) {
-        let Some((_, further)) = file.pieces.split_first() else { return };
-        self.frames.push((file.fetch(0), has_header));
-        self.further_bytes += further.iter().map(|it| u64::from(it.frame.size)).sum::<u64>();
+        if !file.pieces.is_empty() {
+            self.frames.push((file.fetch(0), has_header));
+            self.lead_bytes = LEAD_BYTES.min(self.lead_bytes + file.lead_bytes());
+        }
     }
 
     fn own_bytes(&self) -> u64 {
-        FILE_COST + self.descriptors * DESCRIPTOR_COST
-    }
-
-    fn lead_bytes(&self) -> u64 {
-        self.further_bytes.min(LEAD_BYTES)
+        FILE_COST + self.descriptors * DESCRIPTOR_COST + self.lead_bytes
     }
 
     fn headers(&self) -> impl Iterator<Item = &Fetch> {
@@ -48,7 +45,8 @@ impl Needs {
 
 #[derive(Default)]
 struct Usage {
-    bytes: u64,
+    own_bytes: u64,
+    frame_bytes: u64,
     /// How many files hold each frame, by its address.
     holders: HashMap<usize, usize>,
 }
@@ -65,12 +63,12 @@ pub(crate) struct Room(Arc<Shared>, Needs);
 impl Drop for Room {
     fn drop(&mut self) {
         let mut usage = lock(&self.0.usage);
-        usage.bytes -= self.1.own_bytes();
+        usage.own_bytes -= self.1.own_bytes();
         for (frame, _) in &self.1.frames {
             let address = Arc::as_ptr(frame).addr();
             match usage.holders.remove(&address) {
                 Some(holders @ 2..) => drop(usage.holders.insert(address, holders - 1)),
-                _ => usage.bytes -= frame.size,
+                _ => usage.frame_bytes -= frame.size,
             }
         }
         self.0.freed.notify_one();
@@ -87,14 +85,13 @@ pub(crate) struct Window<'a, J, T, I: Iterator> {
     /// The first `started` have been seen to.
     waiting: VecDeque<(J, Option<T>, Room)>,
     started: usize,
-    lead_bytes: u64,
     shared: Arc<Shared>,
 }
 
 impl<'a, J, T, I: Iterator<Item = (J, Needs)>> Window<'a, J, T, I> {
     pub fn new(fetcher: &'a Fetcher, jobs: I, start: &'a (dyn Fn(&J) -> T + Sync)) -> Self {
-        let (waiting, started, lead_bytes, shared) = Default::default();
-        Self { fetcher, jobs: jobs.peekable(), start, waiting, started, lead_bytes, shared }
+        let (waiting, started, shared) = Default::default();
+        Self { fetcher, jobs: jobs.peekable(), start, waiting, started, shared }
     }
 
     /// Lets the next job in if there is room. With none waiting, it blocks until there is.
@@ -105,28 +102,26 @@ impl<'a, J, T, I: Iterator<Item = (J, Needs)>> Window<'a, J, T, I> {
             let is_new = |frame: &&Fetch| !usage.holders.contains_key(&Arc::as_ptr(frame).addr());
             let new: u64 =
                 needs.frames.iter().map(|it| &it.0).filter(is_new).map(|it| it.size).sum();
-            let total = usage.bytes + needs.own_bytes() + new;
-            if !self.waiting.is_empty() {
-                if total + self.lead_bytes + needs.lead_bytes() > WINDOW_BYTES {
-                    return None;
-                }
+            let own = usage.own_bytes + needs.own_bytes();
+            // The frames of a long chain may overfill the window. Files that add none still go in.
+            let frames = if new + needs.lead_bytes == 0 { 0 } else { usage.frame_bytes + new };
+            if own + frames <= WINDOW_BYTES || usage.own_bytes == 0 {
                 break;
-            } else if total <= WINDOW_BYTES || usage.bytes == 0 {
-                break;
+            } else if !self.waiting.is_empty() {
+                return None;
             }
             // Those who hold the room watch the cancel token.
             usage = self.shared.freed.wait(usage).unwrap_or_else(PoisonError::into_inner);
         }
         let (job, needs) = self.jobs.next()?;
-        usage.bytes += needs.own_bytes();
+        usage.own_bytes += needs.own_bytes();
         for (frame, _) in &needs.frames {
             let holders = usage.holders.entry(Arc::as_ptr(frame).addr()).or_default();
             *holders += 1;
             if *holders == 1 {
-                usage.bytes += frame.size;
+                usage.frame_bytes += frame.size;
             }
         }
-        self.lead_bytes += needs.lead_bytes();
         needs.headers().for_each(|frame| frame.submit(&self.fetcher.queue));
         self.waiting.push_back((job, None, Room(Arc::clone(&self.shared), needs)));
         Some(())
@@ -147,7 +142,6 @@ impl<J, T, I: Iterator<Item = (J, Needs)>> Iterator for Window<'_, J, T, I> {
         }
         let next = self.waiting.pop_front()?;
         self.started = self.started.saturating_sub(1);
-        self.lead_bytes -= next.2.1.lead_bytes();
         Some(next)
     }
 

@@ -5,6 +5,8 @@ mod chains;
 mod checksums;
 mod damage;
 mod failures;
+mod frames;
+mod framing;
 mod in_place;
 mod interruptions;
 mod methods;

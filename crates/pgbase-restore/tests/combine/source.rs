@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use astreamer::{Collect, SinkWriter};
 use pgbase_core::{
-    Backup, CancelToken, DirectoryStore, DirectoryTarget, DiskOptions, ErrorKind, Result, TarTarget,
+    Backup, BlackholeTarget, CancelToken, DirectoryStore, DirectoryTarget, DiskOptions, ErrorKind,
+    Result, TarTarget,
 };
 use pgbase_format::manifest::ChecksumAlgorithm::{self, Crc32c, Sha256};
 use pgbase_restore::{ChainSource, CombineError, StoredBackup};
@@ -16,15 +17,15 @@ use crate::model::random_chain;
 use crate::packing::*;
 use crate::support::*;
 
-fn unsynced() -> DiskOptions {
+pub fn unsynced() -> DiskOptions {
     DiskOptions::new().skip_sync(true)
 }
 
-fn restore(source: ChainSource, out: &Path) -> Result<()> {
+pub fn restore(source: ChainSource, out: &Path) -> Result<()> {
     Backup::new(source, DirectoryTarget::new(out).disk(unsynced())).run().map(drop)
 }
 
-fn read_file(source: &ChainSource, path: &str) -> Result<Vec<u8>> {
+pub fn read_file(source: &ChainSource, path: &str) -> Result<Vec<u8>> {
     let (sink, collected) = Collect::new(1 << 30);
     source.read_file(path, SinkWriter::new(Box::new(sink)), &CancelToken::new())?;
     Ok(collected.take())
@@ -116,4 +117,29 @@ fn damage_and_misfits_are_refused_and_leave_nothing() {
     assert!(matches!(cause(&error), CombineError::Gap { .. }), "{error}");
     let error = restore(ChainSource::new(&chain[1..]), &scratch.join("out")).unwrap_err();
     assert!(matches!(cause(&error), CombineError::FirstIsIncremental { .. }), "{error}");
+}
+
+#[test]
+fn page_checksums_stand_in_for_a_manifest_without_any_in_every_layout() {
+    let (scratch, mut pages) = (Scratch::new(), noise(1, 3 * BLOCK));
+    for (block, page) in pages.chunks_mut(BLOCK).enumerate() {
+        page[..8].fill(0);
+        let checksum = pgbase_format::Page::new(page).unwrap().checksum(block as u32);
+        page[8..10].copy_from_slice(&checksum.to_ne_bytes());
+    }
+    for (is_damaged, page_checksums) in [(false, 1), (true, 1), (true, 0)] {
+        let mut pages = pages.clone();
+        pages[2 * BLOCK + 99] ^= u8::from(is_damaged);
+        let full = Draft { algorithm: ChecksumAlgorithm::None, page_checksums, ..Draft::full() };
+        let next = Draft { page_checksums: 1, ..full.next() }.changes("base/1/10", &[], 3);
+        let plain = write_chain(&[full.file("base/1/10", pages), next], scratch.path());
+        let packed = [pack(&plain[0], None), pack(&plain[1], None)];
+        for chain in [&plain[..], &plain[..1], &packed[..], &packed[..1]] {
+            let outcome = Backup::new(ChainSource::new(chain), BlackholeTarget).run();
+            assert_eq!(outcome.is_err(), is_damaged && page_checksums == 1, "{chain:?}");
+            if let Err(error) = outcome {
+                assert!(matches!(cause(&error), CombineError::Page { block: 2, .. }), "{error}");
+            }
+        }
+    }
 }

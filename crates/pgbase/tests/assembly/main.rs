@@ -7,6 +7,8 @@ mod faulty_stages;
 mod incremental;
 mod memory;
 mod own_parts;
+#[cfg(all(feature = "age", feature = "object-store"))]
+mod reading;
 mod receive_wal;
 mod standby;
 mod threads;

@@ -1,6 +1,6 @@
 //! What sending a chain would take.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Mutex;
@@ -14,7 +14,7 @@ use crate::combine::chain::{ChainBackup, versions};
 use crate::combine::metadata;
 use crate::combine::tree::{Tree, whole_name};
 use crate::lock;
-use crate::seekable::FramedFile;
+use crate::seekable::Prefetch;
 
 /// What a [`ChainSource`](crate::ChainSource) would send, and what it would read for that.
 #[derive(Debug, Clone)]
@@ -55,21 +55,26 @@ struct Tally {
 }
 
 impl Tally {
-    fn count_piece(&mut self, file: &FramedFile, index: usize) {
-        let frame = file.pieces[index].frame;
-        if !file.is_shared(index) || self.shared_frames.insert(frame.number) {
-            self.bytes = self.bytes.saturating_add(frame.stored_size.into());
-        }
-    }
-
-    /// Counts the first piece of a file in frames if it `is_opened`, and all of any other file.
-    fn count_start(&mut self, backup: &ChainBackup, name: &[u8], is_opened: bool) -> Result<()> {
+    /// Counts the file `name`: if it is in frames, its `first` bytes and what `prefetch` wants of it.
+    fn count(
+        &mut self,
+        backup: &ChainBackup,
+        name: &[u8],
+        first: u64,
+        prefetch: &Prefetch,
+    ) -> Result<()> {
         let Some(frames) = backup.reader.frames() else {
             self.bytes = self.bytes.saturating_add(backup.listed(name).map_or(0, |it| it.size()));
             return Ok(());
         };
-        if let Some(file) = frames.file(name)?.filter(|it| is_opened && !it.pieces.is_empty()) {
-            self.count_piece(&file, 0);
+        let Some(file) = frames.file(name)? else { return Ok(()) };
+        let start = (0..file.pieces.len()).take_while(|index| file.range_of(*index).start < first);
+        let wanted = prefetch.pieces().filter(|(other, _)| other.is_in(frames)).map(|it| it.1);
+        for index in start.chain(wanted).collect::<BTreeSet<_>>() {
+            let frame = file.pieces[index].frame;
+            if !file.is_shared(index) || self.shared_frames.insert(frame.number) {
+                self.bytes = self.bytes.saturating_add(frame.stored_size.into());
+            }
         }
         Ok(())
     }
@@ -84,7 +89,9 @@ pub(super) fn plan(
     let backups = &plans.chain.backups;
     let mut tallies: Vec<_> = backups.iter().map(|_| Tally::default()).collect();
     for (backup, tally) in backups.iter().zip(&mut tallies) {
-        metadata::FILES.iter().try_for_each(|it| tally.count_start(backup, it.as_bytes(), true))?;
+        for name in metadata::FILES {
+            tally.count(backup, name.as_bytes(), u64::MAX, &Prefetch::default())?;
+        }
     }
     let mut files = FileList::new();
     for (name, contents) in plans.chain.metadata.files() {
@@ -98,15 +105,12 @@ pub(super) fn plan(
         |(), _, plan| {
             let (files, tallies) = &mut *lock(&found);
             files.push(&plan.path, plan.size, 0, &Checksum::NONE);
-            for ((backup, name), tally) in
-                versions(backups, &plan.path).iter().zip(tallies.iter_mut().rev())
-            {
-                tally.count_start(backup, name, whole_name(name).is_some())?;
-                for (file, index) in plan.prefetch.pieces() {
-                    if backup.reader.frames().is_some_and(|frames| file.is_in(frames)) {
-                        tally.count_piece(file, index);
-                    }
-                }
+            let versions = versions(backups, &plan.path).into_iter().zip(tallies.iter_mut().rev());
+            for (age, ((backup, name), tally)) in versions.enumerate() {
+                // A header is asked for before it is known whether the newer ones settle the file.
+                let asked = whole_name(&name).is_some().into();
+                let header = plan.header_sizes.get(age).copied().unwrap_or(asked);
+                tally.count(backup, &name, header, &plan.prefetch)?;
             }
             Ok(())
         },
