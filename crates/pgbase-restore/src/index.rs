@@ -9,7 +9,7 @@ use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_format::WalRange;
 use pgbase_format::manifest::{self, FileList, ListedFile, Summary};
 
-use crate::stored::read_failed;
+use crate::failure::read_failed;
 
 /// Enough for some thirty million files.
 pub(crate) const MAX_MEMORY: usize = if cfg!(test) { 1 << 20 } else { 2 << 30 };

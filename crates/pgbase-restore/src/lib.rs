@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod combine;
+mod failure;
 mod index;
 mod members;
 mod plan;

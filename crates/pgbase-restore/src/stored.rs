@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use pgbase_core::{
 };
 use pgbase_format::BackupLabel;
 
+use crate::failure::{Named, mark_damage};
 use crate::index::{ManifestError, ManifestIndex};
 use crate::members::MemberLimit;
-use crate::seekable::{Fetcher, mark_damage};
+use crate::seekable::Fetcher;
 use crate::{BackupReader, SeekableBackup};
 
 /// A backup to be read: a plain or tar backup in a directory, a tar backup in any [`Store`], or a
@@ -265,56 +266,6 @@ impl StoredBackup {
             Place::Seekable(_) => Ok(Vec::new()),
         }
     }
-}
-
-/// An input that names itself in its errors, since the stages that decode it cannot.
-struct Named<R> {
-    path: PathBuf,
-    input: R,
-}
-
-impl<R> Named<R> {
-    fn explain(&self, cause: io::Error) -> io::Error {
-        if cause.kind() == ErrorKind::Interrupted {
-            cause
-        } else {
-            read_failed(&self.path, cause).into()
-        }
-    }
-}
-
-impl<R: Read> Read for Named<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.read(buffer).map_err(|cause| self.explain(cause))
-    }
-}
-
-impl<R: Seek> Seek for Named<R> {
-    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        self.input.seek(position).map_err(|cause| self.explain(cause))
-    }
-}
-
-/// The error for a failed read of `path`, unless `cause` carries one that says more.
-pub(crate) fn read_failed(path: &Path, cause: io::Error) -> Error {
-    match Error::io("read", cause) {
-        Error::Io { path: None, cause, .. } => Error::file("read", path, cause),
-        error => error,
-    }
-}
-
-/// Whether `error` is a decoder's finding about the bytes of an archive.
-pub(crate) fn is_malformed(error: &Error) -> bool {
-    matches!(
-        error,
-        Error::CorruptStream { .. }
-            | Error::TruncatedStream(_)
-            | Error::InvalidTar { .. }
-            | Error::TruncatedTar { .. }
-            | Error::UnsupportedMember { .. }
-            | Error::UnsafePath { .. }
-            | Error::WrongSize { .. }
-    )
 }
 
 fn codec_of(name: &str) -> Option<Codec> {

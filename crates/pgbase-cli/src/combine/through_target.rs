@@ -16,6 +16,7 @@ use crate::values::Format;
 pub fn run(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken) -> Result<()> {
     let source = ChainSource::new(backups).require_mappings(true);
     let source = args.mappings()?.into_iter().fold(source, ChainSource::map_tablespace);
+    let source = args.jobs.into_iter().fold(source, ChainSource::jobs);
     let source = args.spool_dir.iter().fold(source, ChainSource::spool_directory);
     let source = args.wal_directory.iter().fold(source, ChainSource::wal_directory);
 

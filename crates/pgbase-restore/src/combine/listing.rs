@@ -58,7 +58,7 @@ impl Listing {
         let unwritable = |cause: io::Error| Error::io("write the manifest", cause);
         let mut writer = manifest::Writer::new(output, source.system_identifier())
             .force_encode(self.force_encode);
-        let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
+        let now = crate::now();
         for file in lock(&self.files).iter() {
             // The server's own times show later whether another backup descends from this one.
             let listed =

@@ -7,6 +7,7 @@ mod contents;
 mod dry_run;
 mod error;
 mod file_plan;
+mod file_reader;
 mod geometry;
 mod hints;
 mod in_place;

@@ -70,6 +70,7 @@ pub(super) struct Tablespace {
 pub(super) struct Tree {
     /// Parents first. Includes the tablespaces' links.
     pub directories: Vec<PathBuf>,
+    /// Empty unless the newest backup is plain.
     pub tablespaces: Vec<Tablespace>,
     /// In order of their names in the newest backup, each with a guess at its size in the output.
     pub files: FileList,
@@ -160,10 +161,6 @@ impl Tree {
         }
         for space in newest.reader.tablespaces()? {
             let link = link_of(space.oid());
-            if !space.is_in_place() {
-                self.tablespaces
-                    .push(Tablespace { link: link.clone(), location: space.location().into() });
-            }
             self.directory_modes.insert(link.clone(), self.modes.directory());
             self.directories.push(link);
         }

@@ -33,6 +33,19 @@ const FIRST_NORMAL_XID: u32 = 3;
 /// Pages that take the place of what the backups have, by their offsets in the file.
 pub(super) type MendedPages = BTreeMap<u64, Vec<u8>>;
 
+/// Puts the `pages` into `buffer`, which holds the file from `offset` on.
+pub(super) fn overlay(pages: &MendedPages, offset: u64, buffer: &mut [u8]) {
+    let end = offset + buffer.len() as u64;
+    for (&start, page) in pages.range(..end).rev() {
+        let (from, to) = (start.max(offset), end.min(start + page.len() as u64));
+        if from >= to {
+            break;
+        }
+        buffer[(from - offset) as usize..(to - offset) as usize]
+            .copy_from_slice(&page[(from - start) as usize..(to - start) as usize]);
+    }
+}
+
 pub(super) fn is_map(path: &[u8]) -> bool {
     RelationFile::parse(path).is_some_and(|file| file.fork == Fork::Visibility)
 }

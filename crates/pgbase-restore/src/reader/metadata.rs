@@ -197,7 +197,10 @@ impl BackupReader {
             Some(manifest) => manifest.find(name.as_bytes()).is_some(),
             None => has_tablespaces,
         };
-        if !is_expected {
+        let mut small_files = SMALL_FILES.iter().zip(&self.small_files);
+        let has_passed =
+            small_files.any(|(file, contents)| file.0 == name && contents.get().is_some());
+        if !is_expected && !has_passed {
             return Ok(None);
         }
         let text = match self.small_file(name) {

@@ -11,7 +11,8 @@ use crossbeam_channel::{Receiver, bounded, select_biased, unbounded};
 use pgbase_core::Result;
 
 use super::deferred::{Background, Deferred, Queue};
-use super::{Frame, FramedBackup, mark_damage};
+use super::{Frame, FramedBackup};
+use crate::failure::mark_damage;
 use crate::lock;
 use crate::members::IndexedFile;
 use crate::spool::Spool;

@@ -13,7 +13,8 @@ use pgbase_core::names::as_path;
 use super::deferred::Deferred;
 use super::fetcher::{Decoded, Fetch};
 use super::prefetch::LEAD_BYTES;
-use super::{Frame, FramedBackup, Piece, Prefetch, mark_damage};
+use super::{Frame, FramedBackup, Piece, Prefetch};
+use crate::failure::mark_damage;
 use crate::members::IndexedFile;
 use crate::{CombineError, lock};
 

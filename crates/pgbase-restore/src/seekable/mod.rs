@@ -13,7 +13,7 @@ mod window;
 use std::sync::Arc;
 
 use astreamer::{Member, MemberKind, MemberSink, send_bytes};
-use pgbase_core::{Archive, CancelToken, Error, ErrorKind, Result, names};
+use pgbase_core::{Archive, CancelToken, Error, Result, names};
 
 pub(crate) use self::fetcher::{FETCH_THREADS, Fetcher};
 pub(crate) use self::file::FramedFile;
@@ -21,6 +21,7 @@ pub use self::layout::{Frame, Piece, SeekableBackup};
 pub(crate) use self::prefetch::{Prefetch, Version};
 pub(crate) use self::window::{Needs, Window};
 use crate::CombineError;
+use crate::failure::mark_damage;
 use crate::members::{IndexedFile, MemberIndex, MemberLimit, is_inside};
 
 /// An open [`SeekableBackup`].
@@ -32,16 +33,6 @@ pub(crate) struct FramedBackup {
     owner: (u64, u64),
     pub fetcher: Arc<Fetcher>,
     cancel: CancelToken,
-}
-
-/// Marks an error of a [`SeekableBackup`] if it shows what the backup holds. A part that is not
-/// found is lost, since the backup itself has named it.
-pub(crate) fn mark_damage(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Corrupt | ErrorKind::NotFound => Error::Damaged(error.into()),
-        ErrorKind::Cancelled => Error::Cancelled,
-        _ => error,
-    }
 }
 
 impl FramedBackup {

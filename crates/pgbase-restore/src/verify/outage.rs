@@ -10,7 +10,7 @@ use super::archived_wal::SPOOLING;
 use super::verification::Verification;
 use super::{Problem, VerifyError};
 use crate::ManifestError;
-use crate::stored::is_malformed;
+use crate::failure::is_malformed;
 
 /// Gives the reason for a [`Problem`] if `error`, met in reading `path`, shows what the backup
 /// holds. Any other failure says nothing of the backup, and is passed on.

@@ -128,8 +128,9 @@ fn a_tablespace_needs_an_empty_place_and_its_archive() {
 
 #[test]
 fn a_backslash_in_the_map_is_read_as_its_server_meant_it() {
-    for map in ["7 /a\\b\n", "7 /a\\\\b\n"] {
-        let (scratch, draft) = (Scratch::new(), Draft::full().file(TABLE, "x"));
+    for (major, map) in [("13\n", "7 /a\\b\n"), ("14\n", "7 /a\\\\b\n")] {
+        let (scratch, draft) =
+            (Scratch::new(), Draft::full().file(TABLE, "x").file("PG_VERSION", major));
         let backups = write_chain(&[draft.file("tablespace_map", map)], scratch.path());
         let mapping = TablespaceMapping::new("/a\\b", scratch.join("space")).unwrap();
         let run = combine(&pack_all(&backups, None), &scratch.join("out"));

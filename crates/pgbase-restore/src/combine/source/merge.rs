@@ -14,7 +14,8 @@ use pgbase_format::manifest::ChecksumAlgorithm;
 
 use super::output::Output;
 use crate::combine::chain::Chain;
-use crate::combine::file_plan::{FilePlan, Reader};
+use crate::combine::file_plan::FilePlan;
+use crate::combine::file_reader::Reader;
 use crate::combine::tree::incremental_name;
 use crate::combine::visibility;
 use crate::plan::BlockRun;

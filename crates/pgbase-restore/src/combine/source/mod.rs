@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use pgbase_core::{
     Archive, BackupEnd, BackupFormat, BackupInfo, CancelToken, Context, Error, Intake, Result,
-    Source, SourceRequest, Survey, Tablespace, TablespaceMapping, workers,
+    Source, SourceRequest, Survey, Tablespace, TablespaceMapping,
 };
 
 pub use self::dry_run::ChainPlan;
@@ -26,6 +26,7 @@ use self::running::Running;
 use self::send::Sender;
 use super::archive::Wanted;
 use super::layout::{input_directories, warn_of_unused};
+use super::plain::default_jobs;
 use super::tree::{link_of, output_name};
 use super::{CombineError, visibility};
 use crate::StoredBackup;
@@ -74,7 +75,7 @@ impl ChainSource {
             requires_mappings: false,
             spool_directory: std::env::temp_dir(),
             wal_directory: None,
-            jobs: workers::default_jobs(),
+            jobs: default_jobs(),
             running: None,
         }
     }
@@ -104,7 +105,7 @@ impl ChainSource {
     }
 
     /// Sets how many files are sent at once, to a target that takes several. The default is one for
-    /// each core, and at most 16. More than 256 count as 256.
+    /// each core, from 8 to 16. More than 256 count as 256.
     ///
     /// Frames are fetched by as many threads, and by at least 16, whatever the target.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {

@@ -9,11 +9,9 @@ use std::sync::Arc;
 use astreamer::{Member, MemberKind, MemberSink, read_range};
 use pgbase_core::names::as_path;
 use pgbase_core::{Archive, Result, names, workers};
-use pgbase_format::tablespace_map;
 
 use super::Restore;
 use super::version::Version;
-use crate::combine::CombineError;
 use crate::combine::archive::ArchiveReader;
 use crate::combine::layout::Modes;
 use crate::combine::tree::{Tablespace, check_complete, is_not_copied, link_of};
@@ -76,33 +74,6 @@ struct Applier {
     current: Option<Version>,
 }
 
-impl Applier {
-    fn link_tablespaces(&self) -> Result<()> {
-        let Restore { output, combine, backups, .. } = &*self.restore;
-        let reader = &backups[self.index].reader;
-        let (map, archives) = (reader.small_file(names::TABLESPACE_MAP)?, reader.archives());
-        let is_mapped = |entry: &tablespace_map::Entry| {
-            combine.mappings.iter().any(|mapping| mapping.matches(as_path(entry.path())))
-        };
-        // Version 13 escapes less than later ones, and the version is not known yet. The locations
-        // only serve to choose mappings, so those decide.
-        let old = tablespace_map::parse(map, 13).ok().filter(|it| it.iter().all(is_mapped));
-        let entries = old.map_or_else(|| tablespace_map::parse(map, 14), Ok);
-        let invalid = |cause| CombineError::invalid(self.shown.join(names::TABLESPACE_MAP), cause);
-        for entry in entries.map_err(invalid)? {
-            let (archive, root) = (Archive::Tablespace(entry.oid()), &backups[self.index].root);
-            if !archives.contains(&archive) {
-                let problem = format!("it has no archive for its tablespace {archive}");
-                return Err(CombineError::invalid(root, problem));
-            }
-            let link = link_of(entry.oid());
-            let location = as_path(entry.path()).into();
-            output.link(&Tablespace { link, location }, combine, backups)?;
-        }
-        Ok(())
-    }
-}
-
 impl MemberSink for Applier {
     fn begin(&mut self, member: &Member) -> Result<()> {
         let restore @ Restore { output, combine, backups, .. } = &*self.restore;
@@ -139,7 +110,13 @@ impl MemberSink for Applier {
 
     fn end(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_in_map) {
-            return self.link_tablespaces();
+            let Restore { output, combine, backups, .. } = &*self.restore;
+            for space in
+                backups[self.index].reader.tablespaces()?.iter().filter(|it| !it.is_in_place())
+            {
+                let (link, location) = (link_of(space.oid()), space.location().into());
+                output.link(&Tablespace { link, location }, combine, backups)?;
+            }
         }
         self.current.take().map_or(Ok(()), |version| version.end(&self.restore))
     }
