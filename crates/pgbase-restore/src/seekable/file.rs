@@ -115,6 +115,10 @@ impl FramedFile {
         existing: Option<(Arc<File>, Vec<Range<u64>>)>,
         fetches: bool,
     ) -> Request {
+        if let Some(request) = lock(&self.requests).get(&index) {
+            // The end of a header lies in it.
+            return request.clone();
+        }
         let (frame, queue) = (self.fetch(index), &self.backup.fetcher.queue);
         let needed = fetches.then(|| Arc::clone(&frame));
         let existing = existing.map(|(file, ranges)| self.compare(index, file, ranges, needed));
@@ -125,7 +129,7 @@ impl FramedFile {
         }
         let request = Request { frame, existing };
         if fetches {
-            lock(&self.requests).entry(index).or_insert_with(|| request.clone());
+            lock(&self.requests).insert(index, request.clone());
         }
         request
     }
