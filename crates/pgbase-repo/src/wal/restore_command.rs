@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::num::NonZeroUsize;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use pgbase_core::{CancelToken, Error, Result, workers};
@@ -21,11 +21,11 @@ const FETCHES: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// Does as [`Repository::get_wal`] for a server in recovery, which asks for one file at a time.
 ///
-/// Once that server reads segments in order, a call fetches several side by side into
-/// `pg_wal/pgbase_fetched`, and the calls for those then return at once. Only whole segments are kept
-/// there, for one repository and one run of the server. The directory goes at the first request
-/// that it cannot serve, such as the one for a history file that comes before every promotion. No
-/// thread outlives a call.
+/// Once that server reads segments in order, a call fetches several side by side, and the calls for
+/// those then return at once. They wait among the server's temporary files, or in `pg_wal` if that is
+/// on another file system. Only whole segments are kept, for one repository and one run of the server.
+/// They go at the first request that they cannot serve, such as the one for a history file that comes
+/// before every promotion. No thread outlives a call.
 #[derive(Debug)]
 #[must_use = "nothing is fetched until this is run"]
 pub struct RestoreCommand<'a> {
@@ -106,7 +106,16 @@ impl Cache {
             fs::read(wal_directory.with_file_name("postmaster.pid")).unwrap_or_default();
         let run: Vec<_> = lock_file.split_inclusive(|byte| *byte == b'\n').take(3).collect();
         let key = blake3::keyed_hash(address.as_bytes(), &run.concat());
-        Self { directory: wal_directory.join("pgbase_fetched"), key: key.to_hex()[..32].into() }
+        // A server that stops at its target asks for nothing more, but its next start removes its
+        // temporary files. Segments must be on the file system of `pg_wal` to be moved there.
+        let tables = wal_directory.with_file_name("base");
+        let device = |path: &Path| fs::metadata(path).map(|metadata| metadata.dev()).ok();
+        let directory = if device(&tables) == device(wal_directory) {
+            tables.join("pgsql_tmp/pgsql_tmp_pgbase_fetched")
+        } else {
+            wal_directory.join("pgbase_fetched")
+        };
+        Self { directory, key: key.to_hex()[..32].into() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -114,7 +123,9 @@ impl Cache {
     }
 
     fn create(&self) {
-        let _ = DirBuilder::new().mode(0o750).create(&self.directory);
+        for directory in self.directory.parent().into_iter().chain([&*self.directory]) {
+            let _ = DirBuilder::new().mode(0o750).create(directory);
+        }
     }
 
     fn clear(&self) {

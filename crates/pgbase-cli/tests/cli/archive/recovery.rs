@@ -19,7 +19,28 @@ fn recovery_stops_at_a_hole_and_does_not_promote() {
 
     archive.push(&recording.path(7)).succeeds();
     assert_eq!(rows_after_recovery(postgres, &data), "12");
-    assert!(!data.join("pg_wal/pgbase_fetched").exists());
+    assert_eq!(fetched_ahead(&data), 0);
+}
+
+fn fetched_ahead(data: &Path) -> usize {
+    files_below(data).iter().filter(|name| name.contains("pgbase_fetched")).count()
+}
+
+#[test]
+fn what_was_fetched_beyond_a_target_does_not_outlast_the_next_start() {
+    let Some(recording) = recording() else { return };
+    let (archive, scratch) = (Archive::holding(recording, 0..12), Scratch::new());
+    let size = pgbase::WalSegmentSize::new(1 << 20).unwrap();
+    let target = pgbase::format::WalSegment::parse(recording.segments[6].as_bytes(), size).unwrap();
+    let settings = format!("recovery_target_lsn = '{}'", target.start());
+    let data = archive.restore(&recording.scratch.join("backup"), &scratch, &settings);
+    let mut server = recording.postgres.boot(&data);
+    server.wait_for("SELECT pg_is_wal_replay_paused()");
+    server.stop();
+    assert!(fetched_ahead(&data) > 1);
+    fs::remove_file(data.join("recovery.signal")).unwrap();
+    server.start();
+    assert_eq!(fetched_ahead(&data), 0);
 }
 
 #[test]
