@@ -104,6 +104,8 @@ const STOCK: &str = "`pg_basebackup`";
 const STOCK_DISCARDING: &str = "`pg_basebackup` to `/dev/null`";
 const LIMIT: &str = "the slower of `fio` and discarding";
 const URING: &str = "the same with io_uring";
+const SMALL_ARCHIVE: &str = "the same in a small archive";
+const ASYNCHRONOUS: &str = "pgBackRest, asynchronous";
 const TOKIO_POSTGRES: &str = "tokio-postgres `copy_out`";
 
 #[rustfmt::skip]
@@ -144,6 +146,12 @@ pub const ALL: &[Goal] = &[
     goal(WRITE, "`std::fs::File`", Cpu(Peer), 0.25),
     goal(EXTRACT, "GNU tar", Speed(Peer), 1.5),
     goal(EXTRACT, "the tar crate", Speed(SecondPeer), 1.5),
+    goal(("wal-push", "One `wal-push`"), "pgBackRest", Speed(Peer), 2.0),
+    goal(("wal-push", "`wal-push` after 100,000 segments"), SMALL_ARCHIVE, VariantSpeed, 0.9),
+    goal(("wal-get", "One `wal-get`"), "pgBackRest", Speed(Peer), 2.0),
+    goal(("wal-get", "`wal-get` after 100,000 segments"), SMALL_ARCHIVE, VariantSpeed, 0.9),
+    goal(("wal-backlog", "A backlog of WAL to a bucket"), ASYNCHRONOUS, SpeedOfFaster([Peer, SecondPeer]), 1.5),
+    goal(("wal-recovery", "Recovery from a bucket"), ASYNCHRONOUS, SpeedOfFaster([Peer, SecondPeer]), 1.5),
 ];
 
 #[cfg(test)]

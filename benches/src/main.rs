@@ -5,6 +5,7 @@
 //! ```
 
 mod bench;
+mod bucket;
 mod case;
 mod cases;
 mod disk;
@@ -13,6 +14,7 @@ mod link;
 mod measure;
 mod outcome;
 mod page_cache;
+mod pgbackrest;
 mod programs;
 mod report;
 mod runner;

@@ -1,5 +1,6 @@
 //! The cases. To add one, write a file like [`blackhole`] and list it in [`ALL`].
 
+mod archive;
 mod backup;
 mod blackhole;
 mod codecs;
@@ -48,6 +49,11 @@ pub const ALL: &[Case] = &[
     verify::PLAIN,
     verify::TAR,
     receivewal::CASE,
+    archive::PUSH,
+    archive::GET,
+    archive::BACKLOG,
+    archive::FETCH,
+    archive::RECOVERY,
     local::HOT,
     local::COLD,
     local::SWEEP,

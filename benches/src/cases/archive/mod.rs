@@ -97,7 +97,9 @@ fn recovering(tool: Rc<Tool<'_>>) -> Result<Contender<'_>> {
     tool.fill()?;
     let (recording, get) = (&tool.recording, tool.command("get"));
     // The server's user may not be able to reach the program where it was built.
-    let program = recording.scratch.join(std::path::Path::new(get.get_program()).file_name().unwrap_or_default());
+    let program = recording
+        .scratch
+        .join(std::path::Path::new(get.get_program()).file_name().unwrap_or_default());
     fs::copy(get.get_program(), &program)?;
     let words = [program.as_os_str()].into_iter().chain(get.get_args());
     let quoted: Vec<_> = words.map(|word| format!("'{}'", word.display())).collect();

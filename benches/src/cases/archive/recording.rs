@@ -29,7 +29,8 @@ pub struct Recording {
 
 impl Recording {
     pub fn new(bench: &Bench, count: u32) -> Result<Rc<Self>> {
-        let (postgres, scratch) = (Postgres::find(pgbackrest::SERVER)?, Scratch::inside(bench.work_dir()));
+        let (postgres, scratch) =
+            (Postgres::find(pgbackrest::SERVER)?, Scratch::inside(bench.work_dir()));
         let builder = postgres.cluster().data_dir(scratch.join("source"));
         let mut cluster = builder.setting("wal_keep_size", "1TB").start();
         cluster.stop();
@@ -37,7 +38,8 @@ impl Recording {
         reset.args(["-l", &format!("00000001{FIRST_LOG:08X}00000000")]);
         reset.arg(cluster.data_dir()).try_run()?;
         cluster.start();
-        cluster.try_sql("CREATE TABLE t (n int, kind int, digest text, at timestamptz, rest text)")?;
+        cluster
+            .try_sql("CREATE TABLE t (n int, kind int, digest text, at timestamptz, rest text)")?;
         let mut backup = cluster.command("pg_basebackup");
         backup.args(["-c", "fast", "-N", "-D"]).arg(scratch.join("backup")).try_run()?;
 
@@ -69,7 +71,10 @@ impl Recording {
         disk::remove(&stage)?;
         fs::create_dir_all(stage.join("pg_wal/archive_status"))?;
         fs::create_dir(stage.join("global"))?;
-        fs::copy(self.cluster.data_dir().join("global/pg_control"), stage.join("global/pg_control"))?;
+        fs::copy(
+            self.cluster.data_dir().join("global/pg_control"),
+            stage.join("global/pg_control"),
+        )?;
         Ok(())
     }
 

@@ -55,7 +55,8 @@ impl<'a> Tool<'a> {
         kind: Kind,
         bucket: Option<&'static Bucket>,
     ) -> Result<Rc<Self>> {
-        let (scratch, peer) = (Scratch::inside(bench.work_dir()), PgBackRest::new(&recording.cluster)?);
+        let (scratch, peer) =
+            (Scratch::inside(bench.work_dir()), PgBackRest::new(&recording.cluster)?);
         let place = match bucket {
             Some(bucket) => Place::Bucket(bucket, bucket.prefix()),
             None => Place::Directory(scratch.join("repository")),
@@ -134,7 +135,9 @@ impl<'a> Tool<'a> {
             // What `add_old_segments` made stays.
             (Place::Directory(path), Kind::Ours) => {
                 let directories = self.recording.segments.iter().map(|name| &name[..16]);
-                directories.map(|it| path.join("wal").join(it)).try_for_each(|it| disk::remove(&it))?;
+                directories
+                    .map(|it| path.join("wal").join(it))
+                    .try_for_each(|it| disk::remove(&it))?;
             }
         }
         let mut init = match self.kind {

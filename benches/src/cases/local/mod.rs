@@ -2,18 +2,16 @@
 
 mod setup;
 
-use std::process::Command;
 use std::rc::Rc;
 
-use pgbase_testkit::{Postgres, RunCommand, clean_command, find_program};
+use pgbase_testkit::{Postgres, RunCommand};
 
 use crate::Result;
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan, Role};
+use crate::pgbackrest::{self, PgBackRest};
 use setup::{Cache, Setup};
 
-/// The newest server that pgBackRest 2.45, which Debian 12 has, supports.
-const PGBACKREST_SERVER: u32 = 15;
 const NO_CHECKSUMS: &str = "--manifest-checksums=NONE --no-verify-checksums";
 
 pub const HOT: Case = Case {
@@ -98,30 +96,15 @@ fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
 
 /// Both verify page checksums. For files, pgBackRest has only SHA-1, and pgbase takes CRC-32C.
 fn against_pgbackrest(bench: &Bench) -> Result<Plan<'_>> {
-    let program = find_program("pgbackrest").ok_or("install the package pgbackrest")?;
-    let setup = Setup::of_version(bench, &Postgres::find(PGBACKREST_SERVER)?)?;
-    let inner = Rc::clone(&setup);
-    let pgbackrest = move |subcommand: &str| -> Command {
-        let (cluster, repository) = (inner.cluster(), bench.output());
-        let mut command = clean_command(&program);
-        command.args([subcommand, "--no-config", "--stanza=bench", "--log-level-file=off"]);
-        command.args(["--pg1-user=postgres", &format!("--pg1-port={}", cluster.port())]);
-        let paths = [
-            ("pg1-path", cluster.data_dir()),
-            ("pg1-socket-path", cluster.socket_dir()),
-            ("lock-path", cluster.socket_dir()),
-            ("repo1-path", &repository),
-        ];
-        command.args(paths.map(|(option, path)| format!("--{option}={}", path.display())));
-        command
-    };
+    let setup = Setup::of_version(bench, &Postgres::find(pgbackrest::SERVER)?)?;
+    let pgbackrest = PgBackRest::new(setup.cluster())?.in_directory(&bench.output());
     let flags =
         "--type=full --process-max=2 --compress-type=none --repo1-bundle --no-archive-check";
-    let mut backup = pgbackrest("backup");
+    let mut backup = pgbackrest.command("backup");
     backup.arg("--start-fast").args(flags.split(' '));
     let inner = Rc::clone(&setup);
     let peer = Contender::new(format!("`pgbackrest backup {flags}`"), backup).before(move || {
-        pgbackrest("stanza-create").try_run()?;
+        pgbackrest.command("stanza-create").try_run()?;
         inner.prepare()
     });
     let ours = setup.verified(setup.ours("-j 2 -D OUT -X none"), &["--no-parse-wal"]);

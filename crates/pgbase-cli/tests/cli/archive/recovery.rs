@@ -32,7 +32,7 @@ fn what_was_fetched_beyond_a_target_does_not_outlast_the_next_start() {
     let (archive, scratch) = (Archive::holding(recording, 0..12), Scratch::new());
     let size = pgbase::WalSegmentSize::new(1 << 20).unwrap();
     let target = pgbase::format::WalSegment::parse(recording.segments[6].as_bytes(), size).unwrap();
-    let settings = format!("recovery_target_lsn = '{}'", target.start());
+    let settings = format!("recovery_prefetch = off\nrecovery_target_lsn = '{}'", target.start());
     let data = archive.restore(&recording.scratch.join("backup"), &scratch, &settings);
     let mut server = recording.postgres.boot(&data);
     server.wait_for("SELECT pg_is_wal_replay_paused()");
