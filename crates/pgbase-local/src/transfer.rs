@@ -43,6 +43,8 @@ impl<'a> Transfer<'a> {
         listings: Vec<Listing>,
         began: Instant,
     ) -> Result<BackupEnd> {
+        let files = listings.iter().flat_map(|listing| &listing.files);
+        self.intake.announce_files(files.map(|file| names::as_path(&file.path)))?;
         let base = self.send_files(listings)?;
         let path = names::CONTROL_FILE.as_bytes();
         let control = self.data_dir.status(path)?.ok_or_else(|| self.data_dir.missing(path))?;

@@ -28,7 +28,7 @@ pub enum Checkpoint {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Output")]
+#[command(next_help_heading = "Output", mut_arg("dbname", |flag| flag.alias("d")))]
 pub struct Args {
     /// Write the backup to this directory, or s3://, gs:// or az:// URL; with -Ft, - is standard output
     #[arg(short = 'D', long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]

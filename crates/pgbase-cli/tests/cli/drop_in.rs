@@ -110,7 +110,7 @@ fn called_as_patroni_calls_pg_basebackup() {
 const ACCEPTED: &[&str] = &[
     "-D @/out -Fp -Xs -vv -P -s 0 -l label -w -r 1024M --sync-method=fsync",
     "-D @/out -Ft -Xn --no-slot --no-estimate-size --no-verify-checksums --no-manifest",
-    "--pgd @/out --form t --wal-m f --no-c --check FAST --max-rate 900000.5k",
+    "--pgd @/out --form t --d dbname=postgres --wal-m f --no-c --check FAST --max-rate 900000.5k",
     "-D @/out -RCS SLOT --waldir @/wal --manifest-checksums sha224 --manifest-force-encode",
     "-D @/out -Ft -Z 9 -Z 0 -T /no/such=/tablespace -s 2147483",
     "-D @/out -Ft -Xn -z -Z none",

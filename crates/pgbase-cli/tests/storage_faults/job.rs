@@ -39,7 +39,7 @@ impl Job {
                 .server
                 .sql(&format!("SELECT pg_copy_physical_replication_slot('held', '{slot}')"));
             job.slot = Some(slot);
-        } else if operation.work == Work::InPlace {
+        } else if matches!(operation.work, Work::InPlace | Work::Delta) {
             job.copy_full_backup();
         }
         job
@@ -108,6 +108,11 @@ impl Job {
                 words("extract -C".into()),
                 [map_source(), inputs(&["whole.tar/base.tar"])].concat(),
             ),
+            Work::Delta => {
+                let (old, copy) = (tablespaces[0].display(), self.home.join("tablespace"));
+                let kept = format!("-T{old}={}", copy.display());
+                (backup("--delta"), vec![kept.into(), map(1, &tablespaces[1])])
+            }
             Work::InPlace => {
                 let kept = format!("-T{0}={0}", self.home.join("tablespace").display());
                 let after = [vec![kept.into(), map_input(1)], inputs(&["incremental"])];

@@ -12,7 +12,7 @@ macro_rules! for_each_operation {
             BACKUP_PLAIN backup_plain, BACKUP_TAR backup_tar, BACKUP_SYNCFS backup_syncfs,
             BACKUP_LOCAL backup_local, RECEIVEWAL receivewal, RECEIVEWAL_LZ4 receivewal_lz4,
             COMBINE combine, COMBINE_ARCHIVES combine_archives, IN_PLACE in_place,
-            EXTRACT extract);
+            EXTRACT extract, DELTA delta);
     )+};
     (@ $test:ident: $($operation:ident $name:ident),+) => {
         mod $test {$(
@@ -25,6 +25,7 @@ macro_rules! for_each_operation {
 }
 
 mod calls;
+mod delta;
 mod failed_calls;
 mod fixture;
 mod in_place;

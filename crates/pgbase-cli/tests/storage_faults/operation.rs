@@ -16,6 +16,7 @@ pub enum Work {
     CombineArchives,
     InPlace,
     Extract,
+    Delta,
 }
 
 // Writes through io_uring are no system calls, so only a full or failing disk can fail them.
@@ -31,11 +32,12 @@ pub const COMBINE: Operation = Operation { work: Work::Combine, flags: "" };
 pub const COMBINE_ARCHIVES: Operation = Operation { work: Work::CombineArchives, flags: "" };
 pub const IN_PLACE: Operation = Operation { work: Work::InPlace, flags: "" };
 pub const EXTRACT: Operation = Operation { work: Work::Extract, flags: "" };
+pub const DELTA: Operation = Operation { work: Work::Delta, flags: "-j 2" };
 
 impl Operation {
     /// Whether a later run goes on from what a failed one left. The others begin with nothing.
     pub fn resumes(self) -> bool {
-        matches!(self.work, Work::ReceiveWal | Work::InPlace)
+        matches!(self.work, Work::ReceiveWal | Work::InPlace | Work::Delta)
     }
 
     pub fn without_syncs(self) -> Self {

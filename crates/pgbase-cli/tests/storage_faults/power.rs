@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use pgbase_testkit::FileSystem;
 
 use crate::calls::{CHANGES, Call, Step};
+use crate::delta::check_first_steps;
 use crate::operation::{Operation, Work};
 use crate::sweep::Sweep;
 
@@ -98,6 +99,9 @@ fn check_order(work: Work, steps: &[Step]) -> Result<(), String> {
     let is_switch = |step: &Step| step.call == Call::Rename && step.to.ends_with("pg_control");
     let last_switch = steps.iter().rposition(is_switch);
     let mut awaits_switch = false;
+    if work == Work::Delta {
+        check_first_steps(steps)?;
+    }
     for (index, step) in steps.iter().enumerate() {
         let is_rename = step.call == Call::Rename;
         let is_early = match work {
@@ -105,7 +109,13 @@ fn check_order(work: Work, steps: &[Step]) -> Result<(), String> {
                 let is_final = is_rename && step.to.extension().is_none_or(|it| it != "partial");
                 is_final && unsynced.0.contains(&step.path)
             }
-            Work::InPlace if Some(index) == last_switch => !unsynced.0.is_empty(),
+            Work::InPlace | Work::Delta if Some(index) == last_switch => !unsynced.0.is_empty(),
+            // The marker may go only once the control file is sure to have its name.
+            Work::Delta => {
+                step.path.ends_with("pgbase_unfinished")
+                    && step.call == Call::Remove
+                    && !unsynced.0.is_empty()
+            }
             Work::InPlace if is_switch(step) => unsynced.0.contains(&step.path),
             // The journal must be in force before the old backup is touched.
             Work::InPlace => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::process::Command;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -28,38 +29,54 @@ pub struct Moment {
     after: usize,
 }
 
+/// Runs `command`, and asks `decide` before each of `calls` that is wanted.
+pub fn run_by_steps(
+    mut command: Command,
+    calls: &[Call],
+    is_wanted: impl Fn(&Step) -> bool,
+    mut decide: impl FnMut(Step, Held<'_>) -> Answer,
+) -> Outcome {
+    let began = Instant::now();
+    let (sender, receiver) = mpsc::channel();
+    let numbers = calls::numbers(calls);
+    // The filter cannot be taken back, so a thread is spent on passing it to the child.
+    let mut launcher = Some(std::thread::spawn(move || {
+        sender.send(Listener::install(&numbers).unwrap()).unwrap();
+        command.launch()
+    }));
+    let (listener, mut running) = (receiver.recv().unwrap(), None::<Running>);
+    loop {
+        assert!(began.elapsed() < TIMEOUT, "the run hangs");
+        if let Some(launcher) = launcher.take_if(|it| it.is_finished()) {
+            running = Some(launcher.join().unwrap());
+        }
+        if let Some(held) = listener.next() {
+            let is_launcher = Path::new(&format!("/proc/self/task/{}", held.pid)).exists();
+            let step = Held(&held)
+                .step()
+                .filter(|step| !is_launcher && calls.contains(&step.call) && is_wanted(step));
+            listener.answer(&held, step.and_then(|step| decide(step, Held(&held))));
+        } else if running.as_mut().is_some_and(Running::has_exited) {
+            return running.unwrap().finish();
+        }
+    }
+}
+
+/// Whether this process may run another by steps, or else [`skip`]s.
+pub fn can_hold_calls() -> bool {
+    let installed = std::thread::spawn(|| Listener::install(&[]).map(drop)).join().unwrap();
+    installed.map_err(|why| skip(format_args!("cannot hold system calls: {why}"))).is_ok()
+}
+
 impl Job {
     /// Runs the job, and asks `decide` before each of `calls` that is about the job's own files or its
     /// inputs. Other threads wait at their next such call meanwhile.
     pub fn run_by_steps(
         &self,
         calls: &[Call],
-        mut decide: impl FnMut(Step, Held<'_>) -> Answer,
+        decide: impl FnMut(Step, Held<'_>) -> Answer,
     ) -> Outcome {
-        let (mut command, began) = (self.command(""), Instant::now());
-        let (sender, receiver) = mpsc::channel();
-        let numbers = calls::numbers(calls);
-        // The filter cannot be taken back, so a thread is spent on passing it to the child.
-        let mut launcher = Some(std::thread::spawn(move || {
-            sender.send(Listener::install(&numbers).unwrap()).unwrap();
-            command.launch()
-        }));
-        let (listener, mut running) = (receiver.recv().unwrap(), None::<Running>);
-        loop {
-            assert!(began.elapsed() < TIMEOUT, "the run hangs");
-            if let Some(launcher) = launcher.take_if(|it| it.is_finished()) {
-                running = Some(launcher.join().unwrap());
-            }
-            if let Some(held) = listener.next() {
-                let is_launcher = Path::new(&format!("/proc/self/task/{}", held.pid)).exists();
-                let step = Held(&held).step().filter(|step| {
-                    !is_launcher && calls.contains(&step.call) && self.sort_of(step).is_some()
-                });
-                listener.answer(&held, step.and_then(|step| decide(step, Held(&held))));
-            } else if running.as_mut().is_some_and(Running::has_exited) {
-                return running.unwrap().finish();
-            }
-        }
+        run_by_steps(self.command(""), calls, |step| self.sort_of(step).is_some(), decide)
     }
 
     /// Runs the job with `strike` deciding one step. Gives that too, unless this run had none such.
@@ -95,9 +112,7 @@ impl Job {
 impl Sweep {
     /// As [`anywhere`](Self::anywhere), for a test that runs by steps.
     pub fn by_steps(self) -> Option<Self> {
-        let installed = std::thread::spawn(|| Listener::install(&[]).map(drop)).join().unwrap();
-        installed.map_err(|why| skip(format_args!("cannot hold system calls: {why}"))).ok()?;
-        Some(self)
+        can_hold_calls().then_some(self)
     }
 
     /// Watches a sound run, and gives its last `last` steps and then `random` others for each unit of

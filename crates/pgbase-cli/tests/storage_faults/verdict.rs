@@ -74,6 +74,8 @@ impl Job {
     fn assert_resumes(&self) {
         if self.operation.work == Work::ReceiveWal {
             self.check_wal(self.reported_as_flushed()).unwrap();
+        } else if self.operation.work == Work::Delta {
+            self.assert_update_left_nothing_false();
         } else {
             self.assert_old_or_new_or_unusable();
         }

@@ -137,6 +137,12 @@ impl Claim {
         lock(&self.marker).as_mut().map_or(Ok(()), |marker| marker.note_cluster(system_identifier))
     }
 
+    /// Gives the directories that were made to the owner of the one that they were made in.
+    pub fn inherit_owner(&self) -> Result<()> {
+        let existing = lock(&self.created).first().and_then(|it| it.parent()).map(PathBuf::from);
+        existing.map_or(Ok(()), |existing| self.give_to(Owner::of(&existing)?))
+    }
+
     /// Gives `owner` the directory, and those that were made on the way to it.
     pub fn give_to(&self, owner: Owner) -> Result<()> {
         lock(&self.created).iter().try_for_each(|directory| owner.give_path(directory))?;

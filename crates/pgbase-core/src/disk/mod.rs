@@ -12,11 +12,11 @@ mod staged;
 mod update;
 
 use std::fs::DirEntry;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use astreamer::{CancelToken, Error, Result, SyncMethod};
 use dio_writer::{Engine, Ring};
+use rustix::io::Errno;
 
 pub(crate) use control::HeldControlFile;
 pub use extract::Extract;
@@ -99,9 +99,9 @@ impl DiskOptions {
         Self { keep_on_failure, ..self }
     }
 
-    /// When root writes a plain backup into a directory that exists, gives everything to that
-    /// directory's user and group, so that their server can start there. A
-    /// [`DeltaTarget`](crate::DeltaTarget) always does.
+    /// When root writes a plain backup, gives everything to the user and group of its directory, so
+    /// that their server can start there. A directory that has to be created goes to those of the
+    /// nearest one above it. A [`DeltaTarget`](crate::DeltaTarget) always does this.
     pub fn keep_owner(self, keep_owner: bool) -> Self {
         Self { keep_owner, ..self }
     }
@@ -157,9 +157,19 @@ pub fn resolve_path(path: &Path) -> Result<PathBuf> {
 /// A device, and a file's number on it.
 type Inode = (u64, u64);
 
-/// Of what `path` leads to.
+/// Of what `path` leads to, or `None` if that is nowhere.
+fn try_inode(path: &Path) -> Result<Option<Inode>> {
+    match rustix::fs::stat(path) {
+        #[allow(clippy::unnecessary_cast, reason = "the types differ between systems")]
+        Ok(status) => Ok(Some((status.st_dev as u64, status.st_ino as u64))),
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+        Err(errno) => Err(Error::file("inspect", path, errno)),
+    }
+}
+
+/// For a path that may be out of this user's reach.
 fn inode(path: &Path) -> Option<Inode> {
-    path.metadata().ok().map(|status| (status.dev(), status.ino()))
+    try_inode(path).ok().flatten()
 }
 
 /// As much of `directory` as can be read.

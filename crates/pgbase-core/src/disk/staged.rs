@@ -95,6 +95,7 @@ impl StagedDirectory {
     /// From now on, gives all that is created to the root's owner, if the options ask for that.
     pub(crate) fn keep_owner(&mut self) -> Result<()> {
         if self.options.keep_owner {
+            self.claims[0].inherit_owner()?;
             self.owner = Owner::of(self.root())?;
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Assembles the chain for each archive that a source begins.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::fs::File;
 use std::path::Path;
@@ -149,6 +150,20 @@ impl<'a> Intake<'a> {
     /// as the target writes: send the very bytes that you compared, by a digest of at least 128 bits.
     pub fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
         self.target.existing(archive, path)
+    }
+
+    /// Names the regular files that will come, by their paths in the data directory, before any is
+    /// sent. A target with an earlier copy then removes the others at once, and not at commit, so
+    /// that its disk need not hold both. A file that was not named may still be sent.
+    pub fn announce_files<'p>(&self, paths: impl IntoIterator<Item = &'p Path>) -> Result<()> {
+        if !self.has_existing() {
+            return Ok(());
+        }
+        let coming: HashSet<&Path> = paths.into_iter().collect();
+        self.info.archives().filter(|archive| *archive != Archive::Wal).try_for_each(|archive| {
+            let prefix = archive.path_prefix();
+            self.target.make_room(archive, &|path| coming.contains(&*Path::new(&prefix).join(path)))
+        })
     }
 
     /// Adds to the report's counts of the bytes of files that were fetched, and that were taken from

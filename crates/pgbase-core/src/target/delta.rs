@@ -136,6 +136,10 @@ impl Target for DeltaTarget {
         self.update.as_ref().map_or(&self.surveyed, Update::inventory).existing(archive, path)
     }
 
+    fn make_room(&self, archive: Archive, is_coming: &dyn Fn(&Path) -> bool) -> Result<()> {
+        self.update()?.inventory().make_room(archive, is_coming)
+    }
+
     fn inventory(&mut self, info: &BackupInfo, context: &Context) -> Result<Vec<PathBuf>> {
         self.layout.check_paths()?;
         let destinations = self.destinations(info, context)?;

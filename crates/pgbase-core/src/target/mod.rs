@@ -45,7 +45,7 @@ pub enum BackupFormat {
 /// correct, but slower. To take clones, it forwards `more_members`, [`can_clone`](Self::can_clone)
 /// and [`read_back`](Self::read_back); without them, a backup that asks for clones is refused.
 /// Around a target that updates a directory, it forwards [`has_existing`](Self::has_existing),
-/// [`existing`](Self::existing) and [`inventory`](Self::inventory).
+/// [`existing`](Self::existing), [`make_room`](Self::make_room) and [`inventory`](Self::inventory).
 pub trait Target: Send + Sync {
     /// How the backup is kept.
     fn format(&self) -> BackupFormat;
@@ -100,6 +100,13 @@ pub trait Target: Send + Sync {
     fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
         let _ = (archive, path);
         Ok(None)
+    }
+
+    /// Learns, before the files of `archive` come, which regular files the source has there. A target
+    /// that holds an earlier copy may remove the others now, so that the disk need not hold both.
+    fn make_room(&self, archive: Archive, is_coming: &dyn Fn(&Path) -> bool) -> Result<()> {
+        let _ = (archive, is_coming);
+        Ok(())
     }
 
     /// For a [dry run](crate::Backup::dry_run): refuses what `prepare` and `begin` would, changes
@@ -178,6 +185,10 @@ impl<T: Target + ?Sized> Target for Box<T> {
 
     fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
         T::existing(self, archive, path)
+    }
+
+    fn make_room(&self, archive: Archive, is_coming: &dyn Fn(&Path) -> bool) -> Result<()> {
+        T::make_room(self, archive, is_coming)
     }
 
     fn inventory(&mut self, info: &BackupInfo, context: &Context) -> Result<Vec<PathBuf>> {

@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use pgbase_testkit::{Postgres, RunCommand, Scratch, give_to_server, is_root};
+use pgbase_testkit::{FileSystem, Mount, Postgres, RunCommand, Scratch, give_to_server, is_root};
 use serde_json::Value;
 
-use super::{BOTH, Copy, Via, fingerprint, quiet, shell};
+use super::{BOTH, Copy, Via, delta, fingerprint, quiet, shell};
 use crate::fixtures;
 use crate::program::{Launch, assert_names, backup, pgbase};
 
@@ -48,7 +48,12 @@ fn an_old_backup_with_litter_of_every_kind_equals_a_new_one() {
         let outside = copy.home.join("outside");
         shell(copy.home.path(), "mkdir outside; echo precious > outside/file");
         shell(&copy.data, &format!("{LITTER} echo rows > {unlogged}"));
-        copy.update(&source, via, "").succeeds();
+        // Not as root, whom no mode keeps out. That user may not be able to reach the build directory.
+        let (update, bin) = (copy.update(&source, via, ""), Scratch::new());
+        Command::new("cp").arg(update.get_program()).arg(bin.path()).run();
+        give_to_server(copy.home.path());
+        let mut unprivileged = postgres.server_command(bin.join("pgbase").to_str().unwrap());
+        unprivileged.args(update.get_args()).succeeds();
 
         assert_eq!(fs::read(outside.join("file")).unwrap(), b"precious\n");
         assert_eq!(outside.join("unchanged").metadata().unwrap().nlink(), 1);
@@ -152,6 +157,24 @@ fn a_killed_backup_is_no_backup_and_is_resumed() {
         source.postgres().verify_backup(&copy.data).unwrap();
         source.assert_restored_in(&source.postgres().boot(&copy.data));
     }
+}
+
+#[test]
+fn a_rewritten_table_needs_no_room_for_both_of_its_files() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let Some(disk) = Mount::new(FileSystem::Tmpfs, 100) else { return };
+    let source = quiet(&postgres).start();
+    source.create_noise_table("noise", "pg_default", 10_000);
+    let data = disk.path().join("data");
+    delta(&source, Via::Sql, &data, "").succeeds();
+    let usage = rustix::fs::statvfs(disk.path()).unwrap();
+    disk.set_option(&format!(
+        "size={}",
+        (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (5 << 20)
+    ));
+    source.sql("VACUUM FULL noise");
+    delta(&source, Via::Sql, &data, "").succeeds();
+    postgres.verify_backup(&data).unwrap();
 }
 
 #[test]

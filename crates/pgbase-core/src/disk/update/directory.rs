@@ -170,6 +170,25 @@ impl UpdatedDirectory {
         Ok(directories)
     }
 
+    /// Removes the regular files below `start` that are neither kept nor wanted. It passes over the
+    /// spared entries, and over directories that only the commit can deal with.
+    pub(super) fn remove_files(
+        &self,
+        start: &Path,
+        is_spared: impl Fn(&Path, FileType) -> bool,
+        is_wanted: impl Fn(&Path) -> bool,
+    ) -> Result<()> {
+        let kept = lock(&self.kept);
+        self.tree.walk(start, &self.cancel, |entry| match entry.kind {
+            kind if is_spared(entry.path, kind) => Ok(false),
+            FileType::Directory => Ok(self.tree.is_plain_directory(entry.path)),
+            FileType::RegularFile if !kept.paths.contains(entry.path) && !is_wanted(entry.path) => {
+                self.tree.remove(entry.path, &self.cancel).map(|()| false)
+            }
+            _ => Ok(false),
+        })
+    }
+
     /// After a write that failed, the page cache may hold bytes that the disk lacks, and no later
     /// sync says so. They would compare as equal, and so never be written.
     pub(super) fn forget_cached_pages(&self) -> Result<()> {

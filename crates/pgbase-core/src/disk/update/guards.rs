@@ -11,7 +11,7 @@ use super::Destinations;
 use super::servers::Servers;
 use super::tree::Tree;
 use crate::disk::marker::{FoundMarker, is_marker};
-use crate::disk::{Inode, entries, inode};
+use crate::disk::{Inode, entries, inode, try_inode};
 use crate::{Archive, BackupInfo, TargetError, names, resolve_path};
 
 /// Where the first page of a WAL segment has the system identifier.
@@ -52,7 +52,7 @@ pub(super) fn check_all(destinations: &Destinations, info: &BackupInfo) -> Resul
     let (root, servers) = (&destinations.root, Servers::find(info.lock_file()));
     require_same(root, check_root(root, &servers)?)?;
 
-    let mut links = Links::of(root);
+    let mut links = None;
     for (archive, path) in &destinations.others {
         servers.refuse_overlap(path)?;
         let Some(tree) = Tree::open(path)? else { continue };
@@ -60,6 +60,10 @@ pub(super) fn check_all(destinations: &Destinations, info: &BackupInfo) -> Resul
         if contents.is_empty() {
             continue;
         }
+        let links = match &mut links {
+            Some(links) => links,
+            None => links.insert(Links::of(root)?),
+        };
         links.require_sole(*archive, path)?;
         match archive {
             Archive::Wal => require_same(path, cluster_of_wal(&tree, &contents)?)?,
@@ -132,9 +136,22 @@ struct Links<'a> {
 }
 
 impl<'a> Links<'a> {
-    fn of(root: &'a Path) -> Self {
-        let (own_wal, own_tablespaces) = (wal_of(root), tablespaces_of(root).collect());
-        Self { root, own_wal, own_tablespaces, others: HashMap::new(), searched: HashSet::new() }
+    fn of(root: &'a Path) -> Result<Self> {
+        let own_wal = try_inode(&root.join(names::WAL_DIRECTORY))?;
+        let (directory, mut own_tablespaces) =
+            (root.join(names::TABLESPACE_DIRECTORY), HashSet::new());
+        if let Some(tree) = Tree::open(&directory)? {
+            for name in tree.names()? {
+                own_tablespaces.extend(try_inode(&directory.join(name))?);
+            }
+        }
+        Ok(Self {
+            root,
+            own_wal,
+            own_tablespaces,
+            others: HashMap::new(),
+            searched: HashSet::new(),
+        })
     }
 
     /// Fails unless the root links to `path`, and no data directory near either does. A copy of a
@@ -144,11 +161,12 @@ impl<'a> Links<'a> {
             Archive::Wal => self.own_wal == Some(*it),
             _ => self.own_tablespaces.contains(it),
         };
-        let Some(wanted) = inode(path).filter(is_own) else {
+        let Some(wanted) = try_inode(path)?.filter(is_own) else {
             return Err(TargetError::NotLinked { path: path.into(), from: self.root.into() }.into());
         };
+        let own = try_inode(self.root)?;
         for near in [resolve_path(self.root)?, resolve_path(path)?] {
-            near.ancestors().skip(1).take(2).for_each(|directory| self.search(directory));
+            near.ancestors().skip(1).take(2).for_each(|directory| self.search(directory, own));
         }
         match self.others.get(&wanted) {
             Some(by) => Err(TargetError::AlsoLinked { path: path.into(), from: by.clone() }.into()),
@@ -156,24 +174,23 @@ impl<'a> Links<'a> {
         }
     }
 
-    fn search(&mut self, directory: &Path) {
+    fn search(&mut self, directory: &Path, own: Option<Inode>) {
         if !self.searched.insert(directory.into()) {
             return;
         }
         for other in entries(directory).map(|entry| entry.path()) {
-            if other.join(names::VERSION_FILE).exists() && inode(&other) != inode(self.root) {
-                let linked = tablespaces_of(&other).chain(wal_of(&other));
-                self.others.extend(linked.map(|it| (it, other.clone())));
+            if other.join(names::VERSION_FILE).exists()
+                && inode(&other).is_some_and(|it| Some(it) != own)
+            {
+                self.others.extend(linked_from(&other).map(|it| (it, other.clone())));
             }
         }
     }
 }
 
-fn wal_of(data_directory: &Path) -> Option<Inode> {
-    inode(&data_directory.join(names::WAL_DIRECTORY))
-}
-
-fn tablespaces_of(data_directory: &Path) -> impl Iterator<Item = Inode> + use<> {
-    entries(&data_directory.join(names::TABLESPACE_DIRECTORY))
-        .filter_map(|link| inode(&link.path()))
+/// The directories of a cluster's WAL and tablespaces, as far as they can be seen.
+fn linked_from(data_directory: &Path) -> impl Iterator<Item = Inode> + use<> {
+    let tablespaces =
+        entries(&data_directory.join(names::TABLESPACE_DIRECTORY)).map(|it| it.path());
+    tablespaces.chain([data_directory.join(names::WAL_DIRECTORY)]).filter_map(|link| inode(&link))
 }

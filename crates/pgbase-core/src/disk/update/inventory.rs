@@ -93,6 +93,19 @@ impl Inventory {
         self.0.values().filter(|place| place.1.as_os_str().is_empty()).map(|place| &*place.0)
     }
 
+    /// Removes the regular files of `archive` that are neither kept nor coming.
+    pub fn make_room(&self, archive: Archive, is_coming: &dyn Fn(&Path) -> bool) -> Result<()> {
+        let (directory, prefix) = self.place_of(archive)?;
+        // The marker is at the top, and `pg_tblspc` and `pg_wal` hold other archives.
+        let is_spared = |path: &Path, kind: FileType| {
+            let is_top = archive == Archive::Base && path.iter().count() == 1;
+            let is_other = path == names::TABLESPACE_DIRECTORY || path == names::WAL_DIRECTORY;
+            is_top && (kind != FileType::Directory || is_other)
+        };
+        directory
+            .remove_files(prefix, is_spared, |path| path.strip_prefix(prefix).is_ok_and(is_coming))
+    }
+
     pub fn existing(&self, archive: Archive, path: &Path) -> Result<Option<File>> {
         // The old WAL goes before anything is fetched.
         let is_wal = archive == Archive::Wal

@@ -16,16 +16,17 @@ use std::sync::Arc;
 
 use astreamer::{ByteSink, Member, Result, send_bytes};
 use dio_writer::Ring;
+use rustix::fs::Access;
 
 use self::directory::UpdatedDirectory;
 pub(crate) use self::inventory::Inventory;
 use self::inventory::path_of;
 use self::servers::Servers;
 use self::sink::Updater;
-use self::tree::Tree;
+use self::tree::{Tree, present};
 use super::claim::{Claim, Sharing};
 use super::marker::Marker;
-use super::{DiskOptions, Owner, StagedDirectory, direct, inode};
+use super::{DiskOptions, Owner, StagedDirectory, direct, inode, try_inode};
 use crate::{Archive, BackupInfo, Context, Receipt, TargetError, names};
 
 /// The directories that a backup goes to, by their absolute paths.
@@ -91,6 +92,7 @@ impl Update {
         servers.refuse_overlap(&root)?;
         let ring = options.ring(context.cancel_token())?;
         let claim = Claim::take(&root, Sharing::Updated)?;
+        claim.inherit_owner()?;
         guards::check_root(&root, &servers)?;
         let tree = Tree::open(&root)?.ok_or(TargetError::NotBegun)?;
         Ok(Self {
@@ -167,7 +169,10 @@ impl Update {
         }
         self.has_changed_anything = true;
         // A run that was killed may have renamed the file and not synced that.
-        self.sync(root.directory("global".as_ref()).ok().map(|_| root.path().join("global")))?;
+        let global = Path::new("global");
+        let found =
+            present(root.directory(global)).map_err(|errno| root.error("open", global, errno))?;
+        self.sync(found.map(|_| root.path().join(global)))?;
         Ok(control_file.is_some())
     }
 
@@ -261,10 +266,18 @@ impl Update {
     /// An earlier run may have made `path` and its parents, and been killed before it synced them.
     fn sync_above(&self, path: &Path) -> Result<()> {
         let path = crate::resolve_path(path)?;
-        let device = |path: &Path| inode(path).map(|(device, _)| device);
-        let above = path.ancestors().skip(1).take_while(|it| device(it) == device(&path));
-        let is_ours = |it: &&Path| rustix::fs::access(*it, rustix::fs::Access::READ_OK).is_ok();
-        self.sync(above.filter(is_ours))
+        let device = |path: &Path| try_inode(path).map(|found| found.map(|(device, _)| device));
+        let own_device = device(&path)?;
+        for above in path.ancestors().skip(1) {
+            if device(above)? != own_device {
+                break;
+            }
+            // No run of this user has made an entry in a directory that it cannot write to.
+            if rustix::fs::access(above, Access::READ_OK | Access::WRITE_OK).is_ok() {
+                self.sync([above])?;
+            }
+        }
+        Ok(())
     }
 
     fn sync(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {

@@ -64,6 +64,11 @@ impl Tree {
         Ok(at)
     }
 
+    /// Whether `path` is a directory that can be read, and on which nothing is mounted.
+    pub fn is_plain_directory(&self, path: &Path) -> bool {
+        self.directory(path).and_then(|directory| is_mount_point(directory.as_fd())) == Ok(false)
+    }
+
     /// The directory that holds `path`, and the name in it.
     pub fn parent<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr), Errno> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;

@@ -27,7 +27,8 @@ impl Story<'_> {
             self.past.truncate(shared);
             self.steps.note("the promoted standby becomes the source");
         }
-        self.primary = standby;
+        let old = std::mem::replace(&mut self.primary, standby);
+        self.retire(old);
         self.note_new_timeline();
     }
 
@@ -69,7 +70,9 @@ impl Story<'_> {
         self.happens(&format!("a restore becomes the source, on {timeline} timeline"));
         self.standby = None;
         wait_for_next_second();
-        self.primary = self.restore(backup, on_new_timeline);
+        let restored = self.restore(backup, on_new_timeline);
+        let old = std::mem::replace(&mut self.primary, restored);
+        self.retire(old);
         self.past.clone_from(&backup.past);
         if on_new_timeline {
             self.note_new_timeline();

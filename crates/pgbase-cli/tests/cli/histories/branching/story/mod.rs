@@ -1,11 +1,12 @@
 //! The course of one history.
 
 mod branches;
+mod deltas;
 mod rounds;
 
 use std::rc::Rc;
 
-use pgbase_testkit::{Change, Dice, Effect, History, Postgres, Steps, Workload};
+use pgbase_testkit::{Change, Dice, Effect, History, Postgres, Scratch, Steps, Workload};
 
 use super::backups::Backup;
 use super::server::Server;
@@ -61,6 +62,8 @@ pub struct Story<'a> {
     before_vacuum: usize,
     /// Whether the primary has been promoted, and no backup has succeeded since.
     is_newly_promoted: bool,
+    /// Holds the directory that `--delta` updates, and its tablespaces.
+    mirror: Scratch,
     steps: Steps,
 }
 
@@ -86,6 +89,9 @@ impl<'a> Story<'a> {
             story.change_a_few_things();
             let parent = parent.or_else(|| story.choose_parent());
             story.back_up(parent);
+            if story.dice.chance(40) {
+                story.update_mirror();
+            }
         }
     }
 
@@ -125,6 +131,7 @@ impl<'a> Story<'a> {
             attempts: 0,
             before_vacuum: 0,
             is_newly_promoted: false,
+            mirror: Scratch::new(),
             steps,
         };
         for (percent, change) in

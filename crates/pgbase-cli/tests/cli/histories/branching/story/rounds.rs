@@ -119,7 +119,7 @@ impl Story<'_> {
     }
 
     /// What happens while a backup is held. Returns the causes that this gives for refusing it.
-    fn meddle(&mut self, from_standby: bool) -> Vec<Cause> {
+    pub(super) fn meddle(&mut self, from_standby: bool) -> Vec<Cause> {
         self.steps.note("meanwhile");
         let mut effects = self.change_a_few_things();
         effects.extend(self.change_a_few_things());
