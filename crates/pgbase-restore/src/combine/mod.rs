@@ -75,8 +75,9 @@ type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
 /// directories that a server needs are made if the newest backup has lost them.
 ///
 /// Any of the backups may be a tar backup, in a directory or a store. The chain is then read from
-/// the newest backup to the oldest, each archive once and checked on the way, and nothing is staged
-/// or cloned. A full tar backup alone is simply restored.
+/// the newest backup to the oldest, each archive in one pass and checked on the way, and nothing is
+/// staged or cloned. If none is plain, the smallest incremental one is first searched for its control
+/// file. A full tar backup alone is simply restored.
 ///
 /// It takes about 32 MiB of write buffers, 1 MiB for each job, and 60 bytes for each file of each
 /// backup and of the output.

@@ -201,7 +201,12 @@ fn only_the_pieces_that_the_target_lacks_are_fetched() {
     assert!(fetched.eq([("base/1/10", 8 * BLOCK as u64), ("base/1/11", 3 * BLOCK as u64)]));
     assert_eq!(watchers.iter().map(whole_frames).collect::<Vec<_>>(), [0, 1]);
 
-    let report = delta().run().unwrap();
+    let stray = out.join("base/1/stray");
+    let report = delta().stage(move |_, next| {
+        assert!(!stray.exists(), "its room is needed before any file is sent");
+        Ok(next)
+    });
+    let report = report.run().unwrap();
     assert_output(&out, &expected(&drafts), Crc32c, "delta");
     assert_eq!(report.reused_bytes(), foreseen.reused_bytes());
     assert_eq!(watchers.iter().map(whole_frames).collect::<Vec<_>>(), [2, 1]);

@@ -18,9 +18,9 @@ use super::output::{Cluster, Output};
 use super::plans::{Existing, Plans};
 use super::send::Sender;
 use crate::combine::chain::is_wal;
-use crate::combine::skeleton;
-use crate::combine::tree::{Tree, check_complete, link_of};
+use crate::combine::tree::{Tree, check_complete, link_of, output_name};
 use crate::combine::wal::{NeededWal, OwnWal};
+use crate::combine::{metadata, skeleton};
 
 pub(super) struct Running {
     pub open: OpenChain,
@@ -53,6 +53,12 @@ impl Running {
             seen: tree.is_none().then(|| Arc::new(newest.checklist())),
             reused: Arc::default(),
         };
+        if intake.has_existing() {
+            let files = tree.as_ref().map_or_else(|| newest.reader.files(), |it| Ok(&it.files))?;
+            let paths: Vec<_> = files.iter().map(|file| output_name(file.path())).collect();
+            let paths = paths.iter().map(|path| as_path(path));
+            intake.announce_files(paths.chain(metadata::FILES.map(Path::new)))?;
+        }
         let cluster = Cluster::of(open)?;
         let send_archive = |archive: Archive, output: &Output| {
             let more = || intake.more_members(archive).transpose();
