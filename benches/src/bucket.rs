@@ -45,6 +45,11 @@ impl Bucket {
         self.server.prefix()
     }
 
+    /// Lets a `pgbase` command reach the bucket with no delay, and no TLS.
+    pub fn admit_directly(&self, command: &mut Command) {
+        command.envs(S3Server::variables(self.server.port()));
+    }
+
     /// Lets a `pgbase` command reach the bucket.
     pub fn admit(&self, command: &mut Command) {
         command.envs(S3Server::variables(self.port()));

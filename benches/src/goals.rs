@@ -105,6 +105,7 @@ const STOCK_DISCARDING: &str = "`pg_basebackup` to `/dev/null`";
 const LIMIT: &str = "the slower of `fio` and discarding";
 const URING: &str = "the same with io_uring";
 const SMALL_ARCHIVE: &str = "the same in a small archive";
+const PGBACKREST: &str = "pgBackRest";
 const ASYNCHRONOUS: &str = "pgBackRest, asynchronous";
 const TOKIO_POSTGRES: &str = "tokio-postgres `copy_out`";
 
@@ -146,9 +147,25 @@ pub const ALL: &[Goal] = &[
     goal(WRITE, "`std::fs::File`", Cpu(Peer), 0.25),
     goal(EXTRACT, "GNU tar", Speed(Peer), 1.5),
     goal(EXTRACT, "the tar crate", Speed(SecondPeer), 1.5),
-    goal(("wal-push", "One `wal-push`"), "pgBackRest", Speed(Peer), 2.0),
+    goal(("repo-backup", "`repo backup`"), PGBACKREST, Speed(Peer), 3.0),
+    goal(("repo-backup", "`repo backup`"), PGBACKREST, Size, 1.05),
+    goal(("repo-restore", "`repo restore`"), PGBACKREST, Speed(Peer), 2.5),
+    goal(("repo-restore", "`repo restore`"), "`fio`", Speed(Disk), 0.9),
+    goal(("repo-restore-bucket", "`repo restore` from a bucket"), PGBACKREST, Speed(Peer), 2.5),
+    goal(("repo-delta", "`repo restore --delta`"), PGBACKREST, Speed(Peer), 2.0),
+    goal(("repo-delta", "`repo restore --delta`"), "the cluster's size", Transferred, 0.05),
+    goal(("repo-verify", "`repo verify`"), PGBACKREST, Speed(Peer), 3.0),
+    goal(("repo-backup-mixed", "`repo backup`, mixed data"), PGBACKREST, Speed(Peer), 3.0),
+    goal(("repo-backup-mixed", "`repo backup`, mixed data"), PGBACKREST, Size, 1.05),
+    goal(("repo-restore-mixed", "`repo restore`, mixed data"), PGBACKREST, Speed(Peer), 2.5),
+    goal(("repo-restore-mixed", "`repo restore`, mixed data"), "`fio`", Speed(Disk), 0.9),
+    goal(("repo-restore-bucket-mixed", "`repo restore` from a bucket, mixed data"), PGBACKREST, Speed(Peer), 2.5),
+    goal(("repo-delta-mixed", "`repo restore --delta`, mixed data"), PGBACKREST, Speed(Peer), 2.0),
+    goal(("repo-delta-mixed", "`repo restore --delta`, mixed data"), "the cluster's size", Transferred, 0.05),
+    goal(("repo-verify-mixed", "`repo verify`, mixed data"), PGBACKREST, Speed(Peer), 3.0),
+    goal(("wal-push", "One `wal-push`"), PGBACKREST, Speed(Peer), 2.0),
     goal(("wal-push", "`wal-push` after 100,000 segments"), SMALL_ARCHIVE, VariantSpeed, 0.9),
-    goal(("wal-get", "One `wal-get`"), "pgBackRest", Speed(Peer), 2.0),
+    goal(("wal-get", "One `wal-get`"), PGBACKREST, Speed(Peer), 2.0),
     goal(("wal-get", "`wal-get` after 100,000 segments"), SMALL_ARCHIVE, VariantSpeed, 0.9),
     goal(("wal-backlog", "A backlog of WAL to a bucket"), ASYNCHRONOUS, SpeedOfFaster([Peer, SecondPeer]), 1.5),
     goal(("wal-recovery", "Recovery from a bucket"), ASYNCHRONOUS, SpeedOfFaster([Peer, SecondPeer]), 1.5),

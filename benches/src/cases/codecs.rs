@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use pgbase_testkit::Cluster;
+use pgbase_testkit::{Cluster, Postgres};
 
 use super::backup::{Source, verify_files};
 use crate::Result;
@@ -33,8 +33,7 @@ const WORDS_PER_NOTE: usize = 16;
 
 /// Without WAL, which the peer compresses only with gzip, so that sizes can be compared.
 fn plan<'a>(bench: &'a Bench, method: &str, peer_workers: Option<usize>) -> Result<Plan<'a>> {
-    let load = |cluster: &Cluster| load_orders(cluster, ROWS_PER_SCALE * bench.scale());
-    let cluster = Rc::new(bench.kept(&bench.postgres, "mixed", bench.scale(), load)?);
+    let cluster = Rc::new(mixed(bench, &bench.postgres)?);
     let (source, verify) = (Source { bench, cluster }, || verify_files(bench));
     let flags = format!("-Ft -D OUT -X none -Z client-{method}");
     let stock = |detail: &str| {
@@ -47,6 +46,12 @@ fn plan<'a>(bench: &'a Bench, method: &str, peer_workers: Option<usize>) -> Resu
         peer: stock(""),
         others: peer_workers.map(with_workers).into_iter().collect(),
     })
+}
+
+/// Starts a cluster of mixed data.
+pub fn mixed(bench: &Bench, postgres: &Postgres) -> Result<Cluster> {
+    let load = |cluster: &Cluster| load_orders(cluster, ROWS_PER_SCALE * bench.scale());
+    bench.kept(postgres, "mixed", bench.scale(), load)
 }
 
 /// Keys, times, amounts, prose and JSON, with indexes. The words are those of the server's own

@@ -11,6 +11,7 @@ mod limits;
 mod local;
 mod receivewal;
 mod replay;
+mod repository;
 mod small_files;
 mod sql;
 mod techniques;
@@ -49,6 +50,17 @@ pub const ALL: &[Case] = &[
     verify::PLAIN,
     verify::TAR,
     receivewal::CASE,
+    repository::BACKUP,
+    repository::BACKUP_MIXED,
+    repository::RESTORE,
+    repository::RESTORE_MIXED,
+    repository::RESTORE_BUCKET,
+    repository::RESTORE_BUCKET_MIXED,
+    repository::DELTA,
+    repository::DELTA_MIXED,
+    repository::VERIFY,
+    repository::VERIFY_MIXED,
+    repository::LIST,
     archive::PUSH,
     archive::GET,
     archive::BACKLOG,

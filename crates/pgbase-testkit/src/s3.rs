@@ -221,6 +221,22 @@ impl S3Prefix<'_> {
         self.curl(name).arg("--upload-file").arg(scratch.join("object")).run();
     }
 
+    /// Stores every file below `directory`, under its path from there.
+    pub fn upload(&self, directory: &Path) {
+        let find = ["-type", "f", "-printf", "%P\n"];
+        let listing = Command::new("find").arg(directory).args(find).run();
+        for names in listing.lines().collect::<Vec<_>>().chunks(500) {
+            let mut curl = self.curl(names[0]);
+            curl.args(["--parallel", "--upload-file", names[0]]).current_dir(directory);
+            for name in &names[1..] {
+                let (port, bucket) = (self.server.port(), S3Server::BUCKET);
+                curl.arg(format!("http://127.0.0.1:{port}/{bucket}/{}/{name}", self.prefix));
+                curl.args(["--upload-file", name]);
+            }
+            curl.run();
+        }
+    }
+
     /// Reads an object.
     pub fn get(&self, name: &str) -> Vec<u8> {
         let scratch = Scratch::new();

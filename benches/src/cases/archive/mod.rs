@@ -13,7 +13,8 @@ use crate::bench::Bench;
 use crate::bucket::Bucket;
 use crate::case::{Case, Contender, Plan, Role};
 use recording::Recording;
-use tool::{Kind, Tool, wrapped};
+pub use tool::wrapped;
+use tool::{Kind, Tool};
 
 pub const PUSH: Case = Case {
     name: "wal-push",
