@@ -57,6 +57,7 @@ const SYSTEM_CALLS: &[(c_long, Call, Subject)] = &[
     (libc::SYS_openat, Open, NameAt(0)),
     (libc::SYS_mkdirat, Create, NameAt(0)),
     (libc::SYS_symlinkat, Create, NameAt(1)),
+    (libc::SYS_linkat, Create, NameAt(2)),
     (libc::SYS_write, Write, Descriptor(0)),
     (libc::SYS_pwrite64, Write, Descriptor(0)),
     (libc::SYS_copy_file_range, Write, Descriptor(2)),

@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 use pgbase::Lsn;
 use pgbase_testkit::{Cluster, Postgres, RunCommand, Scratch};
 
+use crate::program::pgbase;
+
 pub const SEGMENT_SIZE: u64 = 1 << 20;
 const TABLES: [&str; 3] = ["changed", "shrunk", "added"];
 
@@ -25,6 +27,7 @@ pub struct Fixture {
     /// archive of `whole.tar` has all the data directory and its WAL.
     backups: Scratch,
     backups_at_first: String,
+    repository: OnceLock<Scratch>,
 }
 
 /// A server whose slot `held` keeps a few segments.
@@ -69,11 +72,34 @@ impl Fixture {
         let files = listed_files(&backups.join("incremental"));
         let files = files.iter().map(|path| path.replace("INCREMENTAL.", "")).collect();
         let (backups_at_first, wal) = (fingerprint(backups.path()), Wal::new(postgres));
-        Self { source, tablespaces: [old, new], files, wal, digests, backups, backups_at_first }
+        let (tablespaces, repository) = ([old, new], OnceLock::new());
+        Self { source, tablespaces, files, wal, digests, backups, backups_at_first, repository }
     }
 
     pub fn backup(&self, name: &str) -> PathBuf {
         self.backups.join(name)
+    }
+
+    /// A repository with a full and an incremental backup of the source.
+    pub fn repository(&self) -> &Path {
+        let make = || {
+            let place = Scratch::new();
+            pgbase("repo init --repo").arg(place.path()).run();
+            for kind in ["--full", "--incremental"] {
+                self.back_up_into(place.path(), kind).run();
+            }
+            place
+        };
+        self.repository.get_or_init(make).path()
+    }
+
+    pub fn back_up_into(&self, repository: &Path, flags: &str) -> Command {
+        let port = self.source.port();
+        let mut command = pgbase(&format!(
+            "repo backup -h 127.0.0.1 -p {port} -U postgres -c fast {flags} --repo"
+        ));
+        command.arg(repository);
+        command
     }
 
     #[track_caller]
@@ -127,13 +153,17 @@ fn take(source: &Cluster, into: &Scratch, name: &str, spaces: &[&Path], base: Op
     }
 }
 
-/// The paths in a backup's manifest, but for the one that only tar backups have.
+/// The paths in a backup's manifest, but for those that only some kinds of output have.
 pub fn listed_files(backup: &Path) -> BTreeSet<String> {
     let manifest = fs::read(backup.join("backup_manifest")).unwrap();
     let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
     let files = manifest["Files"].as_array().unwrap().iter();
     let paths = files.map(|file| file["Path"].as_str().unwrap().to_owned());
-    paths.filter(|path| path != "tablespace_map" && !path.starts_with("pg_wal/")).collect()
+    paths
+        .filter(|path| {
+            !matches!(&**path, "tablespace_map" | "recovery.signal") && !path.starts_with("pg_wal/")
+        })
+        .collect()
 }
 
 /// Differs after any change to a name, a mode or contents in the tree.

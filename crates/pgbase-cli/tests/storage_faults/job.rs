@@ -113,6 +113,10 @@ impl Job {
                 let kept = format!("-T{old}={}", copy.display());
                 (backup("--delta"), vec![kept.into(), map(1, &tablespaces[1])])
             }
+            Work::RepoRestore => {
+                let from = vec!["--repo".into(), self.fixture.repository().into()];
+                (words("repo restore -D".into()), [map_source(), from].concat())
+            }
             Work::InPlace => {
                 let kept = format!("-T{0}={0}", self.home.join("tablespace").display());
                 let after = [vec![kept.into(), map_input(1)], inputs(&["incremental"])];

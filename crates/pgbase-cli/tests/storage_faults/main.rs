@@ -12,7 +12,7 @@ macro_rules! for_each_operation {
             BACKUP_PLAIN backup_plain, BACKUP_TAR backup_tar, BACKUP_SYNCFS backup_syncfs,
             BACKUP_LOCAL backup_local, RECEIVEWAL receivewal, RECEIVEWAL_LZ4 receivewal_lz4,
             COMBINE combine, COMBINE_ARCHIVES combine_archives, IN_PLACE in_place,
-            EXTRACT extract, DELTA delta);
+            EXTRACT extract, DELTA delta, REPO_RESTORE repo_restore);
     )+};
     (@ $test:ident: $($operation:ident $name:ident),+) => {
         mod $test {$(
@@ -36,6 +36,7 @@ mod processes;
 #[allow(dead_code, reason = "the command's other tests use the rest")]
 #[path = "../cli/program.rs"]
 mod program;
+mod repository;
 mod seccomp;
 mod space;
 mod steps;

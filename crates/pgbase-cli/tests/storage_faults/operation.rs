@@ -17,6 +17,7 @@ pub enum Work {
     InPlace,
     Extract,
     Delta,
+    RepoRestore,
 }
 
 // Writes through io_uring are no system calls, so only a full or failing disk can fail them.
@@ -33,6 +34,9 @@ pub const COMBINE_ARCHIVES: Operation = Operation { work: Work::CombineArchives,
 pub const IN_PLACE: Operation = Operation { work: Work::InPlace, flags: "" };
 pub const EXTRACT: Operation = Operation { work: Work::Extract, flags: "" };
 pub const DELTA: Operation = Operation { work: Work::Delta, flags: "-j 2" };
+/// The check for space would keep it from ever meeting a full disk.
+pub const REPO_RESTORE: Operation =
+    Operation { work: Work::RepoRestore, flags: "--no-space-check" };
 
 impl Operation {
     /// Whether a later run goes on from what a failed one left. The others begin with nothing.

@@ -84,15 +84,17 @@ fn a_server_without_summaries_gets_full_backups_from_every_source() {
 fn the_parent_is_the_newest_true_ancestor() {
     let Some(postgres) = Postgres::at_least(17) else { return };
     let (mut server, place) = (start(&postgres), Place::new(""));
+    let promoted = server.standby();
     let first = place.back_up(&server, "");
     server.stop();
     Command::new("cp").arg("-a").arg(server.data_dir()).arg(place.path("cold")).run();
     server.start();
     change(&server, 1);
+    promoted.catch_up_with(&server);
+    promoted.promote();
     let second = place.back_up(&server, "");
 
-    // A restore of the first backup is on a timeline that left before the second.
-    let promoted = place.restore(&server, "promoted", &format!("--backup {}", id(&first)));
+    // The new timeline left before the second backup.
     change(&promoted, 2);
     assert_builds_on(&place.back_up(&promoted, ""), &first);
     let copy = place.restore(&server, "of-promoted", "");

@@ -31,6 +31,8 @@ impl Stored {
             let tablespace = server.create_tablespace("space");
             server.create_noise_table("large", "pg_default", 30_000);
             server.create_noise_table("spaced", "space", 1500);
+            // Otherwise reading a restored table would change its pages.
+            server.sql("VACUUM FREEZE");
             let full = id(&place.back_up(&server, "")).into();
             server.sql("UPDATE spaced SET id = -id WHERE id % 100 = 0");
             place.back_up(&server, "");

@@ -118,7 +118,7 @@ impl ChainSource {
     /// alone is refused. [`Backup::dry_run`](pgbase_core::Backup::dry_run) consults the target too.
     pub fn plan(&self, context: &Context) -> Result<ChainPlan> {
         let context = context.clone().with_cancel_token(context.cancel_token());
-        let running = self.open(false, false, &context)?;
+        let running = self.open(true, false, &context)?;
         let ((plans, tree), spaces) = (running.plans(None)?, running.info.tablespaces().into());
         running
             .open
