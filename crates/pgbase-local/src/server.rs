@@ -1,6 +1,6 @@
 //! The SQL session that holds the server in backup mode. Dropping it aborts the backup.
 
-use pgbase_client::{Checkpoint, Config, Connection, Mode};
+use pgbase_client::{Checkpoint, Config, Connection};
 use pgbase_core::{Context, Error, Result};
 use pgbase_format::{BackupLabel, Lsn};
 
@@ -29,7 +29,7 @@ pub(crate) struct Server {
 impl Server {
     /// With `takes_lock`, it refuses a pooler, and holds the lock `lock_key` until it is dropped.
     pub fn connect(config: &Config, takes_lock: bool, context: &Context) -> Result<Self> {
-        let mut connection = Connection::open(config, Mode::Sql, context)?;
+        let mut connection = Connection::open_for_cluster(config, context)?;
         connection.require_supported_version()?;
         let lock_key = fastrand::i64(0..);
         if takes_lock {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use pgbase_testkit::{Scratch, Unpacked};
+use pgbase_testkit::{Postgres, RunCommand, Scratch, Unpacked, clean_command, require_program};
 
 use crate::fixtures::{self, NOISE_FILE};
 use crate::program::{Launch, backup, pgbase};
@@ -39,5 +39,28 @@ fn parallel_archives_restore() {
         let unpacked = Unpacked::new(archives.path());
         source.postgres().verify_backup(unpacked.data_dir()).unwrap();
         source.assert_restored_in(&unpacked.boot(source.postgres()));
+    }
+}
+
+#[test]
+fn memory_follows_the_connections_and_not_the_cluster() {
+    let (Some(postgres), Some(time)) = (Postgres::newest(), require_program("time", "time")) else {
+        return;
+    };
+    let (server, scratch) = (fixtures::roomy(&postgres).start(), Scratch::new());
+    File::options()
+        .write(true)
+        .open(server.write_file("large", ""))
+        .unwrap()
+        .set_len(200 << 20)
+        .unwrap();
+    for (jobs, flags) in [(1, "-D plain"), (8, "--delta -D plain"), (8, "-Ft -D tar")] {
+        let backup = backup(server.port(), &format!("--no-sync -j {jobs} {flags}"));
+        let mut command = clean_command(&time);
+        command.args(["-f", "%M", "-o", "peak"]).arg(backup.get_program()).args(backup.get_args());
+        command.current_dir(scratch.path()).run();
+        let kibibytes: u64 =
+            fs::read_to_string(scratch.join("peak")).unwrap().trim().parse().unwrap();
+        assert!(kibibytes < (64 + 8 * jobs) << 10, "{kibibytes} KiB with -j {jobs} {flags}");
     }
 }

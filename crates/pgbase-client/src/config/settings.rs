@@ -209,6 +209,11 @@ impl Settings {
         }
     }
 
+    /// Replaces the database for SQL.
+    pub fn set_database(&mut self, name: &[u8]) -> Result<(), ClientError> {
+        self.values.set(b"dbname", name.into())
+    }
+
     /// The password that serves every host.
     pub(super) fn given_password(&self) -> Option<&[u8]> {
         let typed = self.prompter.as_deref().and_then(Prompter::answer);

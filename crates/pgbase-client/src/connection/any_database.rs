@@ -1,17 +1,39 @@
-//! An SQL session beside a replication one, in whichever database lets the role in.
+//! An SQL session in whichever database lets the role in.
 
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use astreamer::ErrorKind;
-use pgbase_core::{Error, Result};
+use pgbase_core::{Context, Error, Result};
 
 use super::login::Login;
-use super::{Connection, Mode};
-use crate::ClientError;
+use super::{Connection, Mode, search};
+use crate::config::Settings;
+use crate::{ClientError, Config};
 
 impl Connection {
+    /// Does as [`open`](Self::open) in [`Mode::Sql`], for work that any database will do for. If the
+    /// settings name none and the role's own is missing or closed to it, it takes `postgres`.
+    pub fn open_for_cluster(config: &Config, context: &Context) -> Result<Self> {
+        let first = match Self::open(config, Mode::Sql, context) {
+            Err(error) if is_about_the_database(&error) => error,
+            outcome => return outcome,
+        };
+        let mut settings = Settings::resolve(config)?;
+        if settings.values.bytes("dbname").is_some() || settings.user == b"postgres" {
+            return Err(first);
+        }
+        settings.set_database(b"postgres")?;
+        let settings = Arc::new(settings);
+        Self::with_prompt(&settings, context, || search::search(&settings, Mode::Sql, context))
+            .map_err(|last| match last {
+                Error::Cancelled => last,
+                last => ClientError::of_attempts(vec![first], last),
+            })
+    }
+
     /// Opens an SQL session at this one's address: in the database that the settings name, the
     /// role's, `postgres` or `template1`. Returns it with that database's name.
     ///
@@ -98,5 +120,17 @@ fn is_refusal(error: &Error) -> bool {
         Some(ClientError::Server(refusal)) if refusal.code() == "53300" => true,
         Some(cause) => !cause.is_transient(),
         None => false,
+    }
+}
+
+/// Whether the database does not exist, or `pg_hba.conf` or the password file has no line for it.
+fn is_about_the_database(error: &Error) -> bool {
+    let last = match error.downcast_ref() {
+        Some(ClientError::Attempts(errors)) => errors.last(),
+        only => only,
+    };
+    match last {
+        Some(ClientError::Server(refusal)) => matches!(refusal.code(), "3D000" | "28000"),
+        other => matches!(other, Some(ClientError::PasswordRequired { .. })),
     }
 }

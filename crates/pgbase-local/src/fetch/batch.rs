@@ -1,8 +1,9 @@
 //! Cuts files into batches, each of which is one call's worth of ranges for one sink.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use astreamer::Member;
 
@@ -25,6 +26,8 @@ pub(super) struct PlannedFile<'a> {
     /// WAL does not mend a file such as `postgresql.conf`, so it must come from one read, with the
     /// size that it then has. That read asks for a byte more than was listed.
     pub is_snapshot: bool,
+    /// What the target had, kept open if the file is in several batches.
+    pub existing: OnceLock<Option<Arc<File>>>,
 }
 
 /// A range of a file. A file of which nothing is read has one empty part.
@@ -59,7 +62,14 @@ impl<'a> Cursor<'a> {
         if is_snapshot {
             runs.iter_mut().for_each(|run| run.end += 1);
         }
-        let file = Arc::new(PlannedFile { index, path, member, header, is_snapshot });
+        let file = Arc::new(PlannedFile {
+            index,
+            path,
+            member,
+            header,
+            is_snapshot,
+            existing: OnceLock::new(),
+        });
         Self { file, runs: runs.into(), is_begun: false }
     }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use pgbase_core::{Error, Result};
 
@@ -67,8 +68,9 @@ pub(super) fn find(
     for (index, part) in parts.iter().enumerate() {
         let name = part.file.member.as_path();
         if index == 0 || part.is_first {
-            let is_comparable = part.file.header.is_empty() && !part.place.is_empty();
-            file = if is_comparable { existing(name)? } else { None };
+            let goes_on = |last: &Part<'_>| !last.is_last && Arc::ptr_eq(&last.file, &part.file);
+            let is_shared = !part.is_first || parts.last().is_some_and(goes_on);
+            file = open(existing, part, is_shared)?;
         }
         let Some(file) = &file else { continue };
         let bytes = &mut buffer[part.place.clone()];
@@ -93,6 +95,19 @@ pub(super) fn find(
         buffer[part.place.clone()][contents[index].length.unwrap_or(0)..].fill(0);
     }
     Ok(contents)
+}
+
+/// The target may replace a file once its member has begun, so batches that share a file use the one
+/// that was opened first. Others are not kept open, since a batch can have hundreds.
+fn open(existing: Existing<'_>, part: &Part<'_>, is_shared: bool) -> Result<Option<Arc<File>>> {
+    if !part.file.header.is_empty() || part.place.is_empty() {
+        return Ok(None);
+    }
+    if let Some(opened) = part.file.existing.get() {
+        return Ok(opened.clone());
+    }
+    let opened = existing(part.file.member.as_path())?.map(Arc::new);
+    Ok(if is_shared { part.file.existing.get_or_init(|| opened).clone() } else { opened })
 }
 
 /// Fetches the gaps into `buffer`, and returns how many bytes came.

@@ -1,6 +1,8 @@
 //! Finds the links that lead nowhere or in a circle, where a link looks like what it leads to.
 
 use std::collections::{BTreeSet, HashSet};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use pgbase_core::Result;
 
@@ -18,7 +20,7 @@ pub(super) fn join(directory: &[u8], name: &[u8]) -> Box<[u8]> {
     if directory.is_empty() { name.into() } else { [directory, name].join(&b'/').into() }
 }
 
-fn parent(path: &[u8]) -> &[u8] {
+pub(crate) fn parent(path: &[u8]) -> &[u8] {
     &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)]
 }
 
@@ -51,13 +53,20 @@ pub(super) fn statuses_of_listed(
     Ok(statuses)
 }
 
-/// Whether `directory`, which holds `names`, is one of the directories above it again.
+/// Whether `directory`, which holds `names`, is one of the directories above it again, be that
+/// inside the data directory `home` or around it.
 ///
 /// If so, the way from there to here can be gone over and over, until the system refuses to follow
 /// more links. A real tree that repeats its names ends instead.
-pub(super) fn is_loop(data_dir: &DataDir, directory: &[u8], names: &[Box<[u8]>]) -> Result<bool> {
-    let mut way = directory;
-    for step in directory.split(|&byte| byte == b'/') {
+pub(super) fn is_loop(
+    data_dir: &DataDir,
+    home: &Path,
+    directory: &[u8],
+    names: &[Box<[u8]>],
+) -> Result<bool> {
+    let whole_way = join(home.as_os_str().as_bytes(), directory);
+    let mut way = &*whole_way;
+    for step in whole_way.split(|&byte| byte == b'/') {
         if names.iter().any(|name| **name == *step) {
             let turns = (PROBE_LENGTH.saturating_sub(directory.len()) / (way.len() + 1)).max(2);
             let probe = [directory, &[b"/", way].concat().repeat(turns.min(MOST_TURNS))].concat();

@@ -17,6 +17,7 @@ use crate::LocalError;
 use crate::data_dir::{DataDir, STATUSES_PER_CALL};
 use crate::files::{FileKind, FileStatus};
 use crate::lock_file::inode;
+pub(crate) use links::parent;
 pub(crate) use rules::{follows_link, oid_named};
 
 const TAR_BLOCK: u64 = 512;
@@ -177,9 +178,7 @@ impl Lister<'_> {
             walk.listing.files.reserve(lists.iter().map(Vec::len).sum());
             let mut round = Vec::new();
             for (directory, names) in level.into_iter().zip(lists) {
-                if !directory.has_inode && links::is_loop(self.data_dir, &directory.path, &names)? {
-                    let path = as_path(&directory.path);
-                    self.context.warn(format_args!("skipping {path:?}, which is a loop of links"));
+                if self.skips_as_loop(&directory, &names)? {
                     continue;
                 }
                 walk.listing.directories.extend(directory.member);
@@ -197,6 +196,18 @@ impl Lister<'_> {
         }
         rules::drop_unlogged(&mut walk.listing.files);
         Ok(walk.listing)
+    }
+
+    fn skips_as_loop(&self, directory: &Pending, names: &[Box<[u8]>]) -> Result<bool> {
+        let path = &directory.path;
+        if directory.has_inode || !links::is_loop(self.data_dir, self.home, path, names)? {
+            return Ok(false);
+        }
+        if rules::may_be_servers_directory(path) {
+            return Err(LocalError::LinkLoop { path: self.data_dir.full(path) }.into());
+        }
+        self.context.warn(format_args!("skipping {:?}, which is a loop of links", as_path(path)));
+        Ok(true)
     }
 
     fn examine(&self, paths: Vec<Box<[u8]>>, walk: &mut Walk) -> Result<()> {

@@ -43,9 +43,20 @@ pub(crate) fn oid_named(name: &[u8]) -> Option<u32> {
     str::from_utf8(name).ok().filter(|_| is_canonical)?.parse().ok()
 }
 
+/// Whether the server might keep files in a directory at `path`. Among tables, it names them by OID.
+pub(super) fn may_be_servers_directory(path: &[u8]) -> bool {
+    let trees = ["base", "global", names::TABLESPACE_DIRECTORY];
+    let is_among_tables = trees.iter().any(|tree| names::below(tree, path).is_some());
+    needed::is_needed(path) && (!is_among_tables || oid_named(name_of(path)).is_some())
+}
+
+fn name_of(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
 /// Whether the directory at `path` goes in without its contents.
 pub(super) fn stays_empty(path: &[u8]) -> bool {
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+    let name = name_of(path);
     path == names::WAL_DIRECTORY.as_bytes() || EMPTIED.iter().any(|it| it.as_bytes() == name)
 }
 

@@ -25,8 +25,8 @@ use crate::ClusterFiles;
 pub struct SqlSource(FileSource);
 
 impl SqlSource {
-    /// A source for the server that `config` names. `config` must lead to a database, and not through
-    /// a pooler. Does not connect yet.
+    /// A source for the server that `config` names. It must not lead through a pooler. If it names no
+    /// database, the role's is used, or else `postgres`. Does not connect yet.
     pub fn new(config: Config) -> Self {
         Self(FileSource::new(config, Access::Sql))
     }

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
+use crate::listing::parent;
+
 /// An expression for `paths` as a `text[]`. One that is gone may come out as NULL.
 ///
 /// A server takes no text that is invalid in its database's encoding, though it lists such names. So
@@ -43,8 +45,4 @@ fn literal(items: impl Iterator<Item = impl Display>, type_name: &str) -> String
 /// The dot gives the data directory a name, and keeps a file called `NULL` from being taken for none.
 fn dotted(path: &[u8]) -> Vec<u8> {
     if path.is_empty() { b".".into() } else { [b"./", path].concat() }
-}
-
-fn parent(path: &[u8]) -> &[u8] {
-    &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)]
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use astreamer::{Filter, Member, MemberSink};
-use pgbase_core::{Backup, BlackholeStore, BlackholeTarget, ErrorKind, TarTarget};
+use pgbase_core::{Backup, BlackholeStore, BlackholeTarget, CancelToken, ErrorKind, TarTarget};
 use pgbase_local::LocalError;
 use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Scratch, noise, wait_until};
 
@@ -26,7 +26,7 @@ fn needs_only_the_grants_that_it_names(major: u32) {
     );
     let spaces = [(server.create_tablespace("space"), scratch.join("space"))];
     server.create_noise_table("noise", "space", 3000);
-    let settings = [("user", "A role"), ("dbname", "postgres"), ("sslmode", "require")];
+    let settings = [("user", "A role"), ("sslmode", "require")];
     let config =
         settings.iter().fold(config(&server), |it, (key, value)| it.set(key, value).unwrap());
     let copy = scratch.join("copy");
@@ -181,4 +181,20 @@ fn a_large_file_is_shared_out_and_a_stalled_target_holds_no_snapshot() {
         });
     backup.run().unwrap();
     assert!(has_stalled.load(SeqCst));
+}
+
+#[test]
+fn cancelling_ends_a_backup_whose_connection_has_stalled() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (server, scratch) = (small(&postgres).start(), Scratch::new());
+    let proxy = Proxy::start(server.port(), Fault::stall().at(1_000_000).on_connection(1));
+    let (cancel, copy) = (CancelToken::new(), scratch.join("copy"));
+    let backup = Backup::new(through(&server, proxy.port()), directory(&copy, &[]));
+    let error = std::thread::scope(|scope| {
+        let running = scope.spawn(|| backup.cancel_token(&cancel).run());
+        proxy.wait_for_strike();
+        cancel.cancel();
+        running.join().unwrap().unwrap_err()
+    });
+    assert!(error.is_cancelled() && !copy.exists(), "{error}");
 }

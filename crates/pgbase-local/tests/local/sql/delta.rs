@@ -61,6 +61,8 @@ fn fetches_only_what_differs(major: u32) {
     let mut dice = fastrand::Rng::with_seed(major.into());
     (0..30).for_each(|at| contents[(at * 100 + dice.usize(..98)) * PAGE + dice.usize(..PAGE)] ^= 1);
     server.write_file("scattered", &contents);
+    // The target must replace this file, while most of it is yet to be compared.
+    fs::hard_link(copy.join("scattered"), scratch.join("yesterday")).unwrap();
 
     let checkpoint = || server.sql("SELECT checkpoint_lsn FROM pg_control_checkpoint()");
     let before = checkpoint();

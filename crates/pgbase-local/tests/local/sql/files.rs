@@ -28,7 +28,8 @@ const NAMES: [&[u8]; 8] = [
 
 fn odd_names_and_links(major: u32) {
     let Some(postgres) = Postgres::version(major) else { return };
-    let (server, scratch) = (small(&postgres).start(), Scratch::new());
+    let scratch = Scratch::new();
+    let server = small(&postgres).data_dir(scratch.server_dir("home").join("data")).start();
     let data = server.data_dir();
     let path = |name| Path::new(OsStr::from_bytes(name));
     for (seed, name) in (0..).zip(NAMES) {
@@ -38,6 +39,8 @@ fn odd_names_and_links(major: u32) {
     give_to_server(data);
     let links = [
         (".", "again"),
+        ("..", "above"),
+        ("..", "base/1/up"),
         ("itself", "itself"),
         ("absent", "dangling"),
         ("PG_VERSION/below", "through"),
@@ -58,7 +61,16 @@ fn odd_names_and_links(major: u32) {
         let skipped: Vec<_> = warnings.iter().map(|it| it.split('"').nth(1).unwrap()).collect();
         assert_eq!(
             skipped,
-            ["again", "x/to_y/to_x", "y/to_x/to_y", "dangling", "itself", "through"]
+            [
+                "above",
+                "again",
+                "base/1/up",
+                "x/to_y/to_x",
+                "y/to_x/to_y",
+                "dangling",
+                "itself",
+                "through"
+            ]
         );
         for name in NAMES.map(path) {
             assert!(fs::read(copy.join(name)).unwrap() == fs::read(data.join(name)).unwrap());
@@ -71,14 +83,15 @@ fn odd_names_and_links(major: u32) {
         postgres.verify_backup(&copy).unwrap();
     }
 
-    for target in ["absent", "77"] {
+    for target in ["absent", "77", "."] {
         symlink(target, data.join("base/77")).unwrap();
         let error = Backup::new(source(&server), BlackholeTarget).run().unwrap_err();
-        let is_named = |path: &Path| path == Path::new("base/77");
-        assert!(
-            matches!(error.downcast_ref(), Some(LocalError::BrokenLink { path, .. }) if is_named(path)),
-            "{error}"
-        );
+        let Some(LocalError::BrokenLink { path, .. } | LocalError::LinkLoop { path, .. }) =
+            error.downcast_ref()
+        else {
+            panic!("{error}")
+        };
+        assert_eq!(path, Path::new("base/77"));
         fs::remove_file(data.join("base/77")).unwrap();
     }
 }
@@ -150,6 +163,20 @@ fn a_damaged_page_or_an_unmounted_tablespace_fails_the_backup() {
     let error = Backup::new(source(&server), BlackholeTarget).run().unwrap_err();
     let named = error.downcast_ref();
     assert!(matches!(named, Some(LocalError::UnreachableTablespace { .. })), "{error}");
+}
+
+#[test]
+fn small_files_share_statements() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (server, copy) = (small(&postgres).setting("log_statement", "all").start(), Scratch::new());
+    let name = |number| format!("base/1/many-{number}");
+    (0..3000).for_each(|number| drop(server.write_file(name(number), name(number))));
+    Backup::new(source(&server), directory(copy.path(), &[])).run().unwrap();
+    for name in (0..3000).map(name) {
+        assert_eq!(fs::read_to_string(copy.join(&name)).unwrap(), name);
+    }
+    let statements = server.log().matches("statement: COPY").count();
+    assert!((10..60).contains(&statements), "{statements}");
 }
 
 /// A user's own way to the files of a cluster without tablespaces.
