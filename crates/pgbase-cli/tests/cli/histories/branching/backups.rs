@@ -19,9 +19,18 @@ pub enum Format {
     Piped,
 }
 
+/// Who reads the cluster's files.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reader {
+    Server,
+    Local,
+    /// `--jobs`, over SQL connections.
+    Sql,
+}
+
 /// A backup that is about to be taken, or under way.
 pub struct Attempt {
-    pub is_local: bool,
+    pub reader: Reader,
     pub format: Format,
     pub compression: &'static str,
     pub wal_method: &'static str,
@@ -46,7 +55,11 @@ pub struct Backup {
 
 impl Attempt {
     pub fn choose(dice: &mut Dice, source: &Server, parent: Option<Rc<Backup>>) -> Self {
-        let is_local = dice.chance(40);
+        let reader = match dice.below(100) {
+            0..20 => Reader::Local,
+            20..50 => Reader::Sql,
+            _ => Reader::Server,
+        };
         let format = match dice.below(10) {
             0..2 if !source.has_tablespaces() => Format::Piped,
             0..4 => Format::Tar,
@@ -56,7 +69,7 @@ impl Attempt {
         if format != Format::Plain {
             compressions.extend(["client-lz4", "client-zstd:1", "client-gzip:1"]);
         }
-        if !is_local && format != Format::Piped {
+        if reader == Reader::Server && format != Format::Piped {
             match source.cluster.postgres().major() {
                 ..15 => {}
                 // Some builds of these have no other method.
@@ -65,7 +78,7 @@ impl Attempt {
             }
         }
         Self {
-            is_local,
+            reader,
             format,
             compression: dice.pick::<&str>(&compressions),
             wal_method: if dice.chance(35) { "fetch" } else { "stream" },
@@ -78,8 +91,10 @@ impl Attempt {
     pub fn launch(&self, source: &Server, steps: &Steps) -> Running {
         let flags = format!("-Z {} -X {}", self.compression, self.wal_method);
         let mut command = backup(source.cluster.port(), &flags);
-        if self.is_local {
-            command.arg("--source-dir").arg(source.cluster.data_dir());
+        match self.reader {
+            Reader::Server => {}
+            Reader::Local => _ = command.arg("--source-dir").arg(source.cluster.data_dir()),
+            Reader::Sql => _ = command.arg("--jobs=3"),
         }
         if let Some(parent) = &self.parent {
             command.arg("-i").arg(parent.directory.join("backup_manifest"));

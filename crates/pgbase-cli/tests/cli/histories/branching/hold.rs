@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -86,16 +87,23 @@ impl Hold {
 
     /// Lets everyone open files, but for the backup once it has come to the chosen one.
     fn answer(self, backup: u32, state: &State) {
-        let mut held = Vec::new();
+        let (mut held, mut readers) = (Vec::new(), HashSet::new());
         while !state.is_over.load(SeqCst) {
             if let Some((file, pid)) = self.next_request() {
                 let is_due = state.is_held.load(SeqCst) || inode(&file) == self.chosen;
                 if is_due && (pid == backup || sends_a_backup(pid)) {
                     held.push((file, pid));
                     state.is_held.store(true, SeqCst);
-                } else {
-                    self.allow(&file);
+                    continue;
                 }
+                if reads_for_a_backup(pid) {
+                    readers.insert(pid);
+                    if is_due {
+                        pause(backup, &readers);
+                        state.is_held.store(true, SeqCst);
+                    }
+                }
+                self.allow(&file);
             }
             // DROP DATABASE and a shutdown wait for each of the server's processes to take a signal.
             // The one that is held can only do so on its way to the next file.
@@ -103,6 +111,9 @@ impl Hold {
                 state.has_escaped.fetch_or(inode(&file) == self.last, SeqCst);
                 self.allow(&file);
             }
+        }
+        if state.is_held.load(SeqCst) && !readers.is_empty() {
+            signal(backup, libc::SIGCONT);
         }
     }
 
@@ -140,9 +151,32 @@ fn new_group() -> io::Result<File> {
     Ok(unsafe { File::from_raw_fd(descriptor) })
 }
 
+/// A statement that is held would keep its snapshot, and the history's vacuums from their work. So
+/// the command is stopped instead, and its statements are ended. It sends them again when it goes on.
+fn pause(backup: u32, readers: &HashSet<u32>) {
+    signal(backup, libc::SIGSTOP);
+    for &reader in readers.iter().filter(|&&pid| reads_for_a_backup(pid)) {
+        signal(reader, libc::SIGTERM);
+    }
+}
+
 fn sends_a_backup(pid: u32) -> bool {
-    let title = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    String::from_utf8_lossy(&title).contains("sending backup")
+    title(pid).contains("sending backup")
+}
+
+/// The history's own sessions, which also copy, come by a Unix socket.
+fn reads_for_a_backup(pid: u32) -> bool {
+    let title = title(pid);
+    title.contains(" 127.0.0.1(") && title.contains(") COPY")
+}
+
+fn title(pid: u32) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into()
+}
+
+fn signal(pid: u32, signal: i32) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(pid as i32, signal) };
 }
 
 fn is_signalled(pid: u32) -> bool {

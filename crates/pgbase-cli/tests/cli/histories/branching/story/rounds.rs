@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use pgbase_testkit::Contents;
 
-use super::super::backups::Attempt;
+use super::super::backups::{Attempt, Reader};
 use super::super::hold::{Hold, Outcome};
 use super::super::refusal::Cause;
 use super::super::restores::{Method, Restore};
@@ -53,7 +53,7 @@ impl Story<'_> {
         }
         let attempt = Attempt::choose(&mut self.dice, source, parent);
         let was_vacuumed = attempt.parent.as_ref().is_some_and(|it| it.number < self.before_vacuum);
-        if self.is_newly_promoted && was_vacuumed && !attempt.is_local {
+        if self.is_newly_promoted && was_vacuumed && attempt.reader == Reader::Server {
             causes.push(Cause::TruncationNearPromotion);
         }
         self.announce(number, &attempt, from_standby);
@@ -105,7 +105,7 @@ impl Story<'_> {
 
     fn announce(&self, number: usize, attempt: &Attempt, from_standby: bool) {
         let server = if from_standby { "standby" } else { "primary" };
-        let reader = if attempt.is_local { "local" } else { "server" };
+        let reader = format!("{:?}", attempt.reader).to_lowercase();
         let (extent, parent) = match &attempt.parent {
             Some(parent) => ("incremental", format!(" on backup {}", parent.number)),
             None => ("full", String::new()),
