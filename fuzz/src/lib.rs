@@ -14,6 +14,8 @@ mod input;
 pub mod journal;
 pub mod manifest;
 mod members;
+pub mod repo_index;
+pub mod repo_json;
 pub mod settings;
 pub mod small_files;
 pub mod tar;
