@@ -200,13 +200,11 @@ impl RepositoryBackup {
             self.context.notice(&format!("taking a full backup: {reason}"));
         }
         let target = self.jobs.into_iter().fold(target, RepositoryTarget::jobs);
-        let (id, context) = (target.id().clone(), self.context.clone());
+        let (committed, context) = (target.committed_record(), self.context.clone());
         let backup = (self.configure)(Backup::new((self.source)(prior)?, target));
         let report =
             backup.cancel_token(cancel).observer(move |event| context.emit(event)).run()?;
-        // The backup is committed, so a late cancellation must not hide it.
-        let record = self.repository.record(&id, &CancelToken::new())?;
-        Ok(TakenBackup { record, report, reason })
+        Ok(TakenBackup { record: committed()?, report, reason })
     }
 }
 

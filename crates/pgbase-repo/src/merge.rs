@@ -81,7 +81,7 @@ impl RepositoryMerge {
         if let Some(jobs) = jobs {
             (source, target) = (source.jobs(jobs), target.jobs(jobs));
         }
-        let (id, observed) = (target.id().clone(), context.clone());
+        let (committed, observed) = (target.committed_record(), context.clone());
         let show = move |event: Event<'_>| {
             // A chain has no checkpoint to wait for.
             if !matches!(event, Event::Phase(Phase::Checkpoint) | Event::Started(_)) {
@@ -89,8 +89,7 @@ impl RepositoryMerge {
             }
         };
         Backup::new(source, target).cancel_token(cancel).observer(show).run()?;
-        // The backup is committed, so a cancellation comes too late.
         let merged = chain().map(|record| record.id.clone()).collect();
-        Ok(MergeReport { record: repository.record(&id, &CancelToken::new())?, merged })
+        Ok(MergeReport { record: committed()?, merged })
     }
 }

@@ -11,6 +11,7 @@ mod survey;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use astreamer::{ByteSink, MemberSink};
 use jiff::Timestamp;
@@ -42,6 +43,7 @@ pub struct RepositoryTarget {
     prepared: Option<Prepared>,
     run: Option<Run>,
     may_have_record: bool,
+    committed: Arc<OnceLock<BackupRecord>>,
 }
 
 struct Prepared {
@@ -64,6 +66,7 @@ impl RepositoryTarget {
             prepared: None,
             run: None,
             may_have_record: false,
+            committed: Arc::default(),
         })
     }
 
@@ -89,6 +92,13 @@ impl RepositoryTarget {
     /// 10 MiB for the one and 12 MiB for the other. The defaults are the number of cores, up to 8, and 4.
     pub fn jobs(self, jobs: NonZeroUsize) -> Self {
         Self { jobs: Some(jobs), ..self }
+    }
+
+    /// Gives the record once the backup is committed. It asks the storage nothing, so that an outage
+    /// at that moment cannot make a backup that exists look like one that failed.
+    pub(crate) fn committed_record(&self) -> impl FnOnce() -> Result<BackupRecord> + use<> {
+        let committed = Arc::clone(&self.committed);
+        move || committed.get().cloned().ok_or_else(|| TargetError::NotBegun.into())
     }
 
     /// Takes the chain that ends in `record`, from this repository.
@@ -171,6 +181,7 @@ impl Target for RepositoryTarget {
         self.may_have_record = true;
         prepared.lease.commit(&record, cancel)?;
         (self.run, self.prepared, self.may_have_record) = (None, None, false);
+        self.committed.get_or_init(|| record);
         let is_durable = self.repository.storage().is_durable();
         Ok(if is_durable { Receipt::durable() } else { Receipt::not_durable() })
     }

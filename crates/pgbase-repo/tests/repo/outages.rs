@@ -66,7 +66,8 @@ fn sweep(command: impl Fn(&Repository) -> Result<()>) {
     let (_, calls, outcome) = run(0..0);
     outcome.unwrap();
     let (before, mut failures) = (names(&*shelf.copy(), "backups/"), 0);
-    for call in (0..calls).step_by((calls / (14 * effort())) | 1) {
+    // The last calls, which commit, are never left out.
+    for call in (0..calls - 8).step_by((calls / (10 * effort())) | 1).chain(calls - 8..calls) {
         if let (storage, _, Err(error)) = run(call..call + 1) {
             assert!(error.downcast_ref::<DamagedRepository>().is_none(), "call {call}: {error}");
             assert_outage(&error, call);
