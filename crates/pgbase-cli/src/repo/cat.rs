@@ -9,6 +9,7 @@ use pgbase::repo::BackupId;
 use pgbase::{CancelToken, Context, Error, Result};
 use serde_json::json;
 
+use super::list::describe;
 use crate::console::{Console, json};
 use crate::storage::RepositoryArgs;
 
@@ -44,11 +45,13 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     // `Stdout` would hold back the bytes after the last newline, and lose the error of writing them.
     let output = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
     let output = output.map_err(|cause| Error::io("open standard output", cause))?;
-    match repository.read_file(args.backup.as_ref(), &args.path, output, &context) {
-        Ok(record) => json::print(|| json!({ "event": "report", "id": record.id.as_str() })),
+    let outcome = repository.read_file(args.backup.as_ref(), &args.path, output, &context);
+    // The console prints its last progress as it goes, and the report must come after that.
+    drop(context);
+    match outcome {
+        Ok(record) => json::print(|| json!({ "event": "report", "backup": describe(&record) })),
         // A reader such as `head` has all that it wants.
-        Err(Error::Io { action: "write out", cause, .. })
-            if cause.kind() == ErrorKind::BrokenPipe => {}
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::BrokenPipe => {}
         Err(error) => return Err(error),
     }
     Ok(())

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use pgbase::repo::{BackupId, MergeReport, RepositoryMerge};
 use pgbase::{CancelToken, Result};
+use serde_json::json;
 
 use super::list::describe;
 use super::{JsonArgs, ProgressArgs};
@@ -39,10 +40,8 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     let MergeReport { record, merged, .. } =
         merge.cancel_token(cancel).observer(move |event| console.show(event)).run()?;
     json::print(|| {
-        let mut report = describe(&record);
-        report["event"] = "report".into();
-        report["merged"] = merged.iter().map(BackupId::as_str).collect();
-        report
+        let merged: Vec<_> = merged.iter().map(BackupId::as_str).collect();
+        json!({ "event": "report", "backup": describe(&record), "merged": merged })
     });
     match merged.last() {
         _ if is_json => {}

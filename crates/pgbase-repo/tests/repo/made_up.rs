@@ -9,12 +9,13 @@ use pgbase_core::{
     WalDelivery, workers,
 };
 use pgbase_format::{Lsn, WalSegmentSize};
-use pgbase_repo::{BackupId, Repository, RepositoryTarget};
+use pgbase_repo::{BackupId, Repository, RepositoryTarget, Timestamp};
 
 const LABEL: &str = "START WAL LOCATION: 0/1000028 (file 000000010000000000000001)\n\
                      CHECKPOINT LOCATION: 0/1000028\nSTART TIMELINE: 1\n";
 
 /// Announces 20 TB, and sends `files` from `threads` threads. Each repeats `pattern` to its size.
+/// Its clock is an hour ahead.
 pub struct MadeUp {
     pub files: Vec<(String, u64)>,
     pub pattern: Vec<u8>,
@@ -64,11 +65,9 @@ impl Source for MadeUp {
                 sink.finish()
             },
         )?;
-        send_bytes(
-            &mut *first,
-            &Member::file("backup_label", LABEL.len() as u64),
-            LABEL.as_bytes(),
-        )?;
+        let label = Member::file("backup_label", LABEL.len() as u64);
+        let label = label.with_mtime(Timestamp::now().as_second() + 3600);
+        send_bytes(&mut *first, &label, LABEL.as_bytes())?;
         first.finish()?;
         Ok(BackupEnd::new(Lsn(0x100_0100), 1))
     }

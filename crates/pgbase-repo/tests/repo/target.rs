@@ -5,6 +5,7 @@ use pgbase_core::{Backup, Event, Phase};
 use pgbase_repo::{RepositoryError, RepositoryTarget, Settings};
 use pgbase_storage::Storage;
 
+use crate::made_up::MadeUp;
 use crate::support::*;
 
 #[test]
@@ -72,4 +73,13 @@ fn what_could_not_be_restored_is_refused_and_leaves_nothing() {
         ));
         assert!(names(&*storage, &own).is_empty());
     }
+}
+
+#[test]
+fn a_backup_does_not_end_before_it_does_on_the_servers_clock() {
+    let (_, repository) = in_memory(Settings::new());
+    let source = MadeUp { files: vec![("base/1".into(), 1)], pattern: vec![0], threads: 1 };
+    let record = repository.record(&source.back_up(&repository).unwrap(), &never()).unwrap();
+    let seconds = record.end_time.as_second() - record.start_time.as_second();
+    assert!((3590..3900).contains(&seconds), "{record:?}");
 }

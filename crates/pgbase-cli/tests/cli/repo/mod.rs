@@ -3,3 +3,4 @@
 mod backups;
 mod place;
 mod restores;
+mod stored;
