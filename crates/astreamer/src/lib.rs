@@ -44,6 +44,7 @@ pub use byte_counter::ByteCounter;
 pub use cancel::CancelToken;
 pub use codec::{
     Codec, Compression, FrameCompressor, compress, decompress, decompress_any, decompress_frame,
+    frame_length,
 };
 pub use collect::{Collect, Collected};
 pub use detached::Detached;

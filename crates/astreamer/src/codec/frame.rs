@@ -117,6 +117,17 @@ pub fn decompress_frame(codec: Codec, input: &[u8], output: &mut [u8]) -> Result
     }
 }
 
+/// The length of the frame at the front of `input`, if that is whole and can be found without
+/// decompressing it, as it can for zstd.
+#[cfg_attr(not(feature = "zstd"), expect(unused_variables))]
+pub fn frame_length(codec: Codec, input: &[u8]) -> Option<usize> {
+    match codec {
+        #[cfg(feature = "zstd")]
+        Codec::Zstd => zstd::zstd_safe::find_frame_compressed_size(input).ok(),
+        _ => None,
+    }
+}
+
 /// Reads `decoder` to its first end.
 #[cfg(any(feature = "gzip", feature = "lz4"))]
 fn fill(codec: Codec, mut decoder: impl std::io::Read, output: &mut [u8]) -> Result<usize> {

@@ -17,7 +17,7 @@ mod zstd;
 use std::fmt;
 use std::str::FromStr;
 
-pub use frame::{FrameCompressor, decompress_frame};
+pub use frame::{FrameCompressor, decompress_frame, frame_length};
 pub use settings::Compression;
 pub use sniff::decompress_any;
 

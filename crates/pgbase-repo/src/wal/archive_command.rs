@@ -9,7 +9,7 @@ use pgbase_core::{CancelToken, Error, Result, workers};
 use pgbase_format::WalSegment;
 
 use super::batch::{Batch, MAX_SEGMENTS};
-use super::encode::{Encoded, Encoder};
+use super::encode::Encoded;
 use super::file::{self, Directory};
 use super::origin::Origin;
 use super::push::LocalFile;
@@ -174,8 +174,7 @@ impl Backlog<'_> {
         _core: Core<'_>,
         cancel: &CancelToken,
     ) -> Result<(Origin, Encoded)> {
-        cancel.check()?;
-        local.encode(segment, Encoder::new(self.repository, false, cancel)?, cancel)
+        local.encode(self.repository, segment, NonZeroUsize::MIN, cancel)
     }
 }
 

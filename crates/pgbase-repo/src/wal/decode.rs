@@ -1,15 +1,19 @@
 //! From an object back to its file's bytes, which are checked on the way.
 
-use std::io::Read;
+use std::io::{Cursor, Read};
 
-use astreamer::{ByteSink, Collect, Flush};
+use astreamer::{ByteSink, Codec, Collect, Compression, FileWriter, Flush};
 use pgbase_core::check::SegmentCheck;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 
+use super::frames::{self, Output};
 use super::history::MAX_SMALL_FILE;
 use super::origin::Origin;
 use super::{WalFile, file};
 use crate::{Repository, RepositoryError};
+
+/// An object up to this size is read into memory, so that several cores can decompress it.
+const MAX_SPREAD: u64 = 64 << 20;
 
 impl Repository {
     /// The bytes of `file`, or `None` if it is surely absent. Damage fails with the kind `Corrupt`.
@@ -31,7 +35,9 @@ impl Repository {
         let (collect, collected) = Collect::new(usize::MAX);
         let check =
             file.wal().map(|it| SegmentCheck::new(it, origin.map(|it| it.system_identifier)));
-        let is_there = self.decode(file, check, Box::new(collect), cancel)?;
+        let is_there = self.decode(file, cancel, |input| {
+            self.decompress_wal(input, self.checked(file, check, Box::new(collect)), cancel)
+        })?;
         Ok(is_there.then(|| collected.take()))
     }
 
@@ -40,7 +46,7 @@ impl Repository {
         &self,
         origin: Origin,
         segment: pgbase_format::WalSegment,
-        output: Box<dyn ByteSink>,
+        output: &Output<'_>,
         cancel: &CancelToken,
     ) -> Result<bool> {
         let mut check = SegmentCheck::new(segment, Some(origin.system_identifier));
@@ -56,7 +62,25 @@ impl Repository {
                 _ => {}
             }
         }
-        self.decode(WalFile::Segment(segment), Some(check), output, cancel)
+        let file = WalFile::Segment(segment);
+        self.decode(file, cancel, |mut input| {
+            let codec = self.settings().compression().map(Compression::codec);
+            if let Some(codec @ Codec::Zstd) = codec {
+                let mut start = Vec::new();
+                let read = input.by_ref().take(MAX_SPREAD).read_to_end(&mut start);
+                let is_all =
+                    read.map_err(|cause| Error::io("read WAL", cause))? < MAX_SPREAD as usize;
+                let cluster = origin.system_identifier;
+                if is_all && frames::spread(codec, &start, segment, cluster, output, cancel)? {
+                    return Ok(());
+                }
+                input = Box::new(Cursor::new(start).chain(input));
+            }
+            let copy = output.file.try_clone();
+            let copy = copy.map_err(|cause| Error::file("write", output.path, cause))?;
+            let writer = Box::new(FileWriter::new(copy, output.path));
+            self.decompress_wal(input, self.checked(file, Some(check), writer), cancel)
+        })
     }
 
     /// Whether neither a codec's checksum nor encryption vouches for an object's bytes.
@@ -64,17 +88,27 @@ impl Repository {
         self.settings().compression().is_none() && !self.settings().is_encrypted()
     }
 
+    /// Gives `consume` the decrypted object of `file`, and says whether there is one.
     fn decode(
         &self,
         file: WalFile,
-        check: Option<SegmentCheck>,
-        output: Box<dyn ByteSink>,
         cancel: &CancelToken,
+        consume: impl FnOnce(Box<dyn Read + Send>) -> Result<()>,
     ) -> Result<bool> {
         let name = self.wal_object(file);
         let Some(input) = super::open(self.storage(), &name, u64::MAX, cancel)? else {
             return Ok(false);
         };
+        let outcome = self.decrypt_wal(Box::new(input), &name, cancel).and_then(consume);
+        outcome.map(|()| true).map_err(|error| self.blame(&name, error))
+    }
+
+    fn checked(
+        &self,
+        file: WalFile,
+        check: Option<SegmentCheck>,
+        output: Box<dyn ByteSink>,
+    ) -> Box<Checked> {
         let expected = match file {
             WalFile::Snapshot { length, .. } => Some(length.into()),
             _ => file.wal().map(|segment| segment.size().bytes()),
@@ -82,10 +116,7 @@ impl Repository {
         // Records were checked on their way in. The header shows that this is the right file.
         let checks_records = self.is_bare() && !matches!(file, WalFile::Partial(_));
         let unchecked = if checks_records { usize::MAX } else { SegmentCheck::HEADER_SIZE };
-        let checked = Box::new(Checked { check, unchecked, length: 0, expected, output });
-        let outcome = self.decrypt_wal(Box::new(input), &name, cancel);
-        let outcome = outcome.and_then(|input| self.decompress_wal(input, checked, cancel));
-        outcome.map(|()| true).map_err(|error| self.blame(&name, error))
+        Box::new(Checked { check, unchecked, length: 0, expected, output })
     }
 
     #[cfg_attr(not(feature = "age"), expect(unused_variables))]

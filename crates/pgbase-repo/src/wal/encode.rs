@@ -3,56 +3,23 @@
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
-use astreamer::{ByteSink, Collect, Collected, Flush, lock, sync_path};
+use astreamer::{ByteSink, Flush, lock, sync_path};
 use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_storage::SharedUpload;
 
 use super::file::Directory;
+use super::frames::threads_for_one_file;
 use super::{Pushed, WAL, WalArchiveError, WalFile, history};
 use crate::{Repository, object};
 
 /// More than an age header with the most recipients takes.
 const HEADER_ROOM: u64 = 128 << 10;
 
-/// Compresses a file into memory. Encryption comes later, since its header holds the digest.
-pub(super) struct Encoder {
-    chain: Box<dyn ByteSink>,
-    output: Collected,
-    hasher: Option<blake3::Hasher>,
-}
-
 /// A file that is ready to be stored.
 pub(super) struct Encoded {
-    compressed: Vec<u8>,
+    pub frames: Vec<Vec<u8>>,
     /// Of the file's own bytes. Only an encrypted repository needs it.
-    digest: Option<blake3::Hash>,
-}
-
-impl Encoder {
-    /// With `is_alone`, no other file is being compressed, and this one may take several cores.
-    pub fn new(repository: &Repository, is_alone: bool, cancel: &CancelToken) -> Result<Self> {
-        let (collect, output) = Collect::new(usize::MAX);
-        let mut chain: Box<dyn ByteSink> = Box::new(collect);
-        if let Some(settings) = repository.settings().compression().cloned() {
-            let settings = if is_alone { settings } else { settings.with_workers(0) };
-            chain = astreamer::compress(&settings, cancel, chain)?;
-        }
-        let hasher = repository.settings().is_encrypted().then(blake3::Hasher::new);
-        Ok(Self { chain, output, hasher })
-    }
-
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        if let Some(hasher) = &mut self.hasher {
-            hasher.update(bytes);
-        }
-        self.chain.write(bytes)
-    }
-
-    pub fn finish(self) -> Result<Encoded> {
-        self.chain.finish()?;
-        let digest = self.hasher.map(|hasher| hasher.finalize());
-        Ok(Encoded { compressed: self.output.take(), digest })
-    }
+    pub digest: Option<blake3::Hash>,
 }
 
 fn note(digest: blake3::Hash) -> String {
@@ -72,9 +39,12 @@ impl Repository {
             let outcome = object::write(self.storage(), &name, &sealed, cancel);
             return self.settle(file, outcome, || Ok(blake3::hash(bytes)), cancel);
         }
-        let mut encoder = Encoder::new(self, true, cancel)?;
-        encoder.write(bytes)?;
-        self.store_wal(file, &encoder.finish()?, cancel)
+        let read = |offset: u64, part: &mut [u8]| {
+            part.copy_from_slice(&bytes[offset as usize..][..part.len()]);
+            Ok(())
+        };
+        let encoded = self.encode_wal(bytes.len() as u64, read, threads_for_one_file(), cancel)?;
+        self.store_wal(file, &encoded, cancel)
     }
 
     /// Makes the object durable, or makes sure that the one which is there has the same contents.
@@ -87,13 +57,13 @@ impl Repository {
         let outcome = self.upload(&self.wal_object(file), encoded, cancel);
         let digest = || match encoded.digest {
             Some(digest) => Ok(digest),
-            None => self.digest_of_compressed(&encoded.compressed[..], cancel),
+            None => self.digest_of_compressed(&encoded.frames.concat()[..], cancel),
         };
         self.settle(file, outcome, digest, cancel)
     }
 
     fn upload(&self, name: &str, encoded: &Encoded, cancel: &CancelToken) -> Result<()> {
-        let length = encoded.compressed.len() as u64;
+        let length = encoded.frames.iter().map(|frame| frame.len() as u64).sum::<u64>();
         let size_hint = length + length / 1024 + HEADER_ROOM;
         let upload = SharedUpload::new(self.storage().create(name, Some(size_hint), cancel)?);
         let chain: Box<dyn ByteSink> = Box::new(Unfinished(upload.clone()));
@@ -103,7 +73,7 @@ impl Repository {
             None => chain,
         };
         let mut chain = chain;
-        chain.write(&encoded.compressed)?;
+        encoded.frames.iter().try_for_each(|frame| chain.write(frame))?;
         chain.finish()?;
         upload.publish()
     }

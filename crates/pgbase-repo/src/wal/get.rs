@@ -2,14 +2,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use astreamer::FileWriter;
+use astreamer::{OpenWriter, StdWriter};
 use pgbase_core::check::SegmentCheck;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result, names};
 use pgbase_format::WalSegment;
 
+use super::frames::{Output, threads_for_one_file};
 use super::gap::Gap;
 use super::origin::Origin;
 use super::{WalArchiveError, WalFile};
@@ -78,14 +80,15 @@ impl Repository {
         origin: Origin,
         segment: WalSegment,
         destination: &Path,
+        threads: NonZeroUsize,
         cancel: &CancelToken,
     ) -> Result<bool> {
         let (draft, file) = Draft::create(destination)?;
-        let output = Box::new(FileWriter::new(file, destination));
-        if !self.copy_segment(origin, segment, output, cancel)? {
+        let output = Output { file: &file, path: destination, threads };
+        if !self.copy_segment(origin, segment, &output, cancel)? {
             return Ok(false);
         }
-        draft.publish().map(|()| true)
+        draft.publish(file).map(|()| true)
     }
 
     pub(super) fn get_segment(
@@ -96,7 +99,13 @@ impl Repository {
         cancel: &CancelToken,
     ) -> Result<Fetched> {
         for _ in 0..ATTEMPTS {
-            if self.get_whole_segment(origin, segment, destination, cancel)? {
+            if self.get_whole_segment(
+                origin,
+                segment,
+                destination,
+                threads_for_one_file(),
+                cancel,
+            )? {
                 return Ok(Fetched::Whole);
             }
             // A server asks the archive first, even for WAL that its backup or a stream has brought.
@@ -207,10 +216,11 @@ impl<'a> Draft<'a> {
         let (draft, mut file) = Self::create(destination)?;
         let written = file.write_all(bytes).and_then(|()| file.set_len(length));
         written.map_err(|cause| Error::file("write", destination, cause))?;
-        draft.publish()
+        draft.publish(file)
     }
 
-    fn publish(self) -> Result<()> {
+    fn publish(self, file: File) -> Result<()> {
+        StdWriter.close(file, self.destination)?;
         let renamed = fs::rename(&self.path, self.destination);
         renamed.map_err(|cause| Error::file("create", self.destination, cause))
     }

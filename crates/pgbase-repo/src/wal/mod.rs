@@ -7,6 +7,7 @@ mod delete;
 mod encode;
 mod error;
 mod file;
+mod frames;
 mod gap;
 mod get;
 mod history;

@@ -2,14 +2,17 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
+use std::num::NonZeroUsize;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::check::SegmentCheck;
 use pgbase_core::{CancelToken, Error, Result, names};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
-use super::encode::{Encoded, Encoder};
+use super::encode::Encoded;
 use super::file::Directory;
+use super::frames::threads_for_one_file;
 use super::history::{self, MAX_SMALL_FILE};
 use super::origin::Origin;
 use super::{WalArchiveError, WalFile, beside};
@@ -65,26 +68,24 @@ impl LocalFile {
     /// Reads a segment, checks it and compresses it. Of a partial one, only the header is checked.
     pub fn encode(
         &self,
+        repository: &Repository,
         segment: WalSegment,
-        mut encoder: Encoder,
+        threads: NonZeroUsize,
         cancel: &CancelToken,
     ) -> Result<(Origin, Encoded)> {
         let mut check = SegmentCheck::new(segment, None);
-        astreamer::read_range(&self.input, 0..segment.size().bytes(), |bytes| {
-            check.feed(bytes);
-            cancel.check().and_then(|()| encoder.write(bytes))
-        })
-        .map_err(|error| match error {
-            Error::Io { path: None, cause, .. } => Error::file("read", &self.path, cause),
-            error => error,
-        })?;
+        let read = |offset: u64, part: &mut [u8]| {
+            let read = self.input.read_exact_at(part, offset);
+            read.map(|()| check.feed(part)).map_err(|cause| Error::file("read", &self.path, cause))
+        };
+        let encoded = repository.encode_wal(segment.size().bytes(), read, threads, cancel)?;
         let is_whole = matches!(self.file, WalFile::Segment(_));
         if let Some(fault) = check.fault().filter(|_| is_whole || check.sound_length() == 0) {
             return Err(unsound(&self.path, format!("it is damaged or unfinished: {fault}")));
         }
         let nameless = || unsound(&self.path, "it does not start with a segment's header");
         let system_identifier = check.system_identifier().ok_or_else(nameless)?;
-        Ok((Origin { system_identifier, segment_size: segment.size() }, encoder.finish()?))
+        Ok((Origin { system_identifier, segment_size: segment.size() }, encoded))
     }
 
     fn read_text(&self) -> Result<Vec<u8>> {
@@ -135,7 +136,7 @@ impl Repository {
             }
             return self.store_wal_bytes(local.file, &contents, cancel);
         };
-        let encode = || local.encode(segment, Encoder::new(self, true, cancel)?, cancel);
+        let encode = || local.encode(self, segment, threads_for_one_file(), cancel);
         let (_, encoded) = self.admit(local, segment, encode, cancel)?;
         self.store_wal(local.file, &encoded, cancel)
     }

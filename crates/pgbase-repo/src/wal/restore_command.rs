@@ -159,7 +159,8 @@ impl Cache {
         let cancel = cancel.child();
         let fetch = |(): &mut (), &segment: &WalSegment| {
             let path = self.path(&segment.to_string());
-            let outcome = repository.get_whole_segment(origin, segment, &path, &cancel);
+            let outcome =
+                repository.get_whole_segment(origin, segment, &path, NonZeroUsize::MIN, &cancel);
             if segment == round[0] && !matches!(outcome, Ok(true)) {
                 return Err(Error::Cancelled);
             }

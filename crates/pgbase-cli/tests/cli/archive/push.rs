@@ -101,10 +101,22 @@ fn larger_segments_work_but_not_in_an_archive_of_smaller_ones() {
     cluster.configure("min_wal_size", "128MB");
     cluster.configure("max_wal_size", "1GB");
     cluster.start();
+    write_wal(&cluster, 2500);
     let name = add_row_and_switch(&cluster);
     small.push(&wal.join(&name)).fails_naming(&["1048576", "67108864"]);
     large.push(&wal.join(&name)).succeeds();
-    assert!(large.get(&name, "") == fs::read(wal.join(&name)).unwrap());
+    let bytes = fs::read(wal.join(&name)).unwrap();
+    assert!(large.get(&name, "") == bytes);
+
+    // An object of many frames can be cut between two, or be mended with the stock tool's one.
+    let (object, stored) = (large.object(&name), fs::read(large.object(&name)).unwrap());
+    let first_frame = pgbase::astreamer::frame_length(pgbase::Codec::Zstd, &stored).unwrap();
+    for damaged in [&stored[..first_frame], &[&stored, &stored[..first_frame]].concat()] {
+        fs::write(&object, damaged).unwrap();
+        large.refuses(&name, "", FAILED, &["damaged"]);
+    }
+    Command::new("zstd").arg("-f").arg(wal.join(&name)).arg("-o").arg(&object).run();
+    assert!(large.get(&name, "") == bytes);
 }
 
 #[test]
