@@ -7,6 +7,7 @@ mod expire;
 mod init;
 mod list;
 mod merge;
+mod recovery;
 mod restore;
 mod verify;
 pub mod wal_get;

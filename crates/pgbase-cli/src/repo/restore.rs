@@ -7,11 +7,11 @@ use std::path::PathBuf;
 
 use clap::ValueHint;
 use indicatif::HumanBytes;
-use pgbase::repo::{BackupId, BackupRecord, RepositoryRestore, RestorePreview, Restored};
+use pgbase::repo::{BackupId, RecoveryPlan, RepositoryRestore, RestorePreview, Restored};
 use pgbase::{CancelToken, Error, Event, Result, TablespaceMapping};
 use serde_json::{Value, json};
 
-use super::{JsonArgs, ProgressArgs};
+use super::{JsonArgs, ProgressArgs, recovery};
 use crate::console::{dry_run, json, say};
 use crate::disk;
 use crate::storage::RepositoryArgs;
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(short = 'D', long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]
     pgdata: PathBuf,
 
-    /// Restore this backup [default: the newest]
+    /// Start from this backup [default: the newest that leads to the target]
     #[arg(long, value_name = "ID")]
     backup: Option<BackupId>,
 
@@ -49,6 +49,9 @@ pub struct Args {
     /// Begin even if the files seem not to fit, for a file system that compresses them
     #[arg(long)]
     no_space_check: bool,
+
+    #[command(flatten)]
+    recovery: recovery::Args,
 
     #[command(flatten)]
     output: JsonArgs,
@@ -81,25 +84,38 @@ fn assemble(args: &Args, cancel: &CancelToken) -> Result<RepositoryRestore> {
     }
     let mappings = args.tablespace_mapping.iter().map(TablespaceMapping::parse);
     let mappings = mappings.collect::<Result<Vec<_>, _>>()?;
-    let restore = RepositoryRestore::new(&args.repository.open_with_keys(cancel)?, &args.pgdata)
+    let repository = args.repository.open_with_keys(cancel)?;
+    let has_keys = repository.settings().is_encrypted();
+    let (flags, place, directory) =
+        (args.recovery.clone(), args.repository.clone(), args.pgdata.clone());
+    let review = move |plan: &RecoveryPlan| {
+        if plan.uses_archive() {
+            place.vet_for_server(&directory, has_keys)?;
+        }
+        flags.explain(plan).iter().for_each(say);
+        Ok(())
+    };
+    let restore = RepositoryRestore::new(&repository, &args.pgdata)
+        .recovery(args.recovery.recovery(args.backup.clone(), &args.repository, has_keys)?)
+        .on_plan(review)
         .delta(args.delta)
         .skip_space_check(args.no_space_check)
         .disk(args.disk.options());
     let restore = mappings.into_iter().fold(restore, RepositoryRestore::map_tablespace);
-    let restore = args.backup.iter().cloned().fold(restore, RepositoryRestore::backup);
     let restore = args.waldir.iter().fold(restore, RepositoryRestore::wal_directory);
     Ok(args.jobs.into_iter().fold(restore, RepositoryRestore::jobs))
 }
 
-/// The backup that is restored, and the ids of its chain.
-fn describe(chain: &[BackupRecord]) -> Value {
-    let ids: Vec<_> = chain.iter().map(|record| record.id.as_str()).collect();
-    json!({ "backup": chain.last().map(super::list::describe), "chain": ids })
+/// The backup that is restored, the ids of its chain, and how it recovers.
+fn describe(args: &Args, plan: &RecoveryPlan) -> Value {
+    let ids: Vec<_> = plan.chain().iter().map(|record| record.id.as_str()).collect();
+    let (backup, recovery) = (super::list::describe(plan.backup()), args.recovery.describe(plan));
+    json!({ "backup": backup, "chain": ids, "recovery": recovery })
 }
 
 fn show_result(args: &Args, restored: &Restored, is_json: bool) {
     let report = restored.report();
-    json::report(report, describe(restored.chain()));
+    json::report(report, describe(args, restored.recovery()));
     let Some(newest) = restored.chain().last().filter(|_| !is_json) else { return };
     let mut fetched = String::new();
     if args.delta {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pgbase::{Result, Storage, Store};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(skip)]
 #[cfg_attr(not(feature = "object-store"), allow(dead_code))]
 pub struct Args {

@@ -7,6 +7,7 @@ mod age;
 mod arguments;
 mod bucket;
 mod repository;
+mod server;
 
 use std::path::{Path, PathBuf};
 

@@ -15,7 +15,7 @@ use pgbase::{CancelToken, DirectoryStorage, Error, Repository, Result, Storage};
 use super::arguments::refuse_stray_url;
 use super::{Keys, bucket, url};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Repository")]
 pub struct RepositoryArgs {

@@ -34,6 +34,7 @@ mod parallel;
 mod program;
 mod prompt;
 mod receivewal;
+mod recovery;
 mod recovery_conf;
 mod repo;
 mod reporting;

@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use astreamer::lock;
 use jiff::Timestamp;
 use pgbase_core::{CancelToken, ErrorKind, Result, workers};
-use pgbase_format::{TimelineHistory, WalSegment};
+use pgbase_format::{TimelineHistory, WalCheck, WalRange, WalSegment};
 
-use crate::{ArchivedFile, BackupRecord, Catalog, Repository, WalFile, WalListing};
+use crate::{ArchivedFile, BackupId, BackupRecord, Catalog, Repository, WalFile, WalListing};
 
 const FETCHES: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
@@ -25,6 +25,10 @@ pub(crate) struct Inventory {
     pub segments: BTreeMap<WalSegment, ArchivedFile>,
     /// When each timeline last got a file or a backup.
     pub activity: BTreeMap<u32, Timestamp>,
+    /// The backups that hold all of their last segment, as far as that matters and is known.
+    pub with_whole_tail: BTreeSet<BackupId>,
+    /// The segments that have proved damaged, each with what is wrong.
+    pub damaged: BTreeMap<WalSegment, String>,
     /// Positions in the catalog of the backups whose chains are whole.
     usable: Vec<usize>,
 }
@@ -57,7 +61,16 @@ impl Inventory {
         // A merged backup ends when its chain does, and is quicker to restore.
         usable.sort_by_key(|&it| (backups[it].end_time, backups[it].parent.is_none()));
         let histories = histories.into_iter().map(|it| (it.timeline(), it)).collect();
-        Self { catalog, histories, history_times, segments, activity, usable }
+        Self {
+            catalog,
+            histories,
+            history_times,
+            segments,
+            activity,
+            with_whole_tail: BTreeSet::new(),
+            damaged: BTreeMap::new(),
+            usable,
+        }
     }
 
     /// The backups whose chains are whole, oldest first.
@@ -142,6 +155,34 @@ impl Repository {
         };
         workers::for_each(FETCHES, &cancel, timelines.into_iter(), || (), fetch)?;
         let histories = std::mem::take(&mut *lock(&histories));
-        Ok((Inventory::new(catalog, listing.files(), histories), listing))
+        let mut inventory = Inventory::new(catalog, listing.files(), histories);
+        let is_bridged = |backup: &&BackupRecord| {
+            let at =
+                |lsn| WalSegment::containing(backup.end_timeline, lsn, backup.wal_segment_size);
+            let (tail, has) = (at(backup.end_lsn), |it| inventory.segments.contains_key(&it));
+            // Without the key this cannot be known, and the segment counts as missing.
+            !has(tail)
+                && has(at(tail.end()))
+                && self.holds_whole(backup, tail, &cancel).unwrap_or(false)
+        };
+        inventory.with_whole_tail =
+            inventory.usable().filter(is_bridged).map(|it| it.id.clone()).collect();
+        cancel.check()?;
+        Ok((inventory, listing))
+    }
+
+    /// Archiving that is turned on just after a backup begins with the segment after its `tail`.
+    fn holds_whole(
+        &self,
+        backup: &BackupRecord,
+        tail: WalSegment,
+        cancel: &CancelToken,
+    ) -> Result<bool> {
+        let mut bytes = Vec::new();
+        self.stored(backup).open(cancel)?.read_file(format!("pg_wal/{tail}"), &mut bytes)?;
+        let mut check = WalCheck::new(tail.size(), Some(backup.system_identifier));
+        check.begin_segment(tail);
+        check.feed(&bytes);
+        Ok(check.verdict(&WalRange::new(tail.timeline(), backup.end_lsn, tail.end())).is_ok())
     }
 }

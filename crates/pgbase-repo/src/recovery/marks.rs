@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result, workers};
 use pgbase_format::{Lsn, WalCheck, WalMark, WalSegment};
 
+use super::plan::{DamagedSegment, Vanished};
 use super::route::Route;
 use crate::Repository;
 
@@ -115,9 +116,15 @@ impl Marks<'_> {
             || (),
             |(), (file, slot)| {
                 // A receiver replaces its snapshots, and an expiry may be running.
-                let gone =
-                    || Error::new(ErrorKind::Transient, super::plan::Vanished(file.to_string()));
-                let bytes = self.repository.read_wal(*file, &cancel)?.ok_or_else(gone)?;
+                let gone = || Error::new(ErrorKind::Transient, Vanished(file.to_string()));
+                let blame = |cause: Error| match (cause.kind(), file.segment()) {
+                    (ErrorKind::Corrupt, Some(segment)) => {
+                        Error::new(ErrorKind::Corrupt, DamagedSegment { segment, cause })
+                    }
+                    _ => cause,
+                };
+                let bytes =
+                    self.repository.read_wal(*file, &cancel).map_err(blame)?.ok_or_else(gone)?;
                 slot.get_or_init(|| bytes);
                 Ok(())
             },

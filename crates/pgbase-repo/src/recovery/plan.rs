@@ -1,6 +1,6 @@
 //! The answer to a request for recovery.
 
-use pgbase_core::{CancelToken, Result};
+use pgbase_core::{CancelToken, Error, Result};
 use pgbase_format::WalSegment;
 
 use super::planner::Planner;
@@ -14,6 +14,14 @@ const ATTEMPTS: usize = 3;
 #[derive(Debug, thiserror::Error)]
 #[error("{0} left the repository while the recovery was planned")]
 pub(super) struct Vanished(pub String);
+
+/// A segment that the planning read, and found damaged.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(super) struct DamagedSegment {
+    pub segment: WalSegment,
+    pub cause: Error,
+}
 
 pub(super) fn until_settled<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     for _ in 1..ATTEMPTS {
@@ -34,8 +42,6 @@ pub struct RecoveryPlan {
     pub(super) timeline_setting: String,
     pub(super) stop: RecoveryTarget,
     pub(super) wal: Vec<WalFile>,
-    /// A segment past the target that the server may ask for in advance, and must be denied.
-    pub(super) barred: Option<WalSegment>,
     pub(super) has_archive: bool,
     pub(super) warnings: Vec<String>,
 }
@@ -87,8 +93,18 @@ impl Repository {
     /// with [`RepositoryError::Unreachable`](crate::RepositoryError::Unreachable).
     pub fn plan_recovery(&self, recovery: &Recovery, cancel: &CancelToken) -> Result<RecoveryPlan> {
         until_settled(|| {
-            let (inventory, _) = self.inventory(cancel)?;
-            Planner { repository: self, inventory: &inventory, recovery, cancel }.plan()
+            let (mut inventory, _) = self.inventory(cancel)?;
+            loop {
+                let outcome =
+                    Planner { repository: self, inventory: &inventory, recovery, cancel }.plan();
+                // A target before a damaged segment can still be reached.
+                match outcome.as_ref().err().and_then(Error::downcast_ref::<DamagedSegment>) {
+                    Some(it) if !inventory.damaged.contains_key(&it.segment) => {
+                        inventory.damaged.insert(it.segment, it.to_string());
+                    }
+                    _ => return outcome,
+                }
+            }
         })
     }
 }

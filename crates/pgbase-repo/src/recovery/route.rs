@@ -13,13 +13,13 @@ pub(crate) struct Route {
     pub timeline: u32,
     /// Where such an ancestor was left. What it holds from there on must not be replayed.
     pub fork: Option<Lsn>,
-    /// One for each segment, from that in which the backup ends. Only the last may be partial.
+    /// One for each segment, from the first that the backup lacks some of. Only the last may be partial.
     pub files: Vec<WalFile>,
     /// The WAL up to here is surely there.
     pub end: Lsn,
     /// The first segment that is not among the files.
     pub next: WalSegment,
-    /// Whether the archive has later WAL of this history, so that `next` is a hole.
+    /// Whether the archive has later WAL of this history, or `next` is damaged.
     pub has_hole: bool,
 }
 
@@ -56,9 +56,17 @@ impl Inventory {
     /// `backup` must [lead to](Self::leads_to) `timeline`.
     pub fn route(&self, backup: &BackupRecord, timeline: u32) -> Route {
         let size = backup.wal_segment_size;
-        let file = |segment: &WalSegment| self.segments.get(segment).map(|it| it.file);
+        let file = |segment: &WalSegment| {
+            self.segments
+                .get(segment)
+                .filter(|_| !self.damaged.contains_key(segment))
+                .map(|it| it.file)
+        };
         let mut files = Vec::new();
         let mut next = self.segment_at(timeline, backup.end_lsn, size);
+        if self.with_whole_tail.contains(&backup.id) && next.timeline() == backup.end_timeline {
+            next = self.segment_at(timeline, next.end(), size);
+        }
         while let Some(whole @ WalFile::Segment(_)) = file(&next)
             && next.end() < Lsn(u64::MAX)
         {
@@ -67,11 +75,12 @@ impl Inventory {
         }
 
         let legs = self.legs(timeline);
-        let has_hole = legs.iter().any(|&(leg, begin, end)| {
-            let from = WalSegment::containing(leg, begin.max(next.end()), size);
-            let later = self.segments.range(from..).next();
-            begin < end && later.is_some_and(|(it, _)| it.timeline() == leg && it.start() < end)
-        });
+        let has_hole = self.damaged.contains_key(&next)
+            || legs.iter().any(|&(leg, begin, end)| {
+                let from = WalSegment::containing(leg, begin.max(next.end()), size);
+                let later = self.segments.range(from..).next();
+                begin < end && later.is_some_and(|(it, _)| it.timeline() == leg && it.start() < end)
+            });
         let mut end = next.start();
         // If the child has no copy of the segment in which it forks, a parent's will do up to there.
         let within = |leg: &&(u32, Lsn, Lsn)| leg.1 < next.end() && next.start() < leg.2;

@@ -99,6 +99,11 @@ impl RecoveryPlan {
         if self.has_archive {
             config = config.setting("restore_command", self.restore_command(recovery)?);
         }
+        let is_in_archive = !matches!(self.stop, RecoveryTarget::End | RecoveryTarget::Immediate);
+        if is_in_archive && self.backup().major_version >= 15 {
+            // The server would fetch segments past the target, and stop at a hole or damage there.
+            config = config.setting("recovery_prefetch", "off");
+        }
         if let Some((command, lease)) = recovery.release.clone().zip(lease) {
             // A status above 125 would stop the server, and the lease lapses in any case.
             let command = command.arg(format!("{lease:016x}")).to_setting();
@@ -124,15 +129,9 @@ impl RecoveryPlan {
                 "the repository holds WAL, so the recovery needs a command that fetches it",
             ));
         };
-        // A hole stops the server, even one past the target that it only looks ahead to.
-        let guard = match (&self.stop, self.barred) {
-            // The histories tell the server which timeline numbers are taken.
-            (RecoveryTarget::Immediate, _) => "case %f in *.history) ;; *) exit 1;; esac; ".into(),
-            (_, Some(segment)) => {
-                format!("case %f in ????????{}) exit 1;; esac; ", &segment.to_string()[8..])
-            }
-            (_, None) => String::new(),
-        };
+        // The histories tell the server which timeline numbers are taken.
+        let only_histories = "case %f in *.history) ;; *) exit 1;; esac; ";
+        let guard = if self.stop == RecoveryTarget::Immediate { only_histories } else { "" };
         let command = [guard.as_bytes(), &fetch.to_setting(), b" %f %p"].concat();
         if self.backup().major_version < 16 && command.len() > OLD_COMMAND_LIMIT {
             return Err(Error::other(format!(

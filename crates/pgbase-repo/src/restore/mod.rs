@@ -10,19 +10,20 @@ use std::path::{Path, PathBuf};
 
 use pgbase_core::{
     Archive, Backup, CancelToken, Context, DeltaTarget, DirectoryTarget, DiskOptions, Event, Phase,
-    RecoveryConfig, Result, TablespaceMapping, Target, Task,
+    Result, TablespaceMapping, Target, Task,
 };
 use pgbase_restore::{ChainPlan, ChainSource};
 
 pub use self::report::{RestorePreview, Restored};
 use self::space::Destination;
-use crate::{BackupId, BackupRecord, Lease, Repository};
+use crate::{BackupRecord, PreparedRecovery, Recovery, RecoveryPlan, Repository};
 
 type Configure = dyn FnOnce(Backup) -> Backup + Send;
+type Review = dyn FnOnce(&RecoveryPlan) -> Result<()> + Send;
 
 /// A restore from a [`Repository`] into a directory, which then starts on a new timeline.
 ///
-/// It takes the newest backup unless told otherwise, and finds its chain. It fetches in parallel only
+/// It finds the chain that its [`Recovery`] calls for, by default the newest. It fetches in parallel only
 /// the frames that it needs, and checks all that it writes. When root runs it, the files get the
 /// directory's owner.
 ///
@@ -39,7 +40,8 @@ type Configure = dyn FnOnce(Backup) -> Backup + Send;
 pub struct RepositoryRestore {
     repository: Repository,
     directory: PathBuf,
-    backup: Option<BackupId>,
+    recovery: Recovery,
+    review: Option<Box<Review>>,
     delta: bool,
     mappings: Vec<TablespaceMapping>,
     wal_directory: Option<PathBuf>,
@@ -50,21 +52,14 @@ pub struct RepositoryRestore {
     context: Context,
 }
 
-/// The backups to restore, kept from expiring.
-struct Chosen {
-    /// Oldest first.
-    chain: Vec<BackupRecord>,
-    recovery: RecoveryConfig,
-    _lease: Lease,
-}
-
 impl RepositoryRestore {
     /// Describes a restore into `directory`, which must be absent or empty. Nothing is opened yet.
     pub fn new(repository: &Repository, directory: impl Into<PathBuf>) -> Self {
         Self {
             repository: repository.clone(),
             directory: directory.into(),
-            backup: None,
+            recovery: Recovery::new(),
+            review: None,
             delta: false,
             mappings: Vec::new(),
             wal_directory: None,
@@ -76,9 +71,18 @@ impl RepositoryRestore {
         }
     }
 
-    /// Names the backup to restore.
-    pub fn backup(mut self, id: BackupId) -> Self {
-        self.backup = Some(id);
+    /// Says which backup to start from, where the server stops, and how it fetches its WAL.
+    pub fn recovery(mut self, recovery: Recovery) -> Self {
+        self.recovery = recovery;
+        self
+    }
+
+    /// Shows `review` the plan before anything is written. Its error ends the restore.
+    pub fn on_plan(
+        mut self,
+        review: impl FnOnce(&RecoveryPlan) -> Result<()> + Send + 'static,
+    ) -> Self {
+        self.review = Some(Box::new(review));
         self
     }
 
@@ -139,12 +143,12 @@ impl RepositoryRestore {
 
     /// Restores, blocking until the directory is durable or the failure is cleaned up.
     ///
-    /// Fails before it writes anything if the chain is broken, a tablespace has no mapping, or the
-    /// files do not fit.
+    /// Fails before it writes anything if the target cannot be reached, the chain is broken, a
+    /// tablespace has no mapping, or the files do not fit.
     pub fn run(mut self) -> Result<Restored> {
         let chosen = self.choose()?;
-        if self.checks_space && !self.has_ample_room(&chosen.chain)? {
-            self.require_room(&self.plan(&chosen.chain)?)?;
+        if self.checks_space && !self.has_ample_room(chosen.plan().chain())? {
+            self.require_room(&self.plan(chosen.plan().chain())?)?;
         }
         let report = self.assemble(&chosen).run()?;
         if self.directory.metadata().is_ok_and(|status| status.uid() == 0) {
@@ -153,7 +157,7 @@ impl RepositoryRestore {
                 self.directory
             ));
         }
-        Ok(Restored { chain: chosen.chain, report })
+        Ok(Restored { recovery: chosen.finish(), report })
     }
 
     /// Starts [`run`](Self::run) on a thread of its own, and returns it as a future. Does not block.
@@ -165,7 +169,7 @@ impl RepositoryRestore {
     /// leaves the directory as it is.
     pub fn dry_run(mut self) -> Result<RestorePreview> {
         let chosen = self.choose()?;
-        let plan = self.plan(&chosen.chain)?;
+        let plan = self.plan(chosen.plan().chain())?;
         if self.checks_space {
             self.require_room(&plan)?;
         }
@@ -176,14 +180,15 @@ impl RepositoryRestore {
             let mut target = self.directory_target();
             target.prepare(&self.context).and(target.abort())?;
         }
-        Ok(RestorePreview { chain: chosen.chain, plan, changes })
+        Ok(RestorePreview { recovery: chosen.plan().clone(), plan, changes })
     }
 
-    fn choose(&self) -> Result<Chosen> {
-        let (_lease, mut chain, newest) =
-            self.repository.lease_chain(self.backup.as_ref(), self.context.cancel_token())?;
-        chain.push(newest);
-        Ok(Chosen { chain, recovery: RecoveryConfig::new(), _lease })
+    fn choose(&mut self) -> Result<PreparedRecovery> {
+        let chosen =
+            self.repository.prepare_recovery(&self.recovery, self.context.cancel_token())?;
+        chosen.plan().warnings().iter().for_each(|it| self.context.warn(format_args!("{it}")));
+        self.review.take().map_or(Ok(()), |review| review(chosen.plan()))?;
+        Ok(chosen)
     }
 
     fn source(&self, chain: &[BackupRecord], context: &Context) -> ChainSource {
@@ -206,14 +211,17 @@ impl RepositoryRestore {
         self.wal_directory.iter().fold(target, DirectoryTarget::wal_directory)
     }
 
-    fn assemble(&mut self, chosen: &Chosen) -> Backup {
+    fn assemble(&mut self, chosen: &PreparedRecovery) -> Backup {
         let mut backup = if self.delta {
             let target = DeltaTarget::new(&self.directory).disk(self.disk.clone());
             let target = self.wal_directory.iter().fold(target, DeltaTarget::wal_directory);
             let target = self.mappings.iter().cloned().fold(target, DeltaTarget::map_tablespace);
-            Backup::new(self.source(&chosen.chain, &self.context), target)
+            Backup::new(self.source(chosen.plan().chain(), &self.context), target)
         } else {
-            Backup::new(self.mapped_source(&chosen.chain, &self.context), self.directory_target())
+            Backup::new(
+                self.mapped_source(chosen.plan().chain(), &self.context),
+                self.directory_target(),
+            )
         };
         if let Some(configure) = self.configure.take() {
             backup = configure(backup);
@@ -225,7 +233,7 @@ impl RepositoryRestore {
                 context.emit(event);
             }
         };
-        let backup = backup.recovery(chosen.recovery.clone());
+        let backup = backup.recovery(chosen.config());
         backup.cancel_token(self.context.cancel_token()).observer(observer)
     }
 

@@ -3,19 +3,24 @@
 use pgbase_core::{BackupReport, DryRun};
 use pgbase_restore::ChainPlan;
 
-use crate::BackupRecord;
+use crate::{BackupRecord, RecoveryPlan};
 
 /// The result of a [`RepositoryRestore`](crate::RepositoryRestore).
 #[derive(Debug, Clone)]
 pub struct Restored {
-    pub(super) chain: Vec<BackupRecord>,
+    pub(super) recovery: RecoveryPlan,
     pub(super) report: BackupReport,
 }
 
 impl Restored {
     /// The backups that were read: a full one first, and the one that was restored last.
     pub fn chain(&self) -> &[BackupRecord] {
-        &self.chain
+        self.recovery.chain()
+    }
+
+    /// How the server recovers.
+    pub fn recovery(&self) -> &RecoveryPlan {
+        &self.recovery
     }
 
     /// What was written and checked, and how long it took.
@@ -27,7 +32,7 @@ impl Restored {
 /// What [`RepositoryRestore::dry_run`](crate::RepositoryRestore::dry_run) found.
 #[derive(Debug, Clone)]
 pub struct RestorePreview {
-    pub(super) chain: Vec<BackupRecord>,
+    pub(super) recovery: RecoveryPlan,
     pub(super) plan: ChainPlan,
     pub(super) changes: Option<DryRun>,
 }
@@ -35,7 +40,12 @@ pub struct RestorePreview {
 impl RestorePreview {
     /// The backups that would be read: a full one first, and the one to restore last.
     pub fn chain(&self) -> &[BackupRecord] {
-        &self.chain
+        self.recovery.chain()
+    }
+
+    /// How the server recovers.
+    pub fn recovery(&self) -> &RecoveryPlan {
+        &self.recovery
     }
 
     /// The files of the result, and what a restore into an empty directory reads of each backup.

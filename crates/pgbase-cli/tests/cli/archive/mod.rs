@@ -92,7 +92,7 @@ fn files_below(directory: &Path) -> Vec<String> {
 }
 
 /// The command, in a place that a server can reach.
-fn program_for_servers() -> PathBuf {
+pub fn program_for_servers() -> PathBuf {
     static COPY: OnceLock<Scratch> = OnceLock::new();
     let place = COPY.get_or_init(|| {
         let scratch = Scratch::new();

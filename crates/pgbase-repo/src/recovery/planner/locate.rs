@@ -64,7 +64,7 @@ impl<'a> Planner<'a> {
                  is recovered",
                 format_time(latest)
             );
-            return Ok(Err(Miss::at_end(&route, reason)));
+            return Ok(Err(self.short(&route, reason)));
         };
         Ok(Ok(Way { backup, route, stop }))
     }
@@ -79,7 +79,7 @@ impl<'a> Planner<'a> {
             last if lsn <= route.end => last,
             _ => {
                 let reason = format!("the archive of timeline {timeline} ends at {}", route.end);
-                return Ok(Err(Miss::at_end(&route, reason)));
+                return Ok(Err(self.short(&route, reason)));
             }
         };
         Ok(Ok(Way { backup, route, stop }))
@@ -124,7 +124,7 @@ impl<'a> Planner<'a> {
                 return Ok(Ok(Way { backup, route, stop }));
             }
             if miss.as_ref().is_none_or(|miss| !miss.is_final) {
-                miss = Some(Miss::at_end(&route, "it is not in the WAL that follows a backup"));
+                miss = Some(self.short(&route, "it is not in the WAL that follows a backup"));
             }
             searched_from = backup.end_lsn;
         }

@@ -35,15 +35,6 @@ impl Miss {
     fn new(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), is_final: false }
     }
-
-    /// For a route that ends short of the target, which `reason` explains unless a hole does.
-    fn at_end(route: &Route, reason: impl Into<String>) -> Self {
-        if !route.has_hole {
-            return Self::new(reason);
-        }
-        let reason = format!("the archive has a hole: segment {} is missing", route.next);
-        Self { reason, is_final: true }
-    }
 }
 
 type Attempt<'a> = Result<std::result::Result<Way<'a>, Miss>>;
@@ -140,7 +131,7 @@ impl<'a> Planner<'a> {
             return Ok(Ok(Way { backup, route, stop: RecoveryTarget::Immediate }));
         }
         if route.has_hole {
-            let mut miss = Miss::at_end(&route, "");
+            let mut miss = self.short(&route, "");
             miss.reason +=
                 "; name a target before it, or take the backup alone with --target-immediate";
             return Ok(Err(miss));
@@ -170,6 +161,18 @@ impl<'a> Planner<'a> {
         Ok(last.map_or(RecoveryTarget::Immediate, RecoveryTarget::Lsn))
     }
 
+    /// For a route that ends short of the target, which `reason` explains unless a hole does.
+    fn short(&self, route: &Route, reason: impl Into<String>) -> Miss {
+        let reason = match self.inventory.damaged.get(&route.next) {
+            Some(damage) => damage.clone(),
+            None if route.has_hole => {
+                format!("the archive has a hole: segment {} is missing", route.next)
+            }
+            None => return Miss::new(reason),
+        };
+        Miss { reason, is_final: true }
+    }
+
     fn no_backup(&self, timeline: u32) -> Miss {
         Miss::new(match &self.recovery.backup {
             Some(id) => format!("timeline {timeline} does not descend from backup {id}"),
@@ -185,14 +188,12 @@ impl<'a> Planner<'a> {
             RecoveryTarget::End => (asked, route.files),
             _ => (route.timeline, route.files),
         };
-        let is_barred = !is_open && (route.has_hole || route.fork.is_some());
         Ok(RecoveryPlan {
             chain: self.inventory.catalog.chain(&backup.id)?.into_iter().cloned().collect(),
             timeline,
             timeline_setting: self.timeline_setting(backup, timeline, is_open),
             stop,
             wal,
-            barred: is_barred.then_some(route.next),
             has_archive: self.inventory.has_archive(),
             warnings: self.warnings(backup, asked),
         })

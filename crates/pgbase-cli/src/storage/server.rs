@@ -1,0 +1,144 @@
+//! Names a repository to a server, which has another directory, environment and perhaps user.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use pgbase::astreamer::find_secrets;
+use pgbase::repo::ShellCommand;
+use pgbase::{Error, Result};
+
+use super::{RepositoryArgs, url};
+use crate::console::warn;
+
+/// For each scheme, how its variables begin, and those that say where a bucket is and hold no secret.
+const VARIABLES: [(&str, &str, &[&str]); 3] = [
+    (
+        "s3://",
+        "AWS_",
+        &[
+            "AWS_ENDPOINT",
+            "AWS_ENDPOINT_URL",
+            "AWS_ENDPOINT_URL_S3",
+            "AWS_REGION",
+            "AWS_DEFAULT_REGION",
+            "AWS_ALLOW_HTTP",
+            "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
+            "AWS_REQUEST_PAYER",
+            "AWS_METADATA_ENDPOINT",
+            "AWS_CA_BUNDLE",
+        ],
+    ),
+    (
+        "gs://",
+        "GOOGLE_",
+        &["GOOGLE_BASE_URL", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"],
+    ),
+    ("az://", "AZURE_", &["AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ENDPOINT"]),
+];
+/// Those of them that name a file.
+const FILES: [&str; 3] =
+    ["AWS_CA_BUNDLE", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"];
+
+fn absolute(path: &Path) -> Result<PathBuf> {
+    std::path::absolute(path).map_err(|cause| Error::file("find", path, cause))
+}
+
+fn this_program() -> Result<PathBuf> {
+    std::env::current_exe().map_err(|cause| Error::io("find this program", cause))
+}
+
+/// The variables of this process that concern one bucket.
+struct Variables {
+    written: Vec<(&'static str, PathBuf)>,
+    /// The names of those that may hold a secret.
+    others: Vec<String>,
+}
+
+fn variables(url: &str) -> Result<Variables> {
+    let (mut written, mut others) = (Vec::new(), Vec::new());
+    let Some((_, prefix, known)) = VARIABLES.iter().find(|it| url.starts_with(it.0)) else {
+        return Ok(Variables { written, others });
+    };
+    for (name, value) in std::env::vars_os().filter(|(_, value)| !value.is_empty()) {
+        let (name, text) = (name.to_string_lossy(), value.to_string_lossy());
+        let has_secret = !find_secrets(&text).is_empty() || text.contains(['?', '{']);
+        match known.iter().find(|known| **known == name).filter(|_| !has_secret) {
+            Some(name) if FILES.contains(name) => written.push((*name, absolute(value.as_ref())?)),
+            Some(name) => written.push((*name, PathBuf::from(&value))),
+            None if name.starts_with(prefix) => others.push(name.into_owned()),
+            None => {}
+        }
+    }
+    written.sort();
+    others.sort();
+    Ok(Variables { written, others })
+}
+
+impl RepositoryArgs {
+    /// `pgbase repo NAME` on this repository.
+    pub fn server_command(&self, name: &str, has_keys: bool) -> Result<ShellCommand> {
+        let place = self.place()?;
+        let mut command = ShellCommand::new(this_program()?)?.arg("repo").arg(name).arg("--repo");
+        if let Some(url) = url(&place) {
+            for (name, value) in variables(url)?.written {
+                command = command.env(name, value);
+            }
+            command = command.arg(url);
+        } else {
+            command = command.arg(absolute(&place)?);
+        }
+        for file in self.identity_files().iter().filter(|_| has_keys) {
+            command = command.arg("--identity").arg(absolute(file)?);
+        }
+        Ok(command)
+    }
+
+    /// Refuses an identity that no server can read again, and warns of what else the server that
+    /// owns `directory` lacks to run that command.
+    pub fn vet_for_server(&self, directory: &Path, has_keys: bool) -> Result<()> {
+        let place = self.place()?;
+        let mut needed = vec![this_program()?];
+        for file in self.identity_files().iter().filter(|_| has_keys) {
+            let file = absolute(file)?;
+            let is_passing =
+                ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|it| file.starts_with(it));
+            if is_passing || !file.is_file() {
+                return Err(Error::other(format!(
+                    "the server has to read the identity {file:?} again to fetch WAL, so it must \
+                     be an ordinary file"
+                )));
+            }
+            needed.push(file);
+        }
+        match url(&place) {
+            Some(url) => {
+                let names = variables(url)?.others.join(", ");
+                if !names.is_empty() {
+                    warn(&format!(
+                        "restore_command holds no secret, so start the server with these in its \
+                         environment: {names}"
+                    ));
+                }
+            }
+            None => needed.push(absolute(&place)?),
+        }
+        let owner =
+            absolute(directory)?.ancestors().find_map(|it| it.metadata().ok()).map(|it| it.uid());
+        let Some(owner) = owner.filter(|uid| *uid != 0 && rustix::process::geteuid().is_root())
+        else {
+            return Ok(());
+        };
+        for path in needed.iter().filter_map(|path| path.canonicalize().ok()) {
+            if let Some(closed) = path.ancestors().find(|it| is_closed_to(it, owner)) {
+                warn(&format!(
+                    "the server needs {path:?} to fetch WAL, but its user has no access to {closed:?}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_closed_to(path: &Path, user: u32) -> bool {
+    path.metadata().is_ok_and(|it| it.uid() != user && it.mode() & 0o055 == 0)
+}
