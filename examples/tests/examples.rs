@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use pgbase_testkit::{
     Cluster, FileSystem, Mount, Postgres, RunCommand, S3Server, Scratch, clean_command, noise,
-    require_program, skip,
+    require_program, skip, wait_until,
 };
 
 const TABLE: &str = "noise";
@@ -223,4 +223,50 @@ fn clone_tree_copies_anywhere() {
 fn clone_tree_clones_on_xfs() {
     let Some(mount) = Mount::new(FileSystem::Xfs, 300) else { return };
     assert_eq!(clone_a_tree(mount.path()), "1048576 of 1048576 bytes were cloned");
+}
+
+#[test]
+fn daemon_backs_up_expires_stops_and_recovers() {
+    let Some(postgres) = Postgres::newest() else { return };
+    // Without summaries every backup is a full one, so that there is soon one to expire.
+    let server = postgres.cluster().initdb_arg("--wal-segsize=1").start();
+    server.sql("CREATE TABLE t (n int)");
+    let scratch = Scratch::new();
+    let (repository, program) = (scratch.server_dir("repository"), scratch.join("daemon"));
+    // The restored server runs it too, and may not be allowed into the build's directory.
+    Command::new("cp").arg(example("daemon").get_program()).arg(&program).run();
+
+    let log = scratch.join("log");
+    let mut daemon = clean_command(&program);
+    daemon.arg("run").arg(&repository).args([&server.conninfo(), "1s", "2"]);
+    let mut daemon = Daemon(daemon.stdout(fs::File::create(&log).unwrap()).spawn().unwrap());
+    wait_until("a backup expires", || {
+        assert_eq!(daemon.0.try_wait().unwrap(), None);
+        fs::read_to_string(&log).unwrap().contains("expired")
+    });
+    server.sql("INSERT INTO t VALUES (1)");
+    let time = server.sql("SELECT now()");
+    server.sql("DROP TABLE t");
+    let end = server.sql("SELECT pg_current_wal_lsn()");
+    server.wait_for(&format!("SELECT bool_or(write_lsn >= '{end}') FROM pg_stat_replication WHERE pid = (SELECT active_pid FROM pg_replication_slots WHERE slot_name = 'pgbase_daemon')"));
+    Command::new("sh").args(["-c", &format!("kill -s TERM {}", daemon.0.id())]).run();
+    assert!(daemon.0.wait().unwrap().success());
+    assert!(!repository.join("leases").exists());
+
+    let restored = scratch.server_dir("restored");
+    clean_command(&program).arg("restore").args([&repository, &restored]).arg(time).run();
+    let restored = postgres.boot(restored);
+    restored.wait_for("SELECT NOT pg_is_in_recovery()");
+    assert_eq!(restored.sql("SELECT n FROM t"), "1");
+    assert!(include_str!("../daemon.rs").lines().count() <= 300);
+}
+
+/// Does not outlive a test that fails.
+struct Daemon(std::process::Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }
