@@ -8,9 +8,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use pgbase::repo::{
-    BackupKind, Expire, Fetched, Recovery, RecoveryTarget, RepositoryBackup, RepositoryRestore,
-    RepositoryWalSink, RestoreCommand, Retention, Settings, ShellCommand, Timestamp,
-    parse_duration, parse_time,
+    BackupKind, Expire, Fetched, OccupiedTablespace, Recovery, RecoveryTarget, RepositoryBackup,
+    RepositoryRestore, RepositoryWalSink, RestoreCommand, Retention, Settings, ShellCommand,
+    Timestamp, parse_duration, parse_time,
 };
 use pgbase::{
     CancelToken, Checkpoint, Config, DirectoryStorage, Event, ReceiveWal, ReplicationSlot,
@@ -62,6 +62,9 @@ fn dispatch(arguments: &[&str]) -> Result<ExitCode> {
             let command = RestoreCommand::new(open(path)?);
             if command.run(name, Path::new(destination), &cancel)? == Fetched::Absent {
                 return Ok(ExitCode::from(1));
+            }
+            if let Some(occupied) = OccupiedTablespace::find(name, Path::new(destination))? {
+                return Err(occupied.into());
             }
         }
         ["release", path, lease] => open(path)?.release_recovery(lease, &cancel)?,

@@ -39,8 +39,8 @@ pub use lease::{Lease, Needs};
 pub use merge::{MergeReport, RepositoryMerge};
 pub use record::{BackupKind, BackupRecord, StoredObject};
 pub use recovery::{
-    PreparedRecovery, RecoverableRange, Recovery, RecoveryPlan, RecoveryTarget, ShellCommand,
-    TargetAction, format_time, parse_duration, parse_time,
+    OccupiedTablespace, PreparedRecovery, RecoverableRange, Recovery, RecoveryPlan, RecoveryTarget,
+    ShellCommand, TargetAction, format_time, parse_duration, parse_time,
 };
 pub use repository::Repository;
 pub use restore::{RepositoryRestore, RestorePreview, Restored};

@@ -81,6 +81,8 @@ impl Args {
             Action::Pause => TargetAction::Pause,
             Action::Shutdown => TargetAction::Shutdown,
         });
+        let guard = if self.target() == RecoveryTarget::End { "fail" } else { "end" };
+        let fetch = repository.server_command("wal-get", has_keys)?;
         Ok(Recovery::new()
             .backup(backup)
             .target(self.target())
@@ -88,7 +90,7 @@ impl Args {
             .action(action)
             .standby(self.standby.as_ref().map(|it| Upstream::new(it.as_encoded_bytes())))
             .keep_archiving(self.keep_archiving)
-            .fetch_command(repository.server_command("wal-get", has_keys)?)
+            .fetch_command(fetch.arg("--occupied-tablespace").arg(guard))
             .release_command(repository.server_command("release", false)?))
     }
 

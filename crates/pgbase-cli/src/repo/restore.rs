@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "WALDIR", value_hint = ValueHint::DirPath)]
     waldir: Option<PathBuf>,
 
-    /// Write this many files at once [default: one for each core, at most 16]
+    /// Write this many files at once [default: one for each core, from 8 to 16]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 

@@ -5,17 +5,24 @@ use std::fmt;
 use std::path::PathBuf;
 
 use clap::ValueHint;
-use pgbase::repo::{Fetched, RestoreCommand};
+use pgbase::repo::{Fetched, OccupiedTablespace, RestoreCommand};
 use pgbase::{CancelToken, Error, Result};
 use serde_json::json;
 
 use super::JsonArgs;
-use crate::console::json;
+use crate::console::{json, warn};
 use crate::storage::RepositoryArgs;
 
 /// The exit status for all but an absent file. A server takes any status up to 125 for the end of
 /// the WAL, and promotes. Shells use those up to 192 for failures of their own and for signals.
 pub const FAILURE: u8 = 200;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Guard {
+    Fail,
+    /// Only for a recovery with a target, since any other would promote
+    End,
+}
 
 #[derive(clap::Args)]
 #[command(
@@ -32,6 +39,10 @@ pub struct Args {
     /// Fetch up to this many MiB of segments at once for a server, or with 0 only one [default: 256]
     #[arg(long, value_name = "MIB")]
     fetch_ahead: Option<u32>,
+
+    /// At a CREATE TABLESPACE whose directory another cluster uses, fail, or end the WAL there
+    #[arg(long, value_name = "HOW")]
+    occupied_tablespace: Option<Guard>,
 
     #[command(flatten)]
     output: JsonArgs,
@@ -72,6 +83,15 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         command = command.fetch_ahead(u64::from(mebibytes) << 20);
     }
     let fetched = command.run(&args.name, &args.path, cancel)?;
+    if let Some(guard) = args.occupied_tablespace.filter(|_| fetched != Fetched::Absent)
+        && let Some(occupied) = OccupiedTablespace::find(&args.name, &args.path)?
+    {
+        match guard {
+            Guard::Fail => return Err(Error::other(occupied)),
+            Guard::End => occupied.cut_off(&args.path)?,
+        }
+        warn(&format!("recovery can go no further: {occupied}"));
+    }
     let outcome = match fetched {
         Fetched::Whole => "whole",
         Fetched::Partial => "partial",

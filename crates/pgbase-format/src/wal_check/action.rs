@@ -8,7 +8,7 @@ pub(super) const LOG: u8 = 0;
 pub(super) const TRANSACTION: u8 = 1;
 const STORAGE: u8 = 2;
 const DATABASE: u8 = 4;
-const TABLESPACE: u8 = 5;
+pub(super) const TABLESPACE: u8 = 5;
 const RELATION_MAP: u8 = 7;
 const HEAP: u8 = 10;
 
@@ -19,7 +19,7 @@ const CREATE_FILE: u8 = 0x10;
 const TRUNCATE_FILE: u8 = 0x20;
 /// Every `CREATE DATABASE` before version 15, and since then one with `STRATEGY FILE_COPY`.
 const COPY_DIRECTORY: u8 = 0x00;
-const CREATE_TABLESPACE: u8 = 0x00;
+pub(super) const CREATE_TABLESPACE: u8 = 0x00;
 const DELETE_ROW: u8 = 0x10;
 const OVERWRITE_ROW: u8 = 0x70;
 

@@ -1,6 +1,8 @@
 //! What a record means for a recovery target.
 
-use super::action::{ABORT, LOG, ONLINE_CHECKPOINT, TRANSACTION, main_data};
+use super::action::{
+    ABORT, CREATE_TABLESPACE, LOG, ONLINE_CHECKPOINT, TABLESPACE, TRANSACTION, main_data,
+};
 use super::record::{END_OF_RECOVERY, HEADER, SHUTDOWN_CHECKPOINT};
 use crate::Lsn;
 use crate::native::{u32_at, u64_at};
@@ -30,7 +32,7 @@ pub struct WalMark<'a> {
     pub time: Option<i64>,
 }
 
-/// The sorts of record at which a recovery can be told to stop.
+/// The sorts of record at which a recovery can be told to stop, or may have to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WalMarkKind<'a> {
@@ -40,6 +42,13 @@ pub enum WalMarkKind<'a> {
     Prepare,
     /// A restore point, with its name.
     RestorePoint(&'a [u8]),
+    /// `CREATE TABLESPACE`.
+    NewTablespace {
+        /// Its directory, which is empty for one inside the data directory.
+        location: &'a [u8],
+        /// If not, that is only the start of a long path, whose record was fed in pieces.
+        is_whole: bool,
+    },
     /// Any other record.
     Other,
 }
@@ -61,6 +70,14 @@ impl<'a> WalMark<'a> {
             (LOG, RESTORE_POINT) => {
                 let name = data.get(8..).unwrap_or_default().split(|byte| *byte == 0).next();
                 (WalMarkKind::RestorePoint(name.unwrap_or_default()), stamp())
+            }
+            (TABLESPACE, CREATE_TABLESPACE) => {
+                let text = data.get(4..).unwrap_or_default();
+                let location = text.split(|byte| *byte == 0).next().unwrap_or_default();
+                (
+                    WalMarkKind::NewTablespace { location, is_whole: location.len() < text.len() },
+                    None,
+                )
             }
             (LOG, END_OF_RECOVERY) => (WalMarkKind::Other, stamp()),
             (LOG, ONLINE_CHECKPOINT | SHUTDOWN_CHECKPOINT) => {

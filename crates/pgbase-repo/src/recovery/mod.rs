@@ -9,6 +9,7 @@ mod planner;
 mod ranges;
 pub(crate) mod route;
 mod settings;
+mod tablespace;
 mod time;
 
 pub use command::ShellCommand;
@@ -16,4 +17,5 @@ pub use options::{Recovery, RecoveryTarget, TargetAction};
 pub use plan::RecoveryPlan;
 pub use ranges::RecoverableRange;
 pub use settings::PreparedRecovery;
+pub use tablespace::OccupiedTablespace;
 pub use time::{format_time, parse_duration, parse_time};

@@ -172,3 +172,32 @@ fn an_archive_may_begin_right_after_the_backup() {
     switch(&server);
     assert_eq!(rows(&site.recover(&[])), "1");
 }
+
+#[test]
+fn a_copy_stays_out_of_a_tablespace_that_its_source_made_later() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(postgres, "");
+    let mut server = site.start();
+    site.back_up(&server, "");
+    let before = add(&server, 1);
+    add(&server, 2);
+    let location = server.create_tablespace("space");
+    server.sql("ALTER TABLE t SET TABLESPACE space");
+    let after = add(&server, 3);
+    add(&server, 4);
+    switch(&server);
+
+    assert_eq!(rows(&site.recover(&["--target-time", &before])), "1");
+    for flags in [&[][..], &["--target-time", &after]] {
+        let (mut restore, directory) = site.restore(flags);
+        restore.succeeds();
+        let mut alone = site.postgres.server_command("postgres");
+        alone.args(["-h", "", "-k"]).arg(&directory).arg("-D").arg(&directory);
+        alone.fails_naming(&["which another cluster uses"]);
+        assert_eq!(fs::read_dir(directory.join("pg_tblspc")).unwrap().count(), 0);
+    }
+
+    server.stop();
+    fs::remove_dir_all(fs::read_dir(location).unwrap().next().unwrap().unwrap().path()).unwrap();
+    assert_eq!(rows(&site.recover(&[])), "1234");
+}
