@@ -171,6 +171,14 @@ pub enum TargetError {
     )]
     #[non_exhaustive]
     LiveLockFile { path: PathBuf, process: u32 },
+    /// A directory's `postmaster.pid` is of a server whose processes cannot be seen, but which shows
+    /// a `sign` of life.
+    #[error(
+        "a server seems to be running in {path:?}, perhaps in another container or on another \
+         host: {sign}; stop it, or remove postmaster.pid if no server runs there"
+    )]
+    #[non_exhaustive]
+    HiddenServer { path: PathBuf, sign: String },
     /// A directory has the source's own `postmaster.pid`.
     #[error(
         "directory {path:?} is the running source's own; if it is only a copy of that, remove its \

@@ -78,16 +78,22 @@ fn a_running_server_and_the_source_are_refused() {
 }
 
 #[test]
-fn the_source_is_known_where_its_processes_cannot_be_seen() {
+fn a_server_is_known_where_its_processes_cannot_be_seen() {
     let Some(postgres) = Postgres::newest().filter(|_| is_root()) else { return };
     let primary = quiet(&postgres).start();
     let standby = primary.standby();
-    for source in [&primary, &standby] {
-        let update = delta(source, Via::Sql, source.data_dir(), "");
+    standby.catch_up_with(&primary);
+    for (source, server, namespace, sign) in [
+        (&primary, &primary, "--ipc", "running"),
+        (&standby, &standby, "--ipc", "running"),
+        (&primary, &standby, "--mount", "shared memory"),
+        (&primary, &standby, "--ipc", "\" is in use"),
+    ] {
+        let update = delta(source, Via::Sql, server.data_dir(), "");
         let mut apart = pgbase_testkit::clean_command("unshare");
-        apart.args(["--pid", "--fork", "--mount-proc"]).arg(update.get_program());
-        apart.args(update.get_args()).fails_naming(&["running"]);
-        assert!(source.data_dir().join("global/pg_control").exists());
+        apart.args(["--pid", "--fork", "--mount-proc", namespace]).arg(update.get_program());
+        apart.args(update.get_args()).fails_naming(&["running", sign]);
+        assert!(server.data_dir().join("global/pg_control").exists());
     }
 }
 
@@ -131,10 +137,14 @@ fn a_file_system_of_its_own_is_filled_but_a_stray_one_is_not_emptied() {
 
     // The mount ends with the namespace, and the file must be there until then.
     let update = delta(source, Via::Sql, mount.path(), "");
-    let script =
-        r#"mkdir stray; mount -t tmpfs none stray; touch stray/file; "$@" || test ! -e stray/file"#;
-    let mut apart = pgbase_testkit::clean_command("unshare");
-    apart.current_dir(mount.path()).args(["--mount", "sh", "-ec"]);
-    apart.arg(format!("{script} || {{ echo spared >&2; exit 1; }}")).arg("sh");
-    apart.arg(update.get_program()).args(update.get_args()).fails_naming(&["mounted", "spared"]);
+    for what in ["-t tmpfs none", "--bind lost+found"] {
+        let script = format!(
+            r#"mkdir -p stray; mount {what} stray; touch stray/file
+               "$@" || test ! -e stray/file || {{ echo spared >&2; exit 1; }}"#
+        );
+        let mut apart = pgbase_testkit::clean_command("unshare");
+        apart.current_dir(mount.path()).args(["--mount", "sh", "-ec", &script, "sh"]);
+        apart.arg(update.get_program()).args(update.get_args());
+        apart.fails_naming(&["mounted", "spared"]);
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use astreamer::Result;
+use astreamer::{CancelToken, Result};
 use pgbase_format::ControlFile;
 
 use super::Destinations;
@@ -34,7 +34,11 @@ pub(super) fn check_root(path: &Path, servers: &Servers<'_>) -> Result<Option<u6
 
 /// Fails unless every one of `destinations` may take its part of the backup that `info` describes.
 /// Gives that backup's system identifier.
-pub(super) fn check_all(destinations: &Destinations, info: &BackupInfo) -> Result<u64> {
+pub(super) fn check_all(
+    destinations: &Destinations,
+    info: &BackupInfo,
+    cancel: &CancelToken,
+) -> Result<u64> {
     if info.is_incremental() {
         return Err(TargetError::CannotUpdate {
             reason: "an incremental backup lacks whole files",
@@ -49,7 +53,7 @@ pub(super) fn check_all(destinations: &Destinations, info: &BackupInfo) -> Resul
         }
         _ => Ok(()),
     };
-    let (root, servers) = (&destinations.root, Servers::find(info.lock_file()));
+    let (root, servers) = (&destinations.root, Servers::find(info.lock_file(), cancel));
     require_same(root, check_root(root, &servers)?)?;
 
     let mut links = None;

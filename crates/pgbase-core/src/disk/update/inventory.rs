@@ -53,7 +53,7 @@ impl Inventory {
                     .ok_or_else(|| TargetError::Locked { path: path.into() })?,
             );
         }
-        guards::check_all(destinations, info)?;
+        guards::check_all(destinations, info, cancel)?;
         let inventory = Self::open(destinations, Owner::default(), cancel)?;
 
         let own = destinations.in_root.iter().chain(destinations.others.iter().map(|it| &it.0));

@@ -8,6 +8,7 @@ mod guards;
 mod inventory;
 mod servers;
 mod sink;
+mod traces;
 mod tree;
 
 use std::os::unix::ffi::OsStrExt;
@@ -88,7 +89,7 @@ pub(crate) struct Update {
 impl Update {
     /// Locks `root`, which is created if need be, and refuses what can be told without the source.
     pub fn claim(root: &Path, options: &DiskOptions, context: &Context) -> Result<Self> {
-        let (root, servers) = (direct(root)?, Servers::find(None));
+        let (root, servers) = (direct(root)?, Servers::find(None, context.cancel_token()));
         servers.refuse_overlap(&root)?;
         let ring = options.ring(context.cancel_token())?;
         let claim = Claim::take(&root, Sharing::Updated)?;
@@ -109,13 +110,13 @@ impl Update {
 
     /// Makes the remaining checks, and only then the first changes.
     pub fn begin(&mut self, destinations: &Destinations, info: &BackupInfo) -> Result<()> {
-        let cluster = guards::check_all(destinations, info)?;
+        let cluster = guards::check_all(destinations, info, self.context.cancel_token())?;
         for (_, path) in &destinations.others {
             self.claims.push(Claim::take(path, Sharing::Updated)?);
         }
         if !destinations.others.is_empty() {
             // Another run may have come and gone before they were locked.
-            guards::check_all(destinations, info)?;
+            guards::check_all(destinations, info, self.context.cancel_token())?;
         }
         let owner = Owner::of(&destinations.root)?;
         self.inventory = Inventory::open(destinations, owner, self.context.cancel_token())?;
@@ -162,7 +163,8 @@ impl Update {
             root.rename(names::CONTROL_FILE, &aside)?;
             // A server takes its lock file before it reads the control file, so none can start
             // after this look.
-            if let Err(refusal) = Servers::find(info.lock_file()).refuse_lock_file(root) {
+            let servers = Servers::find(info.lock_file(), self.context.cancel_token());
+            if let Err(refusal) = servers.refuse_lock_file(root) {
                 root.rename(aside, names::CONTROL_FILE)?;
                 return Err(refusal);
             }

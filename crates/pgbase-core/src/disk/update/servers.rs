@@ -5,10 +5,11 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use astreamer::Result;
+use astreamer::{CancelToken, Result};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+use super::traces;
 use super::tree::Tree;
 use crate::disk::{entries, inode, lies_in};
 use crate::names::as_path;
@@ -30,6 +31,10 @@ impl<'a> LockFile<'a> {
 
     fn data_directory(self) -> Option<&'a Path> {
         self.lines().nth(1).map(as_path)
+    }
+
+    fn has_live_memory(self) -> bool {
+        self.lines().nth(6).is_some_and(traces::has_live_memory)
     }
 
     /// Goes by the process, the directory and the start time, since later lines change.
@@ -67,15 +72,16 @@ impl Server {
 pub(super) struct Servers<'a> {
     running: Vec<Server>,
     source: Option<LockFile<'a>>,
+    cancel: &'a CancelToken,
 }
 
 impl<'a> Servers<'a> {
     /// `source` is the lock file of the server that is backed up, if that is known.
-    pub fn find(source: Option<&'a [u8]>) -> Self {
+    pub fn find(source: Option<&'a [u8]>, cancel: &'a CancelToken) -> Self {
         let source = source.map(LockFile);
         let mut running = by_working_directory();
         running.extend(source.and_then(at_home));
-        Self { running, source }
+        Self { running, source, cancel }
     }
 
     /// Fails if `path`, which need not exist, is a server's directory, lies in one or holds one.
@@ -92,7 +98,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Fails if the lock file in `tree` is a live server's. That also finds the server of another
-    /// user, and a source on another host.
+    /// user or in another container, and a source on another host.
     pub fn refuse_lock_file(&self, tree: &Tree) -> Result<()> {
         let Some(contents) = tree.read(names::LOCK_FILE)? else { return Ok(()) };
         let (found, path) = (LockFile(&contents), tree.path().to_owned());
@@ -101,6 +107,15 @@ impl<'a> Servers<'a> {
         };
         if self.source.is_some_and(|source| source.is_of_same_server(found)) {
             return Err(TargetError::IsSource { path }.into());
+        }
+        // These come first, since another container's number may mean any process here, or none.
+        if found.has_live_memory() {
+            let sign = "its shared memory is in use".into();
+            return Err(TargetError::HiddenServer { path, sign }.into());
+        }
+        if let Some(file) = traces::file_in_use(&path, self.cancel)? {
+            let sign = format!("{file:?} is in use");
+            return Err(TargetError::HiddenServer { path, sign }.into());
         }
         if is_alive(process) {
             return Err(TargetError::LiveLockFile { path, process }.into());

@@ -218,6 +218,13 @@ fn unlink(parent: BorrowedFd<'_>, name: &OsStr, flags: AtFlags) -> Result<(), Er
 }
 
 fn is_mount_point(directory: BorrowedFd<'_>) -> Result<bool, Errno> {
+    // A bind mount, such as a container's volume, may have the device of the directory above it.
+    #[cfg(all(target_os = "linux", not(pgbase_portable)))]
+    if fs::statx(directory, "", AtFlags::EMPTY_PATH, fs::StatxFlags::empty())
+        .is_ok_and(|status| status.stx_attributes.contains(fs::StatxAttributes::MOUNT_ROOT))
+    {
+        return Ok(true);
+    }
     Ok(fs::fstat(directory)?.st_dev != fs::statat(directory, "..", AtFlags::empty())?.st_dev)
 }
 
