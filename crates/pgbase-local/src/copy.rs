@@ -9,7 +9,7 @@ use pgbase_format::{ControlFile, IncrementalHeader, Lsn, RelationFile};
 use crate::data_dir::DataDir;
 use crate::files::FileStatus;
 use crate::incremental::Increment;
-use crate::listing::described;
+use crate::listing::{described, name_of};
 use crate::options::Options;
 use crate::read::{self, PageCheck};
 
@@ -26,6 +26,8 @@ pub(crate) struct Copier<'a> {
     pub options: &'a Options,
     pub increment: Option<&'a Increment>,
     pub rate: Option<RateLimit>,
+    /// The name of the server's TLS key, if the cluster has group access.
+    pub key_name: &'a [u8],
 }
 
 /// The member that a file becomes.
@@ -50,7 +52,16 @@ impl Copier<'_> {
             ),
             None => (Member::file(name, status.size), Vec::new(), whole(status.size)),
         };
-        Layout { member: described(member, status, self.info.file_mode()), header, runs }
+        Layout { member: described(member, status, self.default_mode(path)), header, runs }
+    }
+
+    /// The mode of a file whose own is unknown. PostgreSQL refuses a key or a password file that the
+    /// group can read, and a server then does not start.
+    fn default_mode(&self, path: &[u8]) -> u32 {
+        let name = name_of(path);
+        let is_secret =
+            name == self.key_name || name.ends_with(b".key") || name.ends_with(b"pgpass");
+        if is_secret { 0o600 } else { self.info.file_mode() }
     }
 
     /// The check of the file at `path`, if it has one. `end` is for a clone.

@@ -77,7 +77,8 @@ impl LocalError {
     }
 
     pub(crate) fn pooled() -> Error {
-        Self::OtherServer { reason: "one is served by another process than it was told" }.into()
+        let reason = "one is served by another process than the one announced at login";
+        Self::OtherServer { reason }.into()
     }
 }
 

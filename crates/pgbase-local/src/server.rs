@@ -27,19 +27,20 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// With `takes_lock`, it refuses a pooler, and holds the lock `lock_key` until it is dropped.
+    /// Refuses a pooler. With `takes_lock`, it holds the lock `lock_key` until it is dropped.
     pub fn connect(config: &Config, takes_lock: bool, context: &Context) -> Result<Self> {
         let mut connection = Connection::open_for_cluster(config, context)?;
         connection.require_supported_version()?;
         let lock_key = fastrand::i64(0..);
+        // First, so that no setting and no lock stays behind in a session that a pooler hands on.
+        let serving: u32 = connection.query_one("SELECT pg_catalog.pg_backend_pid()")?.get(0)?;
+        if serving != connection.backend_pid() {
+            return Err(LocalError::pooled());
+        }
         if takes_lock {
-            // First, so that no setting and no lock stays behind in a session that a pooler hands on.
-            let row = connection.query_one(format!(
-                "SELECT CASE WHEN pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) {}
-                        THEN pg_catalog.pg_advisory_lock({lock_key}::pg_catalog.int8) END",
-                connection.backend_pid()
+            connection.query(format!(
+                "SELECT pg_catalog.pg_advisory_lock({lock_key}::pg_catalog.int8)"
             ))?;
-            row.bytes(0).ok_or_else(LocalError::pooled)?;
         }
         connection.lift_timeouts()?;
         // The search path keeps the database's owner from putting a function of theirs in the way.
@@ -126,6 +127,13 @@ impl Server {
         }
         let query = "SELECT setting FROM pg_settings WHERE name = 'stats_temp_directory'";
         Ok(self.connection.query(query)?.first().and_then(|row| row.bytes(0)).map(Vec::from))
+    }
+
+    /// The name of the file with its TLS key, without the directory.
+    pub fn key_name(&mut self) -> Result<Vec<u8>> {
+        let query = "SELECT encode(convert_to(substring(setting FROM '[^/]*$'), getdatabaseencoding()), 'hex')
+             FROM pg_settings WHERE name = 'ssl_key_file'";
+        unhex(self.connection.query(query)?.first().and_then(|row| row.bytes(0)))
     }
 
     /// Waits for the checkpoint, and returns where recovery will start.

@@ -2,8 +2,11 @@
 
 use std::fs::{self, File};
 
-use pgbase_testkit::{Postgres, RunCommand, Scratch, Unpacked, clean_command, require_program};
+use pgbase_testkit::{
+    Postgres, RunCommand, S3Server, Scratch, Unpacked, clean_command, require_program,
+};
 
+use crate::encryption::Key;
 use crate::fixtures::{self, NOISE_FILE};
 use crate::program::{Launch, backup, pgbase};
 
@@ -40,6 +43,25 @@ fn parallel_archives_restore() {
         source.postgres().verify_backup(unpacked.data_dir()).unwrap();
         source.assert_restored_in(&unpacked.boot(source.postgres()));
     }
+}
+
+#[test]
+fn a_parallel_backup_goes_encrypted_into_a_directory_or_a_bucket() {
+    let Some((source, server)) = fixtures::with_tablespace().zip(S3Server::shared()) else {
+        return;
+    };
+    let Some(key) = Key::new() else { return };
+    let (prefix, scratch) = (server.prefix(), Scratch::new());
+    for place in [prefix.url(), scratch.join("direct").display().to_string()] {
+        let flags = format!("--no-sync -j 3 -Ft -Z zstd {} -D {place}", key.encrypt_to());
+        backup(source.port(), &flags).envs(S3Server::variables(server.port())).succeeds();
+        let mut verify = pgbase(&format!("verify {} {place}", key.identity()));
+        verify.envs(S3Server::variables(server.port())).succeeds();
+    }
+    prefix.download(&scratch.join("downloaded"));
+    let unpacked = key.unpack(&scratch.join("downloaded"));
+    source.postgres().verify_backup(unpacked.data_dir()).unwrap();
+    source.assert_restored_in(&unpacked.boot(source.postgres()));
 }
 
 #[test]

@@ -85,6 +85,8 @@ pub(crate) struct Settings {
     pub user: Vec<u8>,
     /// Only a `dbname` in the `Config` itself displaces `replication`.
     replication_database: Vec<u8>,
+    /// Whether the SQL sessions are for work that any database will do for.
+    pub is_for_cluster: bool,
     pub connect_timeout: Option<Duration>,
     pub stall_timeout: Option<Duration>,
     pub tcp: TcpOptions,
@@ -121,6 +123,7 @@ impl Settings {
             user: user
                 .ok_or_else(|| invalid("no user was given, and this process's has no name"))?,
             replication_database: config.values.bytes("dbname").unwrap_or(b"replication").into(),
+            is_for_cluster: false,
             connect_timeout: match values.integer("connect_timeout")? {
                 None => stall_timeout,
                 Some(_) => positive("connect_timeout")?.map(seconds),

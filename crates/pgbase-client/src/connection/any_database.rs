@@ -16,8 +16,14 @@ use crate::{ClientError, Config};
 impl Connection {
     /// Does as [`open`](Self::open) in [`Mode::Sql`], for work that any database will do for. If the
     /// settings name none and the role's own is missing or closed to it, it takes `postgres`.
+    /// If the password file has no line for the database, its line for replication serves.
     pub fn open_for_cluster(config: &Config, context: &Context) -> Result<Self> {
-        let first = match Self::open(config, Mode::Sql, context) {
+        let open = |mut settings: Settings| {
+            settings.is_for_cluster = true;
+            let settings = Arc::new(settings);
+            Self::with_prompt(&settings, context, || search::search(&settings, Mode::Sql, context))
+        };
+        let first = match open(Settings::resolve(config)?) {
             Err(error) if is_about_the_database(&error) => error,
             outcome => return outcome,
         };
@@ -26,12 +32,10 @@ impl Connection {
             return Err(first);
         }
         settings.set_database(b"postgres")?;
-        let settings = Arc::new(settings);
-        Self::with_prompt(&settings, context, || search::search(&settings, Mode::Sql, context))
-            .map_err(|last| match last {
-                Error::Cancelled => last,
-                last => ClientError::of_attempts(vec![first], last),
-            })
+        open(settings).map_err(|last| match last {
+            Error::Cancelled => last,
+            last => ClientError::of_attempts(vec![first], last),
+        })
     }
 
     /// Opens an SQL session at this one's address: in the database that the settings name, the

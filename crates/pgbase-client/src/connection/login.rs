@@ -166,10 +166,10 @@ impl Login<'_> {
             let user = String::from_utf8_lossy(&settings.user).into_owned();
             let look_up =
                 |database| settings.password(&self.address.endpoint, database, self.context);
-            // A probe picks its own database, for which the user may have written no line.
-            let is_probe = database != settings.database(self.mode);
+            // Where any database will do, the user may have written no line for this one.
+            let is_any = settings.is_for_cluster || database != settings.database(self.mode);
             let password = look_up(database)
-                .or_else(|| is_probe.then(|| look_up(settings.database(Mode::Replication)))?);
+                .or_else(|| is_any.then(|| look_up(settings.database(Mode::Replication)))?);
             let password = password.ok_or(ClientError::PasswordRequired { user })?;
             *password_file = password.file;
             Ok(password.bytes)

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use astreamer::Member;
+use pgbase_format::RelationFile;
 
 use crate::copy::Layout;
 
@@ -14,8 +15,18 @@ pub(super) const BATCH_SIZE: usize = 2 << 20;
 pub(super) const BATCH_PARTS: usize = 512;
 /// A server copies each range three times, and ranges of this size stay in its CPU's cache.
 const RANGE_SIZE: u64 = 128 << 10;
-/// The largest file that is read in one piece because it may be replaced.
-pub(super) const SNAPSHOT_LIMIT: usize = 1 << 20;
+
+/// Up to what size the file at `path` is read in one piece, because it may be replaced or removed
+/// between two reads. A server does not start with a damaged setting or prepared transaction.
+pub(super) fn snapshot_limit(path: &[u8]) -> usize {
+    if RelationFile::parse(path).is_some() {
+        0
+    } else if path.starts_with(b"pg_twophase/") || path.ends_with(b".conf") {
+        16 << 20
+    } else {
+        1 << 20
+    }
+}
 
 pub(super) struct PlannedFile<'a> {
     /// Its place in its listing.
@@ -55,10 +66,10 @@ pub(super) struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(index: usize, path: &'a [u8], layout: Layout, is_relation: bool) -> Self {
+    pub fn new(index: usize, path: &'a [u8], layout: Layout) -> Self {
         let Layout { member, header, mut runs } = layout;
         // A file of size zero may be a FIFO, and opening that would block.
-        let is_snapshot = !is_relation && (1..=SNAPSHOT_LIMIT as u64).contains(&member.size());
+        let is_snapshot = (1..=snapshot_limit(path) as u64).contains(&member.size());
         if is_snapshot {
             runs.iter_mut().for_each(|run| run.end += 1);
         }
@@ -169,7 +180,7 @@ mod tests {
             let cursors = sizes.iter().enumerate().map(|(index, &size)| {
                 let member = Member::file("file", size);
                 let layout = Layout { member, header: Vec::new(), runs: whole(size) };
-                Cursor::new(index, b"file", layout, index % 2 == 0)
+                Cursor::new(index, [&b"base/1/2"[..], b"file"][index % 2], layout)
             });
             let files: [Files<'_>; 2] = [Box::new(std::iter::empty()), Box::new(cursors)];
             let (mut lanes, mut ended) = ([(0, None); 4], Vec::new());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use astreamer::MemberSink;
 use pgbase_core::{CancelToken, Result};
 
-use super::batch::{Batch, Part, SNAPSHOT_LIMIT};
+use super::batch::{Batch, Part, snapshot_limit};
 use super::gaps::Contents;
 use crate::archives::OpenArchive;
 use crate::copy::Copier;
@@ -123,7 +123,7 @@ impl Writer<'_> {
 
     /// Reads again a file that is longer than it was listed.
     fn write_grown(&mut self, part: &Part<'_>) -> Result<()> {
-        let mut bytes = vec![0; 2 * SNAPSHOT_LIMIT];
+        let mut bytes = vec![0; snapshot_limit(part.file.path) + (1 << 20)];
         let Some(length) = self.copier.data_dir.read_one(part.file.path, 0, &mut bytes)? else {
             return Ok(());
         };

@@ -13,7 +13,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use astreamer::{Blackhole, ByteSink, ReadBuffer, Throttle};
 use pgbase_core::{Archive, Intake, Result, Survey, workers};
-use pgbase_format::RelationFile;
 
 use crate::LocalError;
 use crate::archives::{OpenArchive, needs_first_sink};
@@ -114,7 +113,7 @@ impl<'a> Fetcher<'a> {
         let wanted = files.iter().zip(0..).filter(move |(file, _)| is_wanted(&file.path));
         Box::new(largest_first(wanted).map(move |(file, index)| {
             let layout = copier.layout(archive, &file.path, &status_of(file));
-            Cursor::new(index, &file.path, layout, RelationFile::parse(&file.path).is_some())
+            Cursor::new(index, &file.path, layout)
         }))
     }
 
@@ -130,6 +129,10 @@ impl<'a> Fetcher<'a> {
         let size = options.max_bytes_per_second.map_or(u64::MAX, share).min(BATCH_SIZE as u64);
         let batches = Batches::new(files, lanes, size as usize);
         let work = |buffer: &mut Option<ReadBuffer>, batch: Batch<'_>| {
+            let needed = batch.parts.last().map_or(0, |part| part.place.end);
+            if needed > BATCH_SIZE {
+                return work(&batch, &mut vec![0; needed]);
+            }
             work(&batch, buffer.get_or_insert_with(|| ReadBuffer::new(BATCH_SIZE)))
         };
         workers::for_each(data_dir.threads, context.cancel_token(), batches, || None, work)

@@ -18,7 +18,7 @@ use crate::data_dir::{DataDir, STATUSES_PER_CALL};
 use crate::files::{FileKind, FileStatus};
 use crate::lock_file::inode;
 pub(crate) use links::parent;
-pub(crate) use rules::{follows_link, oid_named};
+pub(crate) use rules::{follows_link, name_of, oid_named};
 
 const TAR_BLOCK: u64 = 512;
 const DROP_PAUSE: Duration = Duration::from_secs(1);

@@ -50,7 +50,7 @@ pub(super) fn may_be_servers_directory(path: &[u8]) -> bool {
     needed::is_needed(path) && (!is_among_tables || oid_named(name_of(path)).is_some())
 }
 
-fn name_of(path: &[u8]) -> &[u8] {
+pub(crate) fn name_of(path: &[u8]) -> &[u8] {
     path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }
 

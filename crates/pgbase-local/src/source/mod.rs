@@ -61,6 +61,7 @@ struct Cluster {
     major_version: u32,
     has_group_access: bool,
     statistics_directory: Option<Vec<u8>>,
+    key_name: Vec<u8>,
 }
 
 struct Running {
@@ -102,6 +103,7 @@ impl FileSource {
         let has_group_access = has_group_access.unwrap_or(server.identity.has_group_access);
         let major_version = server.connection.major_version();
         let statistics_directory = server.statistics_directory()?;
+        let key_name = if has_group_access { server.key_name()? } else { Vec::new() };
 
         let server = Arc::new(Mutex::new(server));
         let data_dir = match &self.access {
@@ -126,6 +128,7 @@ impl FileSource {
             major_version,
             has_group_access,
             statistics_directory,
+            key_name,
         })
     }
 
@@ -236,9 +239,9 @@ impl Cluster {
         increment: Option<&'a Increment>,
         context: &'a Context,
     ) -> Copier<'a> {
-        let Self { data_dir, control, .. } = self;
+        let Self { data_dir, control, key_name, .. } = self;
         let rate = options.max_bytes_per_second.and_then(NonZeroU64::new).map(RateLimit::new);
-        Copier { data_dir, context, control, info, options, increment, rate }
+        Copier { data_dir, context, control, info, options, increment, rate, key_name }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use astreamer::{DigestAlgorithm, ErrorKind};
 use pgbase_client::{ClientError, CopyPipeline, Mode, Siblings};
@@ -15,6 +15,8 @@ use crate::{LocalError, lock};
 
 /// The waits before a query is tried again, in milliseconds.
 const PAUSES: [u64; 10] = [0, 50, 200, 500, 1000, 2000, 4000, 8000, 8000, 8000];
+/// How long a line that has failed gets no new query, since the server may have no room to reopen it.
+const REST: Duration = Duration::from_secs(2);
 /// The first version with `crc32c`, which costs the server a tenth of what `sha256` does.
 const HAS_CRC: u32 = 18;
 
@@ -30,8 +32,15 @@ pub(super) struct Pool {
     frame: Frame,
     is_standby: bool,
     lines: Vec<Line>,
-    /// How many queries each line has.
-    loads: Mutex<Vec<usize>>,
+    uses: Mutex<Vec<Use>>,
+}
+
+/// How a line is doing.
+#[derive(Clone, Default)]
+struct Use {
+    queries: usize,
+    /// When a query last failed on it, unless one has succeeded since.
+    failed: Option<Instant>,
 }
 
 impl Pool {
@@ -57,7 +66,7 @@ impl Pool {
             frame: Frame { lock_key: holder.lock_key, checksum },
             is_standby: holder.identity.is_standby,
             lines: (0..connections).map(|_| Line::default()).collect(),
-            loads: Mutex::new(vec![0; connections]),
+            uses: Mutex::new(vec![Use::default(); connections]),
         };
         drop(holder);
 
@@ -71,31 +80,43 @@ impl Pool {
     /// Runs a query with one column of `bytea` on the connection that has the least to do.
     pub fn run(&self, select: &str, values: &mut dyn Values) -> Result<()> {
         let statement = self.frame.statement(select).into();
-        let (mut pauses, mut failed) = (PAUSES.into_iter(), None);
+        let (mut pauses, mut is_repeat) = (PAUSES.into_iter(), false);
         loop {
-            let index = self.choose_line(failed);
+            let index = self.choose_line(is_repeat);
             let outcome = self.attempt(&self.lines[index], &statement, values);
-            lock(&self.loads)[index] -= 1;
+            let had_failed = self.release_line(index, outcome.as_ref().is_err_and(may_pass));
             let error = match outcome {
                 Err(error) if may_pass(&error) => error,
                 outcome => return outcome,
             };
             lock(&self.server).require_alive()?;
             let Some(pause) = pauses.next() else { return Err(error) };
-            if failed.replace(index).is_none() {
+            is_repeat = true;
+            if !had_failed {
                 self.context.warn(format_args!("reading some files again: {error}"));
             }
             self.context.cancel_token().sleep(Duration::from_millis(pause))?;
         }
     }
 
-    /// A line that has just failed comes last, since the server may have no room for a new connection.
-    fn choose_line(&self, failed: Option<usize>) -> usize {
-        let mut loads = lock(&self.loads);
-        let rank = |&index: &usize| (failed == Some(index), loads[index]);
-        let index = (0..loads.len()).min_by_key(rank).unwrap_or_default();
-        loads[index] += 1;
+    /// Lines that have failed come last, for a while. A query that is repeated avoids them all, so
+    /// that it does not spend its tries on them while others work.
+    fn choose_line(&self, is_repeat: bool) -> usize {
+        let mut uses = lock(&self.uses);
+        let rank = |&index: &usize| {
+            let Use { queries, failed } = uses[index];
+            (failed.filter(|when| is_repeat || when.elapsed() < REST), queries)
+        };
+        let index = (0..uses.len()).min_by_key(rank).unwrap_or_default();
+        uses[index].queries += 1;
         index
+    }
+
+    /// Says whether the query before this one had failed too.
+    fn release_line(&self, index: usize, has_failed: bool) -> bool {
+        let line = &mut lock(&self.uses)[index];
+        line.queries -= 1;
+        std::mem::replace(&mut line.failed, has_failed.then(Instant::now)).is_some()
     }
 
     fn attempt(&self, line: &Line, statement: &Arc<str>, values: &mut dyn Values) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use astreamer::{Filter, Member, MemberSink};
 use pgbase_core::{Backup, BlackholeStore, BlackholeTarget, CancelToken, ErrorKind, TarTarget};
-use pgbase_local::LocalError;
+use pgbase_local::{LocalError, LocalSource};
 use pgbase_testkit::{Certificate, Cluster, Fault, Postgres, Proxy, Scratch, noise, wait_until};
 
 use super::{JOBS, source, source_at, through, watch};
@@ -55,6 +56,24 @@ fn needs_only_the_grants_that_it_names_on_18() {
     needs_only_the_grants_that_it_names(18);
 }
 
+#[test]
+fn a_password_files_line_for_replication_serves_every_connection() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let builder = small(&postgres).hba("host all,replication keeper 127.0.0.1/32 scram-sha-256");
+    let (server, scratch) = (builder.start(), Scratch::new());
+    server.sql("CREATE ROLE keeper LOGIN SUPERUSER PASSWORD 'sesame'");
+    let file = scratch.join("passwords");
+    let config = config(&server).set("user", "keeper").unwrap();
+    let config = config.set("passfile", file.to_str().unwrap()).unwrap();
+    let back_up = |line: &str| {
+        fs::write(&file, line).unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        Backup::new(source_at(config.clone()), BlackholeTarget).run()
+    };
+    assert_eq!(back_up("*:*:other:keeper:sesame").unwrap_err().kind(), ErrorKind::Denied);
+    back_up("*:*:replication:keeper:sesame").unwrap();
+}
+
 fn what_is_cut_off_or_damaged_is_fetched_again(major: u32) {
     let Some(postgres) = Postgres::version(major) else { return };
     let server = small(&postgres).start();
@@ -89,6 +108,28 @@ fn what_is_cut_off_or_damaged_is_fetched_again_on_15() {
 #[test]
 fn what_is_cut_off_or_damaged_is_fetched_again_on_18() {
     what_is_cut_off_or_damaged_is_fetched_again(18);
+}
+
+#[test]
+fn connections_that_cannot_be_opened_again_leave_the_work_to_the_rest() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (server, copy) = (Arc::new(small(&postgres).start()), Scratch::new());
+    server.sql(
+        "CREATE ROLE limited LOGIN REPLICATION;
+         GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pg_catalog TO limited",
+    );
+    let config = config(&server).set("user", "limited").unwrap();
+    let source = source_at(config).jobs(4.try_into().unwrap());
+    let (outcome, warnings) = watch(Backup::new(source, directory(copy.path(), &[])), move || {
+        server.sql("ALTER ROLE limited CONNECTION LIMIT 1");
+        server.sql(&format!(
+            "SELECT pg_terminate_backend(pid, 60000)
+             FROM (SELECT pid {SESSIONS} AND query LIKE 'COPY%' LIMIT 3) reading"
+        ));
+    });
+    outcome.unwrap();
+    assert!((1..=3).contains(&warnings.len()), "{warnings:?}");
+    postgres.verify_backup(copy.path()).unwrap();
 }
 
 #[test]
@@ -150,6 +191,10 @@ fn a_balancer_or_a_pooler_is_refused_before_the_checkpoint() {
         let pooler = Proxy::start(server.port(), fault);
         assert_refused(through(&server, pooler.port()), "another process");
     }
+    let pooler = Proxy::start(server.port(), Fault::flip_bit().after(b"K\0\0\0\x0c"));
+    let config = config(&server).set("port", pooler.port().to_string()).unwrap();
+    let backup = Backup::new(LocalSource::new(config, server.data_dir()), BlackholeTarget);
+    assert!(backup.run().unwrap_err().to_string().contains("pooler"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::process::Command;
 use pgbase_client::WalMethod;
 use pgbase_core::{Backup, BlackholeTarget, Exclusion, Result, Tablespace};
 use pgbase_local::{ClusterFiles, FileRange, FileStatus, LocalError, RangeDigests, RangeRead};
-use pgbase_testkit::{Postgres, RunCommand, Scratch, give_to_server, noise};
+use pgbase_testkit::{Certificate, Postgres, RunCommand, Scratch, give_to_server, noise};
 
 use super::{source, source_at, watch};
 use crate::{config, damage, directory, small};
@@ -114,6 +114,8 @@ fn files_may_change_after_the_listing_and_excluded_ones_are_not_touched() {
     let [gone, emptied, cut] =
         ["gone", "emptied", "cut"].map(|it| server.write_file(it, &contents));
     let [longer, shorter] = ["longer", "shorter"].map(|it| server.write_file(it, "old text"));
+    let vital = ["pg_twophase/000003E8", "large.conf"];
+    let [prepared, settings] = vital.map(|it| server.write_file(it, &contents[..4_000_000]));
     // The server would fail to read these.
     fs::create_dir(server.data_dir().join("private")).unwrap();
     for path in [server.data_dir().join("private"), server.write_file("secret.key", "x")] {
@@ -129,6 +131,7 @@ fn files_may_change_after_the_listing_and_excluded_ones_are_not_touched() {
             let resize = |path, size| File::options().write(true).open(path)?.set_len(size);
             fs::remove_file(&gone).unwrap();
             resize(&emptied, 0).and(resize(&cut, 3_000_000)).unwrap();
+            resize(&prepared, 3_000_000).and(resize(&settings, 5_000_000)).unwrap();
             fs::write(&longer, "a newer and longer text").and(fs::write(&shorter, "new")).unwrap();
         });
     assert!(outcome.unwrap().wal_checked());
@@ -138,6 +141,9 @@ fn files_may_change_after_the_listing_and_excluded_ones_are_not_touched() {
     assert_eq!([read("gone"), read("emptied"), read("secret.key")], [None, Some(vec![]), None]);
     assert_eq!(read("longer").unwrap(), b"a newer and longer text");
     assert_eq!(read("shorter").unwrap(), b"new");
+    for name in vital {
+        assert!(read(name) == fs::read(server.data_dir().join(name)).ok(), "{name}");
+    }
     let padded = [&contents[..3_000_000], &vec![0; contents.len() - 3_000_000]].concat();
     assert!(read("cut").unwrap() == padded && !copy.join("private").exists());
     fs::remove_dir(server.data_dir().join("private")).unwrap();
@@ -163,6 +169,28 @@ fn a_damaged_page_or_an_unmounted_tablespace_fails_the_backup() {
     let error = Backup::new(source(&server), BlackholeTarget).run().unwrap_err();
     let named = error.downcast_ref();
     assert!(matches!(named, Some(LocalError::UnreachableTablespace { .. })), "{error}");
+}
+
+#[test]
+fn group_access_spares_keys_and_passwords_so_that_the_copy_starts() {
+    let Some((postgres, authority)) = Postgres::newest().zip(Certificate::authority("it")) else {
+        return;
+    };
+    let mut server = small(&postgres).initdb_arg("--allow-group-access").tls(&authority).start();
+    let key = fs::read(server.data_dir().join(server.sql("SHOW ssl_key_file"))).unwrap();
+    let secrets = ["private.pem", "client.key", ".pgpass"];
+    for name in secrets {
+        fs::set_permissions(server.write_file(name, &key), fs::Permissions::from_mode(0o600))
+            .unwrap();
+    }
+    server.configure("ssl_key_file", "private.pem");
+    server.restart();
+    let scratch = Scratch::new();
+    let copy = scratch.join("copy");
+    Backup::new(source(&server), directory(&copy, &[])).run().unwrap();
+    let mode = |name| copy.join(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!((secrets.map(mode), mode("PG_VERSION")), ([0o600; 3], 0o640));
+    assert_eq!(postgres.boot(&copy).sql("SHOW ssl"), "on");
 }
 
 #[test]
