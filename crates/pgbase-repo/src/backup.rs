@@ -142,6 +142,7 @@ impl RepositoryBackup {
         let mut connection = Connection::open(&self.config, Mode::Replication, &self.context)?;
         let server = connection.identify()?;
         require_cluster(self.repository.system_identifier(cancel)?, server.system_identifier)?;
+        self.repository.require_history(&server.history, cancel)?;
         if self.kind == Some(BackupKind::Full) {
             drop(connection);
             return self.attempt(None, "a full backup was asked for".into());

@@ -124,7 +124,7 @@ impl Marks<'_> {
                     _ => cause,
                 };
                 let bytes =
-                    self.repository.read_wal(*file, &cancel).map_err(blame)?.ok_or_else(gone)?;
+                    self.repository.read_served(*file, &cancel).map_err(blame)?.ok_or_else(gone)?;
                 slot.get_or_init(|| bytes);
                 Ok(())
             },

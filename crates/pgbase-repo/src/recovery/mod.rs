@@ -11,6 +11,7 @@ pub(crate) mod route;
 mod settings;
 mod tablespace;
 mod time;
+mod unarchived;
 
 pub use command::ShellCommand;
 pub use options::{Recovery, RecoveryTarget, TargetAction};

@@ -1,7 +1,7 @@
 //! The answer to a request for recovery.
 
 use pgbase_core::{CancelToken, Error, Result};
-use pgbase_format::WalSegment;
+use pgbase_format::{Lsn, WalSegment};
 
 use super::planner::Planner;
 use super::{Recovery, RecoveryTarget};
@@ -38,11 +38,17 @@ pub(super) fn until_settled<T>(mut attempt: impl FnMut() -> Result<T>) -> Result
 pub struct RecoveryPlan {
     pub(super) chain: Vec<BackupRecord>,
     pub(super) timeline: u32,
+    /// The same, or a descendant of which the archive has no segment yet.
+    pub(super) asked_timeline: u32,
+    /// Where the way to such a descendant leaves the timeline.
+    pub(super) fork: Option<Lsn>,
     /// The value of `recovery_target_timeline`.
     pub(super) timeline_setting: String,
     pub(super) stop: RecoveryTarget,
     pub(super) wal: Vec<WalFile>,
     pub(super) has_archive: bool,
+    /// Whether the archive's history of the backup's timeline is another server's.
+    pub(super) has_other_history: bool,
     pub(super) warnings: Vec<String>,
 }
 

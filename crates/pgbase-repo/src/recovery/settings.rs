@@ -5,7 +5,7 @@ use pgbase_core::{CancelToken, Error, ErrorKind, RecoveryConfig, Result};
 use super::plan::{Vanished, until_settled};
 use super::{Recovery, RecoveryPlan, RecoveryTarget, TargetAction};
 use crate::lease::listing::{self, Kind};
-use crate::{Lease, Needs, Repository};
+use crate::{Lease, Needs, Repository, WalFile};
 
 /// Servers before 16 cut a command off here, once they have put in the file's name and path.
 const OLD_COMMAND_LIMIT: usize = 1023 - 64;
@@ -130,8 +130,14 @@ impl RecoveryPlan {
             ));
         };
         // The histories tell the server which timeline numbers are taken.
-        let only_histories = "case %f in *.history) ;; *) exit 1;; esac; ";
-        let guard = if self.stop == RecoveryTarget::Immediate { only_histories } else { "" };
+        let mut guard = String::new();
+        if self.stop == RecoveryTarget::Immediate {
+            guard += "case %f in ";
+            if self.has_other_history {
+                guard += &format!("{}) exit 1;; ", WalFile::History(self.timeline));
+            }
+            guard += "*.history) ;; *) exit 1;; esac; ";
+        }
         let command = [guard.as_bytes(), &fetch.to_setting(), b" %f %p"].concat();
         if self.backup().major_version < 16 && command.len() > OLD_COMMAND_LIMIT {
             return Err(Error::other(format!(

@@ -184,8 +184,11 @@ impl RepositoryRestore {
     }
 
     fn choose(&mut self) -> Result<PreparedRecovery> {
-        let chosen =
-            self.repository.prepare_recovery(&self.recovery, self.context.cancel_token())?;
+        let (repository, cancel) = (&self.repository, self.context.cancel_token());
+        let chosen = repository.prepare_recovery(&self.recovery, cancel)?;
+        if self.delta {
+            repository.require_archived(&self.directory, &self.recovery, chosen.plan(), cancel)?;
+        }
         chosen.plan().warnings().iter().for_each(|it| self.context.warn(format_args!("{it}")));
         self.review.take().map_or(Ok(()), |review| review(chosen.plan()))?;
         Ok(chosen)

@@ -20,10 +20,17 @@ pub enum WalArchiveError {
     /// The name is taken by other bytes, which stay.
     #[error(
         "{object:?} is already archived, with other contents: another server has written to this \
-         timeline, as a copy that was started without recovery or promoted twice does"
+         timeline, as happens when a copy starts without recovery or two are promoted; only one \
+         of them can go on in this repository, and the other needs a new one"
     )]
     #[non_exhaustive]
     Conflict { object: String },
+    /// The archive's timeline of this number is another server's.
+    #[error(
+        "the server is on timeline {0}, but the archive's timeline {0} began elsewhere: two servers \
+         were promoted to that number; this one needs a new repository"
+    )]
+    OtherTimeline(u32),
     /// The cluster's segments have been given another size.
     #[error(
         "the archive's segments have {expected} bytes, but this cluster's have {actual}; after \
@@ -44,7 +51,7 @@ impl From<WalArchiveError> for Error {
     fn from(error: WalArchiveError) -> Self {
         use WalArchiveError::*;
         let kind = match &error {
-            InvalidName(_) | OtherSegmentSize { .. } => ErrorKind::Other,
+            InvalidName(_) | OtherTimeline(_) | OtherSegmentSize { .. } => ErrorKind::Other,
             Unsound { .. } | Hole { .. } => ErrorKind::Corrupt,
             Conflict { .. } => ErrorKind::AlreadyExists,
         };

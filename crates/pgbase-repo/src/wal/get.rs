@@ -11,6 +11,7 @@ use pgbase_core::check::SegmentCheck;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result, names};
 use pgbase_format::WalSegment;
 
+use super::file::Directory;
 use super::frames::{Output, threads_for_one_file};
 use super::gap::Gap;
 use super::origin::Origin;
@@ -120,7 +121,8 @@ impl Repository {
                 Gap::End(files) if files.is_empty() => return Ok(Fetched::Absent),
                 Gap::End(files) => files,
             };
-            let Some((length, bytes)) = self.longest(origin, segment, partial_files, cancel)?
+            let Some((length, bytes)) =
+                self.longest(Some(origin), segment, partial_files, cancel)?
             else {
                 continue;
             };
@@ -135,11 +137,24 @@ impl Repository {
         Err(Error::new(ErrorKind::Transient, problem))
     }
 
+    /// Does as [`read_wal`](Self::read_wal), but for a `.partial` file gives what a server is served,
+    /// which may be a longer snapshot.
+    pub(crate) fn read_served(
+        &self,
+        file: WalFile,
+        cancel: &CancelToken,
+    ) -> Result<Option<Vec<u8>>> {
+        let WalFile::Partial(segment) = file else { return self.read_wal(file, cancel) };
+        let mut files = self.wal_in(Directory::of(segment), segment.size(), cancel)?;
+        files.retain(|file| file.wal() == Some(segment));
+        Ok(self.longest(None, segment, files, cancel)?.map(|(_, bytes)| bytes))
+    }
+
     /// The partial file with the most sound WAL, and how much that is. Gives `None` if one has been
     /// removed, as it is once a longer one is stored.
     fn longest(
         &self,
-        origin: Origin,
+        origin: Option<Origin>,
         segment: WalSegment,
         files: Vec<WalFile>,
         cancel: &CancelToken,
@@ -148,7 +163,7 @@ impl Repository {
             files.into_iter().partition(|file| matches!(file, WalFile::Snapshot { .. }));
         let mut best = None;
         for file in others.into_iter().chain(snapshots.into_iter().max()) {
-            let Some(bytes) = self.read_wal_of(Some(origin), file, cancel)? else {
+            let Some(bytes) = self.read_wal_of(origin, file, cancel)? else {
                 return Ok(None);
             };
             let mut check = SegmentCheck::new(segment, None);

@@ -4,7 +4,7 @@
 use pgbase_core::{CancelToken, Result};
 use pgbase_format::TimelineHistory;
 
-use super::WalFile;
+use super::{WalArchiveError, WalFile};
 use crate::{Repository, RepositoryError, object};
 
 /// A line is under 200 bytes, so this is enough for 80,000 promotions.
@@ -41,6 +41,21 @@ impl Repository {
         let object = self.describe(&self.wal_object(WalFile::History(timeline)));
         let history = contents.map(|text| TimelineHistory::parse(timeline, &text)).transpose();
         history.map_err(|cause| RepositoryError::damaged(object, cause))
+    }
+
+    /// Fails if the archive knows the timeline of a server's `history` by another.
+    pub(crate) fn require_history(
+        &self,
+        history: &TimelineHistory,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        match self.timeline_history(history.timeline(), cancel) {
+            Ok(Some(archived)) if archived != *history => {
+                Err(WalArchiveError::OtherTimeline(history.timeline()).into())
+            }
+            // A backup is worth having even if the archive cannot be read.
+            _ => cancel.check(),
+        }
     }
 
     /// The file as the server wrote it.

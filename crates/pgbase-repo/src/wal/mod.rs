@@ -5,6 +5,7 @@ mod batch;
 mod decode;
 mod delete;
 mod encode;
+mod ending;
 mod error;
 mod file;
 mod frames;
@@ -19,6 +20,7 @@ mod push;
 mod receipt;
 mod restore_command;
 mod sink;
+mod stale;
 mod verify;
 
 pub use archive_command::ArchiveCommand;

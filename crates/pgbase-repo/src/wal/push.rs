@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::check::SegmentCheck;
-use pgbase_core::{CancelToken, Error, Result, names};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result, names};
 use pgbase_format::{WalSegment, WalSegmentSize};
 
 use super::encode::Encoded;
@@ -15,6 +15,7 @@ use super::file::Directory;
 use super::frames::threads_for_one_file;
 use super::history::{self, MAX_SMALL_FILE};
 use super::origin::Origin;
+use super::stale::StalePages;
 use super::{WalArchiveError, WalFile, beside};
 use crate::Repository;
 
@@ -74,21 +75,32 @@ impl LocalFile {
         cancel: &CancelToken,
     ) -> Result<(Origin, Encoded)> {
         let mut check = SegmentCheck::new(segment, None);
+        let is_whole = matches!(self.file, WalFile::Segment(_));
+        let mut stale_pages = StalePages::new(segment);
         let read = |offset: u64, part: &mut [u8]| {
             let read = self.input.read_exact_at(part, offset);
-            read.map(|()| check.feed(part)).map_err(|cause| Error::file("read", &self.path, cause))
+            read.map_err(|cause| Error::file("read", &self.path, cause))?;
+            check.feed(part);
+            if is_whole {
+                stale_pages.blank(offset, part);
+            }
+            Ok(())
         };
         let encoded = repository.encode_wal(segment.size().bytes(), read, threads, cancel)?;
-        let is_whole = matches!(self.file, WalFile::Segment(_));
         if let Some(fault) = check.fault().filter(|_| is_whole || check.sound_length() == 0) {
             return Err(unsound(&self.path, format!("it is damaged or unfinished: {fault}")));
         }
-        let nameless = || unsound(&self.path, "it does not start with a segment's header");
-        let system_identifier = check.system_identifier().ok_or_else(nameless)?;
-        Ok((Origin { system_identifier, segment_size: segment.size() }, encoded))
+        Ok((self.origin(segment, &check)?, encoded))
     }
 
-    fn read_text(&self) -> Result<Vec<u8>> {
+    /// Whose WAL it is, by the `check` that has seen it.
+    pub fn origin(&self, segment: WalSegment, check: &SegmentCheck) -> Result<Origin> {
+        let nameless = || unsound(&self.path, "it does not start with a segment's header");
+        let system_identifier = check.system_identifier().ok_or_else(nameless)?;
+        Ok(Origin { system_identifier, segment_size: segment.size() })
+    }
+
+    pub fn read_text(&self) -> Result<Vec<u8>> {
         let mut contents = Vec::new();
         let read = (&self.input).take(MAX_SMALL_FILE).read_to_end(&mut contents);
         read.map_err(|cause| Error::file("read", &self.path, cause))?;
@@ -137,31 +149,49 @@ impl Repository {
             return self.store_wal_bytes(local.file, &contents, cancel);
         };
         let encode = || local.encode(self, segment, threads_for_one_file(), cancel);
-        let (_, encoded) = self.admit(local, segment, encode, cancel)?;
-        self.store_wal(local.file, &encoded, cancel)
+        self.admit(local, segment, encode, cancel)
+            .and_then(|(_, encoded)| self.store_wal(local.file, &encoded, cancel))
+            .or_else(|refusal| self.push_ending(local, segment, refusal, cancel))
     }
 
     /// Runs `encode`, and then readies the archive for that segment or refuses it.
-    pub(super) fn admit(
+    pub(super) fn admit<T>(
         &self,
         local: &LocalFile,
         segment: WalSegment,
-        encode: impl FnOnce() -> Result<(Origin, Encoded)>,
+        encode: impl FnOnce() -> Result<(Origin, T)>,
         cancel: &CancelToken,
-    ) -> Result<(Origin, Encoded)> {
+    ) -> Result<(Origin, T)> {
         let directory = Directory::of(segment);
         let look =
             || beside(|| self.stored_wal_origin(cancel), || self.is_indexed(directory, cancel));
-        let ((found, is_indexed), (origin, encoded)) = beside(look, encode)?;
-        self.bind_wal_origin(found, origin, cancel)?;
-        if !is_indexed {
-            // A server whose archiving began after its promotion never offers its history.
-            let path = local.path.with_file_name(WalFile::History(segment.timeline()).to_string());
-            if path.exists() {
-                self.push_wal(&path, cancel)?;
+        let history = local.path.with_file_name(WalFile::History(segment.timeline()).to_string());
+        let look = || {
+            if !history.exists() {
+                return Ok((false, look()?));
             }
+            beside(|| self.lacks_history(&history, cancel), look)
+        };
+        let ((lacks_history, (found, is_indexed)), (origin, encoded)) = beside(look, encode)?;
+        self.bind_wal_origin(found, origin, cancel)?;
+        if lacks_history {
+            // A server whose archiving began after its promotion never offers its history. If another
+            // server has taken the timeline's number, this fails, and keeps their WAL from mixing.
+            self.push_wal(&history, cancel)?;
+        }
+        if !is_indexed {
             self.add_to_index(directory, cancel)?;
         }
         Ok((origin, encoded))
+    }
+
+    /// Whether the archive has no history like the one at `path`.
+    fn lacks_history(&self, path: &Path, cancel: &CancelToken) -> Result<bool> {
+        let local = LocalFile::open(path)?;
+        match self.read_wal(local.file, cancel) {
+            // Damage to it is no reason to archive nothing more.
+            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(false),
+            archived => Ok(archived? != Some(local.read_text()?)),
+        }
     }
 }

@@ -37,6 +37,26 @@ fn the_same_bytes_succeed_again_and_others_replace_nothing() {
 }
 
 #[test]
+fn what_a_recycled_file_has_kept_after_the_switch_is_no_difference() {
+    let (Some(recording), Some(key)) = (recording(), Key::new()) else { return };
+    let (name, scratch, mut bytes) = (&recording.segments[1], Scratch::new(), recording.bytes(1));
+    let tail = bytes.len() / 2;
+    assert!(bytes[tail..].iter().all(|byte| *byte == 0));
+    let older = recording.bytes(0);
+    for offset in (tail..bytes.len()).step_by(8192) {
+        let page = &mut bytes[offset..][..8192];
+        page.copy_from_slice(&older[8192..][..8192]);
+        let address = u64::from_ne_bytes(older[8..16].try_into().unwrap()) + offset as u64;
+        page[8..16].copy_from_slice(&address.to_ne_bytes());
+    }
+    fs::write(scratch.join(name), bytes).unwrap();
+    let archive = Archive::new(&key.encrypt_to());
+    archive.push(&scratch.join(name)).succeeds();
+    archive.push(&recording.path(1)).succeeds();
+    assert!(archive.get(name, &key.identity()) == recording.bytes(1));
+}
+
+#[test]
 fn of_hosts_that_race_with_different_bytes_only_one_succeeds() {
     let (Some(recording), Some(key)) = (recording(), Key::new()) else { return };
     let (archive, hosts) = (Archive::new(&key.encrypt_to()), [(); 4].map(|()| Scratch::new()));

@@ -19,6 +19,7 @@ fn restore_command_names_the_endpoint_and_no_credentials() {
     let (server, scratch) = (builder.setting("wal_keep_size", "64MB").start(), Scratch::new());
     command("init").succeeds();
     command(&format!("backup -c fast -h 127.0.0.1 -p {} -U postgres", server.port())).succeeds();
+    server.sql("CREATE TABLE t (n int)");
     let segment = server.sql("SELECT pg_walfile_name(pg_switch_wal())");
     let original = server.data_dir().join("pg_wal").join(&segment);
     command("wal-push").arg(&original).succeeds();

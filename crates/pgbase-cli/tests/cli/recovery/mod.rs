@@ -2,10 +2,12 @@
 
 mod bucket;
 mod check;
+mod failovers;
 mod manual;
 mod retention;
 mod targets;
 mod timelines;
+mod twins;
 
 use std::fs;
 use std::path::PathBuf;

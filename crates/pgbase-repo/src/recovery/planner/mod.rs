@@ -1,14 +1,16 @@
 //! Chooses the timeline and the backup for a target.
 
 mod locate;
+mod parted;
 
 use pgbase_core::{CancelToken, Result};
+use pgbase_format::WalSegment;
 
 use super::inventory::Inventory;
 use super::marks::Marks;
 use super::route::Route;
 use super::{Recovery, RecoveryPlan, RecoveryTarget, TargetAction, format_time};
-use crate::{BackupRecord, Repository, RepositoryError};
+use crate::{BackupRecord, Repository, RepositoryError, WalFile};
 
 pub(super) struct Planner<'a> {
     pub repository: &'a Repository,
@@ -145,6 +147,13 @@ impl<'a> Planner<'a> {
                  without it, name another with --target-timeline"
             ))));
         }
+        if recovery.standby.is_some() && self.runs_past_fork(&route) {
+            return Ok(Err(Miss::new(format!(
+                "the archive has no segment of timeline {timeline} yet, so a standby would go on \
+                 along timeline {}; have the primary end one, as `pgbase repo check -d` does",
+                route.timeline
+            ))));
+        }
         // A server takes an action only at a target, and does not stop at a fork by itself.
         let waits = recovery.action.is_some_and(|action| action != TargetAction::Promote);
         let stop = if recovery.standby.is_none() && (waits || route.fork.is_some()) {
@@ -153,6 +162,19 @@ impl<'a> Planner<'a> {
             RecoveryTarget::End
         };
         Ok(Ok(Way { backup, route, stop }))
+    }
+
+    /// Whether a server that has no target would replay WAL that the next timeline has left behind.
+    fn runs_past_fork(&self, route: &Route) -> bool {
+        let Some(fork) = route.fork else { return false };
+        let segment = WalSegment::containing(route.timeline, fork, route.next.size());
+        match self.inventory.segments.get(&segment).map(|it| it.file) {
+            Some(WalFile::Segment(_)) => true,
+            Some(WalFile::Snapshot { length, .. }) => {
+                u64::from(length) > fork.0 - segment.start().0
+            }
+            _ => false,
+        }
     }
 
     /// The target that replays all of `route`.
@@ -182,6 +204,17 @@ impl<'a> Planner<'a> {
 
     fn describe(&self, asked: u32, way: Way<'_>) -> Result<RecoveryPlan> {
         let Way { backup, route, stop } = way;
+        let has_other_history = self.has_other_history(backup)?;
+        if self.recovery.target != RecoveryTarget::Immediate
+            && (has_other_history || self.has_other_wal(backup)?)
+        {
+            return self.refuse(format!(
+                "backup {} and the archive are of two servers that both wrote a timeline {}; take \
+                 that backup alone with --target-immediate, or follow the archive from another \
+                 with --backup",
+                backup.id, backup.end_timeline
+            ));
+        }
         let is_open = stop == RecoveryTarget::End;
         let (timeline, wal) = match stop {
             RecoveryTarget::Immediate => (backup.end_timeline, Vec::new()),
@@ -191,10 +224,13 @@ impl<'a> Planner<'a> {
         Ok(RecoveryPlan {
             chain: self.inventory.catalog.chain(&backup.id)?.into_iter().cloned().collect(),
             timeline,
+            asked_timeline: asked,
+            fork: route.fork,
             timeline_setting: self.timeline_setting(backup, timeline, is_open),
             stop,
             wal,
             has_archive: self.inventory.has_archive(),
+            has_other_history,
             warnings: self.warnings(backup, asked),
         })
     }
