@@ -112,7 +112,7 @@ fn restore<'a>(bench: &'a Bench, data: Data, bucket: Option<&'static Bucket>) ->
     Ok(Plan {
         bytes: stored.bytes,
         ours: stored.warmed(ours),
-        peer: stored.warmed(peer),
+        peer: stored.warmed(peer).also_before(|| Ok(fs::create_dir(bench.output())?)),
         others: vec![disk_alone(bench, stored.bytes).role(Role::Disk)],
     })
 }
@@ -125,6 +125,7 @@ fn delta(bench: &Bench, data: Data) -> Result<Plan<'_>> {
     let (mut restore, mut peer) =
         (stored.our_restore(&our_copy), stored.peers_restore(&peers_copy));
     restore.try_run()?;
+    fs::create_dir(&peers_copy)?;
     peer.try_run()?;
     peer.arg("--delta");
     let mut ours = wrapped("sh", &restore);
@@ -165,7 +166,8 @@ fn change(copy: &Path, length: u64) -> Result<()> {
     disk::warm(copy)
 }
 
-/// There is no output to judge: each side's exit status is its verdict.
+/// There is no output to judge: each side's exit status is its verdict. The peer only hashes the
+/// stored bytes of a backup, where ours also decodes them.
 fn verify(bench: &Bench, data: Data) -> Result<Plan<'_>> {
     let stored = Stored::new(bench, data, None)?;
     let mut ours = stored.tools.ours("verify");

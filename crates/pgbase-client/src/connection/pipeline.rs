@@ -9,6 +9,9 @@ use super::{Connection, Reply};
 use crate::ClientError;
 use crate::error::from_wire;
 
+/// How much a read waits for while at least that much is due.
+const GATHER: usize = 256 << 10;
+
 /// How far the oldest unanswered statement of a [`CopyPipeline`] has come.
 #[derive(Debug)]
 pub enum CopyState {
@@ -29,6 +32,7 @@ pub struct CopyPipeline {
     outgoing: Vec<u8>,
     is_flushed: bool,
     unanswered: usize,
+    is_gathering: bool,
     failure: Option<Error>,
 }
 
@@ -41,6 +45,7 @@ impl CopyPipeline {
             outgoing: Vec::new(),
             is_flushed: true,
             unanswered: 0,
+            is_gathering: false,
             failure: None,
         })
     }
@@ -60,6 +65,16 @@ impl CopyPipeline {
         (self.is_flushed, self.connection.busy) = (false, true);
         self.unanswered += 1;
         Ok(())
+    }
+
+    /// Says how much data is still due. While that is much, [`poll`](Self::poll) wakes less often,
+    /// which saves both ends CPU time. Too high a figure only makes it notice the end late.
+    pub fn expect_bytes(&mut self, bytes: usize) {
+        let should_gather = bytes >= GATHER;
+        if should_gather != self.is_gathering {
+            self.connection.wire.gather(if should_gather { GATHER } else { 1 });
+            self.is_gathering = should_gather;
+        }
     }
 
     /// Sends what it can, and gives `consume` the data that has arrived for the oldest unanswered

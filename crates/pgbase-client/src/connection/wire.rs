@@ -119,8 +119,13 @@ impl Wire {
 
     /// Trades latency for throughput. The end of a bulk transfer is noticed one tick late.
     pub fn set_bulk(&mut self, bulk: bool) {
+        self.gather(if bulk { BULK_GATHER } else { 1 });
+    }
+
+    /// Has a read wait, for one tick at most, until this much has arrived.
+    pub fn gather(&mut self, bytes: usize) {
         // Only a hint: where the system refuses it, reads are just smaller.
-        let _ = self.reader.get_mut().gather(if bulk { BULK_GATHER } else { 1 });
+        let _ = self.reader.get_mut().gather(bytes);
     }
 
     fn may_go_on(&self) -> Result<()> {

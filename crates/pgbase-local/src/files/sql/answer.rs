@@ -22,6 +22,11 @@ pub(super) trait Values {
 
     /// Takes more of the value, and never more than was announced.
     fn extend(&mut self, bytes: &[u8]);
+
+    /// How many bytes the values that have not begun are likely to have.
+    fn expected_bytes(&self) -> usize {
+        0
+    }
 }
 
 #[derive(Default)]
@@ -55,11 +60,12 @@ pub(super) struct IntoBuffers<'a, 'b> {
     ranges: &'a mut [RangeRead<'b>],
     /// How much of each range has come.
     lengths: Vec<Option<usize>>,
+    expected_bytes: usize,
 }
 
 impl<'a, 'b> IntoBuffers<'a, 'b> {
     pub fn new(ranges: &'a mut [RangeRead<'b>]) -> Self {
-        Self { lengths: Vec::with_capacity(ranges.len()), ranges }
+        Self { lengths: Vec::with_capacity(ranges.len()), expected_bytes: 0, ranges }
     }
 
     pub fn into_lengths(self) -> Vec<Option<usize>> {
@@ -70,11 +76,13 @@ impl<'a, 'b> IntoBuffers<'a, 'b> {
 impl Values for IntoBuffers<'_, '_> {
     fn clear(&mut self) {
         self.lengths.clear();
+        self.expected_bytes = self.ranges.iter().map(|range| range.buffer.len()).sum();
     }
 
     fn begin(&mut self, length: Option<usize>) -> bool {
         let range = self.ranges.get(self.lengths.len());
         self.lengths.push(length.map(|_| 0));
+        self.expected_bytes -= range.map_or(0, |range| range.buffer.len());
         range.is_some_and(|range| length <= Some(range.buffer.len()))
     }
 
@@ -84,6 +92,10 @@ impl Values for IntoBuffers<'_, '_> {
             self.ranges[count - 1].buffer[*length..][..bytes.len()].copy_from_slice(bytes);
             *length += bytes.len();
         }
+    }
+
+    fn expected_bytes(&self) -> usize {
+        self.expected_bytes
     }
 }
 
@@ -151,7 +163,8 @@ impl<'a> Answer<'a> {
         }
     }
 
-    pub fn consume(&mut self, mut data: &[u8]) -> Result<()> {
+    /// Returns how many more bytes are likely to come, at least.
+    pub fn consume(&mut self, mut data: &[u8]) -> Result<usize> {
         while let Some(item) = self.decoder.decode(&mut data).map_err(damaged)? {
             match item {
                 Item::Row { values } => self.begin_row(values)?,
@@ -164,7 +177,7 @@ impl<'a> Answer<'a> {
                 _ => self.check_row()?,
             }
         }
-        Ok(())
+        Ok(self.values.expected_bytes())
     }
 
     /// Fails unless all of the answer has come, and the server read `statement` as it was sent.

@@ -48,12 +48,14 @@ impl Drop for Turn<'_> {
 impl Line {
     /// Runs `statement`, gives its data to `consume`, and returns the process that the server
     /// announced for the connection. If that breaks, the next in line calls `open` for another.
+    ///
+    /// `consume` returns how many more bytes it expects.
     pub fn run(
         &self,
         statement: &Arc<str>,
         cancel: &CancelToken,
         open: impl FnOnce() -> Result<CopyPipeline>,
-        mut consume: impl FnMut(&[u8]) -> Result<()>,
+        mut consume: impl FnMut(&[u8]) -> Result<usize>,
     ) -> Result<u32> {
         let _turn = self.wait_for_turn(statement);
         cancel.check()?;
@@ -62,12 +64,14 @@ impl Line {
             Some(link) => link,
             None => Link { pipeline: open()?, sent: 0 },
         };
+        let mut expected = 0;
         let outcome = loop {
+            link.pipeline.expect_bytes(expected);
             for statement in lock(&self.queue).statements.iter().skip(link.sent) {
                 link.pipeline.push(statement)?;
                 link.sent += 1;
             }
-            match link.pipeline.poll(&mut consume)? {
+            match link.pipeline.poll(|data| consume(data).map(|more| expected = more))? {
                 CopyState::Running => cancel.check()?,
                 CopyState::Done => break Ok(link.pipeline.backend_pid()),
                 CopyState::Failed(error) => break Err(error),

@@ -141,6 +141,9 @@ impl Pool {
         let mut connection = self.siblings.open(Mode::Sql)?;
         connection.lift_timeouts()?;
         connection.query(SETTINGS)?;
+        // Once it has freed a large block, glibc's allocator stops giving the memory of each row back
+        // to the system and faulting it in again.
+        connection.query("SELECT octet_length(repeat(repeat(' ', 1024), 1024))")?;
         CopyPipeline::new(connection)
     }
 }
