@@ -227,7 +227,9 @@ impl S3Prefix<'_> {
         let listing = Command::new("find").arg(directory).args(find).run();
         for names in listing.lines().collect::<Vec<_>>().chunks(500) {
             let mut curl = self.curl(names[0]);
-            curl.args(["--parallel", "--upload-file", names[0]]).current_dir(directory);
+            // SeaweedFS fails some writes while it adds room.
+            curl.args(["--parallel", "--retry", "5", "--upload-file", names[0]])
+                .current_dir(directory);
             for name in &names[1..] {
                 let (port, bucket) = (self.server.port(), S3Server::BUCKET);
                 curl.arg(format!("http://127.0.0.1:{port}/{bucket}/{}/{name}", self.prefix));
