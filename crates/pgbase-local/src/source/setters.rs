@@ -42,7 +42,7 @@ macro_rules! file_source {
             }
 
             /// Takes only what changed since the backup `prior`: its directory, the path of its manifest, or
-            /// another [`PriorManifest`]. Needs PostgreSQL 17 with `summarize_wal` on.
+            /// another [`PriorManifest`](pgbase_client::PriorManifest). Needs PostgreSQL 17 with `summarize_wal` on.
             pub fn incremental(mut self, prior: impl Into<pgbase_client::PriorManifest>) -> Self {
                 self.0.prior_manifest = Some(prior.into());
                 self
