@@ -1,5 +1,6 @@
 //! Holds files of a backup where they can be read in any order.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -17,6 +18,9 @@ use pgbase_core::{Archive, Error, Result};
 use crate::lock;
 use crate::members::{IndexedFile, MemberIndex};
 
+/// How much of a slot is encrypted at a time.
+const WRITE_SIZE: usize = 64 << 10;
+
 /// A nameless temporary file. Its backup may have been encrypted, so it is too, under a key that
 /// never leaves memory.
 pub(crate) struct Spool {
@@ -25,6 +29,43 @@ pub(crate) struct Spool {
     key: [u8; 32],
     index: Mutex<MemberIndex>,
     length: AtomicU64,
+    /// The places of the slots that were dropped, by their room.
+    vacant: Mutex<HashMap<u64, Vec<Place>>>,
+}
+
+/// Where some bytes start in the spool, and how many others have been there before them.
+#[derive(Clone, Copy)]
+struct Place {
+    start: u64,
+    reuses: u32,
+}
+
+impl Place {
+    fn first_use(start: u64) -> Self {
+        Self { start, reuses: 0 }
+    }
+}
+
+/// Bytes that are kept in a spool for a while.
+pub(crate) struct Slot {
+    spool: Arc<Spool>,
+    place: Place,
+    room: u64,
+}
+
+impl Slot {
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.spool.read_in(self.place, offset, buffer)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Some(reuses) = self.place.reuses.checked_add(1) {
+            let place = Place { reuses, ..self.place };
+            lock(&self.spool.vacant).entry(self.room).or_default().push(place);
+        }
+    }
 }
 
 impl Spool {
@@ -35,25 +76,24 @@ impl Spool {
         let mut key = [0; 32];
         getrandom::fill(&mut key)
             .map_err(|cause| Error::io("make a key", io::Error::other(cause)))?;
-        let (index, length) = Default::default();
-        Ok(Arc::new(Self { file, directory: directory.into(), key, index, length }))
+        let (index, length, vacant) = Default::default();
+        Ok(Arc::new(Self { file, directory: directory.into(), key, index, length, vacant }))
     }
 
     pub fn with_index<T>(&self, read: impl FnOnce(&MemberIndex) -> T) -> T {
         read(&lock(&self.index))
     }
 
-    /// Keeps `bytes` as a file without a name.
-    pub fn append(&self, bytes: &[u8]) -> Result<IndexedFile> {
-        let size = bytes.len() as u64;
-        let file = IndexedFile {
-            place: self.reserve(size),
-            size,
-            mode: 0,
-            mtime: 0,
-            archive: Archive::Base,
-        };
-        self.write(file, 0, &mut bytes.to_vec()).map(|()| file)
+    /// Keeps `bytes` until the slot is dropped, when its room serves the next.
+    pub fn keep(self: &Arc<Self>, bytes: &[u8]) -> Result<Slot> {
+        let room = (bytes.len() as u64).next_power_of_two();
+        let vacant = lock(&self.vacant).get_mut(&room).and_then(Vec::pop);
+        let place = vacant.unwrap_or_else(|| Place::first_use(self.reserve(room)));
+        let slot = Slot { spool: Arc::clone(self), place, room };
+        for (offset, part) in (0..).step_by(WRITE_SIZE).zip(bytes.chunks(WRITE_SIZE)) {
+            self.write(place, offset, &mut part.to_vec())?;
+        }
+        Ok(slot)
     }
 
     fn reserve(&self, size: u64) -> u64 {
@@ -61,15 +101,20 @@ impl Spool {
         self.length.fetch_update(Relaxed, Relaxed, grow).unwrap_or(u64::MAX)
     }
 
-    fn write(&self, file: IndexedFile, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.apply_cipher(file, offset, bytes)?;
-        self.file.write_all_at(bytes, file.place + offset).map_err(|cause| self.failed(cause))
+    fn write(&self, place: Place, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.apply_cipher(place, offset, bytes)?;
+        self.file.write_all_at(bytes, place.start + offset).map_err(|cause| self.failed(cause))
     }
 
     /// Fills `buffer` from `offset` of `file`.
     pub fn read(&self, file: IndexedFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(buffer, file.place + offset).map_err(|cause| self.failed(cause))?;
-        self.apply_cipher(file, offset, buffer)
+        self.read_in(Place::first_use(file.place), offset, buffer)
+    }
+
+    fn read_in(&self, place: Place, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let read = self.file.read_exact_at(buffer, place.start + offset);
+        read.map_err(|cause| self.failed(cause))?;
+        self.apply_cipher(place, offset, buffer)
     }
 
     /// Takes members whose paths are those in the cluster.
@@ -77,10 +122,11 @@ impl Spool {
         SpoolWriter { spool: Arc::clone(self), current: None, written: 0, buffer: Vec::new() }
     }
 
-    /// Each file's place serves as its nonce, so no two files share a key stream.
-    fn apply_cipher(&self, file: IndexedFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    /// The place serves as the nonce, so no two contents share a key stream.
+    fn apply_cipher(&self, place: Place, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let mut nonce = [0; 12];
-        nonce[..8].copy_from_slice(&file.place.to_le_bytes());
+        nonce[..8].copy_from_slice(&place.start.to_le_bytes());
+        nonce[8..].copy_from_slice(&place.reuses.to_le_bytes());
         let mut cipher = ChaCha20::new(&self.key.into(), &nonce.into());
         let applied = cipher.try_seek(offset).and_then(|()| cipher.try_apply_keystream(buffer));
         applied.map_err(|_| self.failed(io::Error::other("a file is over the limit of 256 GiB")))
@@ -110,7 +156,7 @@ impl MemberSink for SpoolWriter {
         let Some(file) = self.current else { return Ok(()) };
         self.buffer.clear();
         self.buffer.extend_from_slice(bytes);
-        self.spool.write(file, self.written, &mut self.buffer)?;
+        self.spool.write(Place::first_use(file.place), self.written, &mut self.buffer)?;
         self.written += bytes.len() as u64;
         Ok(())
     }
@@ -149,5 +195,21 @@ mod tests {
         spool.file.read_exact_at(&mut stored, 0).unwrap();
         assert!(!stored.windows(6).any(|window| window == b"secret"));
         assert_ne!(stored[..text.len()], stored[text.len()..]);
+    }
+
+    #[test]
+    fn a_slot_is_used_again_with_another_key_stream() {
+        let spool = Spool::create(&std::env::temp_dir()).unwrap();
+        let text = b"a secret row; ".repeat(10_000);
+        let keep = || {
+            let (slot, mut piece) = (spool.keep(&text).unwrap(), [0; 99]);
+            slot.read(70_001, &mut piece).unwrap();
+            assert_eq!(piece, text[70_001..][..99]);
+            let mut stored = vec![0; text.len()];
+            spool.file.read_exact_at(&mut stored, 0).unwrap();
+            stored
+        };
+        assert!(keep() != keep());
+        assert_eq!(spool.file.metadata().unwrap().len(), text.len() as u64);
     }
 }

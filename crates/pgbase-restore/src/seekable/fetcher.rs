@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 
@@ -14,8 +14,7 @@ use super::deferred::{Background, Deferred, Queue};
 use super::{Frame, FramedBackup};
 use crate::failure::mark_damage;
 use crate::lock;
-use crate::members::IndexedFile;
-use crate::spool::Spool;
+use crate::spool::{Slot, Spool};
 
 /// They wait far more than they compute. With frames of 4 MiB, they hide 30 ms at 2 GB/s.
 pub(crate) const FETCH_THREADS: usize = 16;
@@ -26,6 +25,8 @@ const FRAME_COST: u64 = 512;
 /// A frame that is fetched this often belongs to a backup that has its small files in another order
 /// than they are read in. It would be fetched again for each of them.
 const SPOOL_AT_FETCH: u32 = 3;
+/// With this much in buffers, the frames of a backup that [spills](FramedBackup::spill) go to the spool.
+const SPILL_BYTES: usize = 64 << 20;
 /// Buffers of this size and more are used again, since new ones cost a page fault for each page.
 const BUFFER_STEP: usize = 256 << 10;
 const SPARE_BYTES: usize = 24 << 20;
@@ -34,7 +35,7 @@ pub(crate) type Fetch = Arc<Deferred<Decoded>>;
 
 pub(crate) enum Decoded {
     InMemory(Buffer),
-    Spooled(Arc<Spool>, IndexedFile),
+    Spooled(Arc<Slot>),
 }
 
 /// Serves all the backups of a chain, so that its bounds hold for the whole.
@@ -69,7 +70,7 @@ struct SharedFrame {
 #[derive(Default)]
 struct History {
     fetches: AtomicU32,
-    spooled: OnceLock<(Arc<Spool>, IndexedFile)>,
+    spooled: OnceLock<Arc<Slot>>,
 }
 
 struct Overflow {
@@ -78,10 +79,10 @@ struct Overflow {
 }
 
 impl Overflow {
-    /// A failure only means that the frame is fetched again.
-    fn keep(&self, frame: &[u8]) -> Option<(Arc<Spool>, IndexedFile)> {
+    /// A failure only means that the frame stays in memory, or is fetched again.
+    fn keep(&self, frame: &[u8]) -> Option<Arc<Slot>> {
         let spool = self.spool.get_or_init(|| Spool::create(self.directory.as_ref()?).ok());
-        Some((spool.clone()?, spool.as_ref()?.append(frame).ok()?))
+        spool.as_ref()?.keep(frame).ok().map(Arc::new)
     }
 }
 
@@ -139,10 +140,11 @@ impl Fetcher {
     fn new_fetch(&self, backup: &FramedBackup, frame: Frame, history: Arc<History>) -> Fetch {
         let (layout, cancel) = (Arc::clone(&backup.layout), backup.cancel.clone());
         let (buffers, overflow) = (Arc::clone(&self.buffers), Arc::clone(&self.overflow));
+        let spills = backup.spills.load(Relaxed);
         Deferred::new(frame.size, move || {
             cancel.check()?;
-            if let Some((spool, file)) = history.spooled.get() {
-                return Ok(Decoded::Spooled(Arc::clone(spool), *file));
+            if let Some(slot) = history.spooled.get() {
+                return Ok(Decoded::Spooled(Arc::clone(slot)));
             }
             let mut buffer = buffers.take(frame.size as usize);
             layout.read_frame(frame, buffer.bytes_mut(), &cancel).map_err(mark_damage)?;
@@ -150,6 +152,13 @@ impl Fetcher {
                 && let Some(spooled) = overflow.keep(buffer.bytes())
             {
                 history.spooled.get_or_init(|| spooled);
+            }
+            if spills
+                && buffers.lent_bytes.load(Relaxed) > SPILL_BYTES
+                && let Some(slot) =
+                    history.spooled.get().cloned().or_else(|| overflow.keep(buffer.bytes()))
+            {
+                return Ok(Decoded::Spooled(slot));
             }
             Ok(Decoded::InMemory(buffer))
         })
@@ -165,18 +174,21 @@ impl Decoded {
     ) -> Result<()> {
         match self {
             Self::InMemory(buffer) => show(&buffer.bytes()[offset..][..len]),
-            Self::Spooled(spool, file) => {
+            Self::Spooled(slot) => {
                 let mut bytes = vec![0; len];
-                spool.read(*file, offset as u64, &mut bytes)?;
+                slot.read(offset as u64, &mut bytes)?;
                 show(&bytes)
             }
         }
     }
 }
 
-/// The buffers that are not in use, the last one returned last.
 #[derive(Default)]
-pub(super) struct Buffers(Mutex<Vec<Vec<u8>>>);
+pub(super) struct Buffers {
+    /// Those that are not in use, the last one returned last.
+    spare: Mutex<Vec<Vec<u8>>>,
+    lent_bytes: AtomicUsize,
+}
 
 pub(crate) struct Buffer {
     memory: Vec<u8>,
@@ -188,7 +200,8 @@ impl Buffers {
     /// A buffer of `len` bytes, which may hold anything.
     pub fn take(self: &Arc<Self>, len: usize) -> Buffer {
         let size = if len < BUFFER_STEP { len } else { len.next_multiple_of(BUFFER_STEP) };
-        let mut spare = lock(&self.0);
+        self.lent_bytes.fetch_add(len, Relaxed);
+        let mut spare = lock(&self.spare);
         let found = spare.iter().rposition(|it| it.len() == size).map(|at| spare.remove(at));
         drop(spare);
         Buffer { memory: found.unwrap_or_else(|| vec![0; size]), len, home: Arc::clone(self) }
@@ -207,8 +220,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.home.lent_bytes.fetch_sub(self.len, Relaxed);
         if self.len >= BUFFER_STEP {
-            let mut spare = lock(&self.home.0);
+            let mut spare = lock(&self.home.spare);
             spare.push(std::mem::take(&mut self.memory));
             while spare.iter().map(Vec::len).sum::<usize>() > SPARE_BYTES {
                 spare.remove(0);

@@ -11,6 +11,7 @@ mod prefetch;
 mod window;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use astreamer::{Member, MemberKind, MemberSink, send_bytes};
 use pgbase_core::{Archive, CancelToken, Error, Result, names};
@@ -32,6 +33,7 @@ pub(crate) struct FramedBackup {
     /// The user and group of the control file.
     owner: (u64, u64),
     pub fetcher: Arc<Fetcher>,
+    spills: AtomicBool,
     cancel: CancelToken,
 }
 
@@ -62,7 +64,13 @@ impl FramedBackup {
         // Parents come first.
         index.others.sort_by(|one, other| one.1.path().cmp(other.1.path()));
         let (layout, fetcher, cancel) = (Arc::clone(layout), Arc::clone(fetcher), cancel.clone());
-        Ok(Arc::new(Self { layout, index, archives, owner, fetcher, cancel }))
+        let spills = AtomicBool::new(false);
+        Ok(Arc::new(Self { layout, index, archives, owner, fetcher, spills, cancel }))
+    }
+
+    /// Lets its frames wait in the fetcher's spool when memory is short.
+    pub fn spill(&self) {
+        self.spills.store(true, Ordering::Relaxed);
     }
 
     /// Opens the file at `path` in the cluster, if there is one. Fetches nothing.

@@ -175,6 +175,31 @@ fn an_incremental_backup_in_another_order_is_not_fetched_for_each_file() {
 }
 
 #[test]
+fn the_frames_of_a_long_chain_wait_on_disk_and_are_fetched_once() {
+    let (scratch, spool) = (Scratch::new(), Scratch::new());
+    let mut drafts = vec![Draft::full().file("base/1/10", noise(1, 21 * BLOCK))];
+    for block in 0..20 {
+        drafts.push(drafts[block as usize].next().changes("base/1/10", &[block], 21));
+    }
+    let large = |backup: &PathBuf| {
+        let mut framed = Framed::new(backup, 1 << 20, false);
+        spread(&mut framed, |_, index| (index as u64, 0));
+        framed.watched()
+    };
+    let (backups, watchers): (Vec<_>, Vec<_>) =
+        write_chain(&drafts, scratch.path()).iter().map(large).unzip();
+    for (length, spills) in [(5, false), (21, true)] {
+        let (output, directory) = (scratch.join(length.to_string()), fs::File::open(spool.path()));
+        let directory = directory.unwrap();
+        directory.set_modified(UNIX_EPOCH).unwrap();
+        restore(source(&backups[..length], 4).spool_directory(spool.path()), &output).unwrap();
+        assert_output(&output, &expected(&drafts[..length]), Crc32c, "long");
+        assert_eq!(directory.metadata().unwrap().modified().unwrap() != UNIX_EPOCH, spills);
+        assert_eq!(watchers.iter().flat_map(|it| it.take().into_values()).max(), Some(1));
+    }
+}
+
+#[test]
 fn only_the_pieces_that_the_target_lacks_are_fetched() {
     let full = Draft::full()
         .file("base/1/10", noise(1, 40 * BLOCK))

@@ -19,6 +19,9 @@ use crate::combine::{CombineError, pages};
 use crate::seekable::{FETCH_THREADS, Fetcher};
 use crate::spool::Spool;
 
+/// A file that is being read holds two frames of each backup. Memory has room for so many backups.
+const SHORT_CHAIN: usize = 8;
+
 pub(super) struct OpenChain {
     pub backups: Arc<[ChainBackup]>,
     /// `None` for a tar backup alone, whose members are passed on as they come.
@@ -44,6 +47,9 @@ impl OpenChain {
             return Err(CombineError::invalid(&newest(&backups).root, problem));
         }
         pages::warn_of_missing_checksums(&backups, context);
+        if backups.len() > SHORT_CHAIN {
+            backups[1..].iter().filter_map(|it| it.reader.frames()).for_each(|it| it.spill());
+        }
         let is_alone = backups.len() == 1;
         for backup in backups.iter_mut().filter(|backup| !backup.opens_files()) {
             backup.archives()?;
