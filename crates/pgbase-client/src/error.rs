@@ -69,6 +69,10 @@ pub enum ClientError {
     /// The server does not descend from the backup that an incremental one was to build on.
     #[error("{0}")]
     ForeignParent(String),
+    /// An incremental backup would start before its parent ends, as on a standby that has made no
+    /// restartpoint since.
+    #[error("{0}")]
+    LateParent(String),
     /// What was asked for cannot be done, at all or with this server. The message says what to do.
     #[error("{}", hide_secrets(.0))]
     Refused(String),
@@ -129,7 +133,7 @@ impl ClientError {
             }
             Self::Attempts(errors) => errors.last().map_or(ErrorKind::Other, Self::kind),
             Self::Server(error) => error.kind,
-            Self::ForeignParent(_) => ErrorKind::NeedsFullBackup,
+            Self::ForeignParent(_) | Self::LateParent(_) => ErrorKind::NeedsFullBackup,
             Self::Config(_) | Self::Protocol(_) | Self::Refused(_) => ErrorKind::Other,
         }
     }

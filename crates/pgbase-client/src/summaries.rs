@@ -223,12 +223,13 @@ fn path_from(
     let (prior, first) = (parent.wal_ranges(), parent.first_range());
     if let Some(late) = prior.iter().find(|it| it.timeline == history.timeline() && it.end > start)
     {
-        return Err(ClientError::needs_full_backup(format_args!(
+        return Err(ClientError::LateParent(format!(
             "the prior backup ends at {}, after this one starts at {start}; on a standby, wait for a \
              checkpoint on the primary to be replayed, and try again; on a restored server, take a \
              full backup",
             late.end
-        )));
+        ))
+        .into());
     }
     let contains = |outer: &WalRange, inner: &WalRange| {
         outer.timeline == inner.timeline && outer.start == inner.start && inner.end <= outer.end

@@ -175,18 +175,27 @@ impl RepositoryBackup {
     fn try_incremental(&self, server: &pgbase_client::ServerIdentity) -> Result<TakenBackup> {
         let needs_full = |reason: &str| Error::new(ErrorKind::NeedsFullBackup, reason);
         let catalog = self.repository.catalog(self.context.cancel_token())?;
-        let candidates = parent::candidates(&catalog, server).map_err(needs_full)?;
-        for candidate in candidates.iter().take(MAX_PARENTS_TRIED) {
-            let id = &candidate.id;
+        let mut candidates = parent::candidates(&catalog, server).map_err(needs_full)?;
+        let mut obstacle = "the server does not descend from the backups on its timeline";
+        for _ in 0..MAX_PARENTS_TRIED {
+            let Some(BackupRecord { id, start_lsn, .. }) = candidates.first().copied() else {
+                break;
+            };
             let reason = "that is the newest backup in this server's history";
             match self.attempt(Some(id), reason.into()) {
                 Err(error) if is_foreign_parent(&error) => {
                     self.context.notice(&format!("cannot build on backup {id}: {error}"));
+                    candidates.remove(0);
+                }
+                Err(error) if awaits_restartpoint(&error) => {
+                    obstacle = "the standby has made no restartpoint since the last backup";
+                    self.context.notice(&format!("cannot build on backup {id}: {obstacle}"));
+                    candidates.retain(|older| older.start_lsn < *start_lsn);
                 }
                 outcome => return outcome,
             }
         }
-        Err(needs_full("the server does not descend from the backups on its timeline"))
+        Err(needs_full(obstacle))
     }
 
     fn attempt(&self, parent: Option<&BackupId>, reason: String) -> Result<TakenBackup> {
@@ -213,6 +222,18 @@ impl RepositoryBackup {
 fn is_foreign_parent(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(ClientError::ForeignParent(_)))
         || matches!(error.downcast_ref(), Some(CheckError::ForeignParent(_)))
+}
+
+/// Whether the backup would start before its parent ends, as on an idle standby.
+fn awaits_restartpoint(error: &Error) -> bool {
+    match error.downcast_ref() {
+        Some(ClientError::LateParent(_)) => true,
+        // Messages are translated, but no other of a server's reasons against a parent has a hint.
+        Some(ClientError::Server(cause)) => {
+            error.kind() == ErrorKind::NeedsFullBackup && cause.hint().is_some()
+        }
+        _ => false,
+    }
 }
 
 impl fmt::Debug for RepositoryBackup {

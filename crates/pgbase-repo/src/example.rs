@@ -17,6 +17,7 @@ impl BackupRecord {
             wal_segment_size: WalSegmentSize::default(),
             start_time: Timestamp::UNIX_EPOCH,
             end_time: Timestamp::UNIX_EPOCH,
+            ordered_at: None,
             start_lsn: Lsn(0x10),
             start_timeline: 1,
             end_lsn: Lsn(0x20),

@@ -23,7 +23,12 @@ impl BackupId {
     pub(crate) fn generate(now: Timestamp) -> Result<Self> {
         let random = getrandom::u32()
             .map_err(|cause| Error::other(format!("could not get a random number: {cause}")))?;
-        Ok(Self(format!("{}-{random:08x}", now.strftime("%Y%m%dT%H%M%SZ"))))
+        Ok(Self(format!("{}-{random:08x}", Self::before(now))))
+    }
+
+    /// Sorts before the ids that are made at `time`, and after earlier ones.
+    pub(crate) fn before(time: Timestamp) -> Self {
+        Self(time.strftime("%Y%m%dT%H%M%SZ").to_string())
     }
 
     /// The backup that the object `name` belongs to, and the rest of the name.

@@ -21,7 +21,7 @@ pub(crate) fn candidates<'a>(
     if ancestors.is_empty() {
         return Err("no backup in the repository is in this server's history");
     }
-    ancestors.retain(|record| catalog.chain(&record.id).is_ok());
+    ancestors.retain(|record| catalog.is_whole(&record.id));
     if ancestors.is_empty() {
         return Err("no backup in this server's history is whole");
     }

@@ -56,6 +56,10 @@ pub struct BackupRecord {
     pub start_time: Timestamp,
     /// A time by which it had ended.
     pub end_time: Timestamp,
+    /// The time by which it is ordered, if by its `end_time` it would come before a backup that was
+    /// there when it began. That happens when the clocks of hosts differ.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ordered_at: Option<Timestamp>,
     /// Where its recovery starts.
     #[serde(with = "text")]
     pub start_lsn: Lsn,
@@ -97,6 +101,11 @@ impl BackupRecord {
     /// The bytes in its own objects.
     pub fn stored_size(&self) -> u64 {
         self.objects.iter().map(|object| object.size).fold(0, u64::saturating_add)
+    }
+
+    /// The newer of two backups has the later one, whatever the clocks said.
+    pub(crate) fn order_time(&self) -> Timestamp {
+        self.ordered_at.unwrap_or(self.end_time)
     }
 
     /// Its volumes.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 #[cfg(feature = "age")]
 use pgbase_age::{AgeKeys, AgeStorage, Identity};
-use pgbase_core::{CancelToken, ErrorKind, Result};
+use pgbase_core::{CancelToken, ErrorKind, Result, names};
 use pgbase_storage::Storage;
 
+use crate::id::BACKUPS;
 use crate::settings::SETTINGS;
-use crate::{RepositoryError, Settings, document, object};
+use crate::{BackupId, RepositoryError, Settings, document, object, volume};
 
 /// One cluster's backups and WAL, in a [`Storage`]. Clones are cheap.
 ///
@@ -31,7 +32,8 @@ impl Repository {
     /// Makes a repository in `storage`, which must be empty.
     ///
     /// If it holds a repository with the same settings, that one is opened, so that a script can
-    /// call this each time.
+    /// call this each time. If it holds backups with this codec and encryption that have lost their
+    /// `repository.json`, that is written again.
     pub fn init(
         storage: impl Storage + 'static,
         settings: Settings,
@@ -44,7 +46,7 @@ impl Repository {
             Err(RepositoryError::Occupied { location: storage.location(), reason }.into())
         };
         let first_object = storage.list("", cancel).map(|mut listing| listing.next());
-        if let Ok(None) = first_object {
+        if matches!(first_object, Ok(None)) || repository.has_lost_settings(cancel)? {
             match document::write(storage, SETTINGS, repository.settings(), cancel) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 outcome => return outcome.map(|()| repository),
@@ -54,10 +56,45 @@ impl Repository {
             Some(found) if found == *repository.settings() => Ok(repository),
             Some(_) => occupied("it holds one already, with other settings".into()),
             None => {
+                if let Some(name) = repository.any_volume(cancel)? {
+                    return occupied(format!(
+                        "it holds backups without their {SETTINGS}, and {name:?} was stored with \
+                         another codec or encryption; give the settings that it had"
+                    ));
+                }
                 let name = first_object?.transpose()?.map(|entry| entry.name).unwrap_or_default();
                 occupied(format!("it is not empty, but holds {name:?}"))
             }
         }
+    }
+
+    /// Whether there is no `repository.json`, but a volume that these settings would give its name.
+    fn has_lost_settings(&self, cancel: &CancelToken) -> Result<bool> {
+        if document::read::<Settings>(self.storage(), SETTINGS, cancel)?.is_some() {
+            return Ok(false);
+        }
+        let codec = self.settings.compression().map(|it| it.codec());
+        let suffix = if self.settings.is_encrypted() { names::ENCRYPTED_SUFFIX } else { "" };
+        let found = self.any_volume(cancel)?;
+        let Some((_, name)) = found.as_deref().and_then(BackupId::of_object) else {
+            return Ok(false);
+        };
+        Ok(volume::number_of(name).is_some_and(|it| name == volume::name(it, codec) + suffix))
+    }
+
+    fn any_volume(&self, cancel: &CancelToken) -> Result<Option<String>> {
+        for entry in self.storage.list(BACKUPS, cancel)? {
+            let name = entry?.name;
+            if BackupId::of_object(&name).is_some_and(|it| volume::number_of(it.1).is_some()) {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Fails if the repository has gone since it was opened.
+    pub(crate) fn require_present(&self, cancel: &CancelToken) -> Result<()> {
+        Self::open(Arc::clone(&self.storage), cancel).map(drop)
     }
 
     /// Opens the repository in `storage`. This reads one small object.

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use indicatif::HumanBytes;
 use jiff::tz::TimeZone;
-use pgbase::repo::{BackupRecord, Catalog, RecoverableRange, Timestamp};
+use pgbase::repo::{BackupRecord, RecoverableRange, Timestamp};
 use pgbase::{CancelToken, Error, Result};
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         json::print(|| {
             let backups: Vec<_> = catalog.backups().iter().map(describe).collect();
             let ranges: Vec<_> = ranges.iter().map(describe_range).collect();
-            let problems = problems(&catalog);
+            let problems = catalog.problems();
             json!({ "event": "report", "backups": backups, "ranges": ranges, "problems": problems })
         });
         return Ok(());
@@ -52,16 +52,9 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
             return Err(Error::io("print the list", cause));
         }
-        _ => problems(&catalog).iter().for_each(|problem| warn(problem)),
+        _ => catalog.problems().iter().for_each(|problem| warn(problem)),
     }
     Ok(())
-}
-
-/// What the records alone show to be wrong.
-fn problems(catalog: &Catalog) -> Vec<String> {
-    let unreadable = catalog.unreadable().iter().map(|backup| backup.cause.to_string());
-    let broken = catalog.backups().iter().filter_map(|record| catalog.chain(&record.id).err());
-    unreadable.chain(broken.map(|error| error.to_string())).collect()
 }
 
 /// A backup as every command's JSON shows it.

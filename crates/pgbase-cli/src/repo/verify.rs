@@ -102,6 +102,9 @@ fn print_text(report: &RepositoryReport) {
             text += "WAL archive: DAMAGED; recovery cannot pass the places that were named\n"
         }
     }
+    if report.backups.last().is_some_and(|newest| newest.unrestorable.is_some()) {
+        text += "take the next backup with --full, or it may build on the damage\n";
+    }
     if report.is_sound() {
         text += match report.backups.len() {
             0 => "nothing is damaged, but the repository has no backup\n",

@@ -56,10 +56,8 @@ impl Inventory {
         }
         let backups = catalog.backups();
         backups.iter().for_each(|backup| touch(backup.end_timeline, backup.end_time));
-        let mut usable: Vec<_> =
+        let usable: Vec<_> =
             (0..backups.len()).filter(|&it| catalog.chain(&backups[it].id).is_ok()).collect();
-        // A merged backup ends when its chain does, and is quicker to restore.
-        usable.sort_by_key(|&it| (backups[it].end_time, backups[it].parent.is_none()));
         let histories = histories.into_iter().map(|it| (it.timeline(), it)).collect();
         Self {
             catalog,

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use astreamer::{ByteSink, MemberSink};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pgbase_core::{
     Archive, BackupFormat, BackupInfo, Context, Error, ErrorKind, Receipt, Result, Target,
     TargetError, WalDelivery,
@@ -37,6 +37,7 @@ pub struct RepositoryTarget {
     id: BackupId,
     parent: Option<BackupId>,
     times: Option<(Timestamp, Timestamp)>,
+    ordered_at: Option<Timestamp>,
     jobs: Option<NonZeroUsize>,
     /// Whether the source is this repository, which is then no reason to refuse it.
     is_merge: bool,
@@ -51,6 +52,8 @@ struct Prepared {
     lease: Lease,
     parent: Option<BackupRecord>,
     start_time: Timestamp,
+    /// What orders the newest backup so far.
+    newest: Option<Timestamp>,
 }
 
 impl RepositoryTarget {
@@ -61,6 +64,7 @@ impl RepositoryTarget {
             id: BackupId::generate(Timestamp::now())?,
             parent: None,
             times: None,
+            ordered_at: None,
             jobs: None,
             is_merge: false,
             prepared: None,
@@ -103,7 +107,8 @@ impl RepositoryTarget {
 
     /// Takes the chain that ends in `record`, from this repository.
     pub(crate) fn merging(self, record: &BackupRecord) -> Self {
-        Self { is_merge: true, ..self.times(record.start_time, record.end_time) }
+        let ordered_at = record.ordered_at;
+        Self { is_merge: true, ordered_at, ..self.times(record.start_time, record.end_time) }
     }
 
     fn run(&self) -> Result<&Run> {
@@ -121,12 +126,16 @@ impl Target for RepositoryTarget {
         repository.settings().compression().map_or(Ok(()), |it| it.validate())?;
         let needs = self.parent.iter().cloned().fold(Needs::new(), Needs::backup);
         let lease = repository.lease_for_writing(needs.backup(self.id.clone()), cancel)?;
+        let catalog = repository.catalog(cancel);
+        // A full backup is taken even if the others cannot be listed.
+        let newest = catalog.as_ref().ok().and_then(|it| it.backups().last());
+        let newest = newest.map(BackupRecord::order_time);
         let parent = match &self.parent {
-            Some(id) => repository.catalog(cancel)?.chain(id)?.pop().cloned(),
+            Some(id) => catalog?.chain(id)?.pop().cloned(),
             None => None,
         };
         let (context, start_time) = (context.clone(), Timestamp::now());
-        self.prepared = Some(Prepared { context, lease, parent, start_time });
+        self.prepared = Some(Prepared { context, lease, parent, start_time, newest });
         Ok(())
     }
 
@@ -148,7 +157,8 @@ impl Target for RepositoryTarget {
         if let Some(system_identifier) = info.system_identifier() {
             self.repository.bind_cluster(system_identifier, cancel)?;
         }
-        self.run = Some(Run::start(&self.repository, &self.id, info, self.jobs, cancel)?);
+        let lease = &prepared.lease;
+        self.run = Some(Run::start(&self.repository, &self.id, info, lease, self.jobs, cancel)?);
         Ok(())
     }
 
@@ -174,6 +184,9 @@ impl Target for RepositoryTarget {
         let mut record = run.finish(&self.id, prepared.parent.as_ref(), prepared.start_time)?;
         if let Some(times) = self.times {
             (record.start_time, record.end_time) = times;
+            record.ordered_at = self.ordered_at;
+        } else if let Some(newest) = prepared.newest.filter(|newest| *newest >= record.end_time) {
+            record.ordered_at = newest.checked_add(SignedDuration::from_nanos(1)).ok();
         }
         if run.info().system_identifier() != Some(record.system_identifier) {
             self.repository.bind_cluster(record.system_identifier, cancel)?;

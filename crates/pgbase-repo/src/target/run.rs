@@ -14,7 +14,7 @@ use super::objects::Objects;
 use super::pipeline::Pipeline;
 use super::sink::Volumes;
 use super::survey::{Survey, Surveyor};
-use crate::{BackupId, BackupRecord, Repository};
+use crate::{BackupId, BackupRecord, Lease, Repository};
 
 /// With these, the buffers stay under 256 MiB even if nothing compresses and a bucket is slow.
 const MOST_DEFAULT_THREADS: usize = 8;
@@ -37,6 +37,7 @@ impl Run {
         repository: &Repository,
         id: &BackupId,
         info: &BackupInfo,
+        lease: &Lease,
         jobs: Option<NonZeroUsize>,
         cancel: &CancelToken,
     ) -> Result<Self> {
@@ -50,7 +51,8 @@ impl Run {
         // One more stands in for a thread that waits for its turn, or for a volume to be synced.
         let pipeline = Arc::new(Pipeline::start(&objects, threads + 1, &stop)?);
         let open_volumes = jobs.unwrap_or(DEFAULT_OPEN_VOLUMES);
-        let (archives, survey, manifest) = Default::default();
+        let (archives, manifest) = Default::default();
+        let survey = Arc::new(Mutex::new(Survey::new(lease.name().map(|name| name.document()))));
         let info = info.clone();
         Ok(Self { info, stop, objects, pipeline, open_volumes, archives, survey, manifest })
     }
@@ -111,6 +113,7 @@ impl Run {
             wal_segment_size: info.wal_segment_size(),
             start_time,
             end_time: end_time.map_err(Error::other)?,
+            ordered_at: None,
             start_lsn: info.start_lsn(),
             start_timeline: info.start_timeline(),
             end_lsn: last.end,

@@ -18,12 +18,32 @@ pub(super) struct Survey {
     pub control_file: Option<ControlFile>,
     /// By how many seconds the source's clock is surely ahead of ours.
     pub clock_lead: i64,
+    /// The name of this run's lease, which only this repository has.
+    lease: Option<String>,
     whole_bytes: u64,
     /// The blocks in the files that incremental files stand for. Their size is known only at the end.
     patched_blocks: u64,
 }
 
 impl Survey {
+    pub fn new(lease: Option<String>) -> Self {
+        Self { lease, ..Self::default() }
+    }
+
+    /// Fails if the file at `path` shows that the repository is part of what is being backed up.
+    /// A server sends its files without saying where they are, so nothing shows that earlier.
+    fn refuse_own_repository(&self, path: &[u8]) -> Result<()> {
+        let Some(place) = self.lease.as_ref().and_then(|it| path.strip_suffix(it.as_bytes()))
+        else {
+            return Ok(());
+        };
+        Err(Error::other(format!(
+            "the repository is inside the data directory, at {:?}, so each backup would hold all \
+             earlier ones; move it elsewhere",
+            names::as_path(place)
+        )))
+    }
+
     /// The bytes in the files that the backup restores, without the WAL.
     pub fn cluster_size(&self) -> u64 {
         let block_size = self.control_file.as_ref().map_or(8192, ControlFile::block_size);
@@ -70,6 +90,7 @@ impl MemberSink for Surveyor {
             return Ok(());
         }
         let mut survey = lock(&self.survey);
+        survey.refuse_own_repository(&path)?;
         survey.whole_bytes = survey.whole_bytes.saturating_add(member.size());
         if path == names::LABEL.as_bytes() {
             // A server gives the label the time at which it sends it.

@@ -19,7 +19,7 @@ use pgbase_restore::CombineError;
 use self::audit::Audit;
 pub use self::report::{BackupVerdict, DamagedRepository, RepositoryReport};
 use self::verdict::Judge;
-use crate::{BackupId, BackupRecord, Catalog, Lease, Needs, Repository};
+use crate::{BackupId, BackupRecord, Catalog, Lease, Needs, Repository, RepositoryError};
 
 type ProblemHandler = dyn Fn(Option<&BackupId>, &str) + Send + Sync;
 
@@ -143,6 +143,11 @@ impl RepositoryVerify {
             report.problems.iter().for_each(|problem| (self.on_problem)(None, problem));
             let wal = report.wal.insert(repository.verify_wal(&self.context)?);
             wal.problems().iter().for_each(|problem| (self.on_problem)(None, &problem.to_string()));
+        }
+        // What was missing tells nothing if all is, as when a file system has been unmounted.
+        repository.require_present(cancel)?;
+        if let Some(id) = self.backup.filter(|id| report.backups.iter().all(|it| it.id != *id)) {
+            return Err(RepositoryError::NoSuchBackup(id).into());
         }
         if report.is_sound() { Ok(report) } else { Err(DamagedRepository(report).into()) }
     }

@@ -2,7 +2,7 @@
 
 use pgbase_client::WalMethod;
 use pgbase_core::{Backup, Event, Phase};
-use pgbase_repo::{RepositoryError, RepositoryTarget, Settings};
+use pgbase_repo::{RepositoryError, RepositoryMerge, RepositoryTarget, Settings, Timestamp};
 use pgbase_storage::Storage;
 
 use crate::made_up::MadeUp;
@@ -82,4 +82,21 @@ fn a_backup_does_not_end_before_it_does_on_the_servers_clock() {
     let record = repository.record(&source.back_up(&repository).unwrap(), &never()).unwrap();
     let seconds = record.end_time.as_second() - record.start_time.as_second();
     assert!((3590..3900).contains(&seconds), "{record:?}");
+}
+
+#[test]
+fn a_backup_is_the_newest_though_an_earlier_one_had_a_fast_clock() {
+    let Some(cluster) = cluster() else { return };
+    let (_, repository) = in_memory(Settings::new());
+    let tomorrow = Timestamp::from_second(Timestamp::now().as_second() + 86_400).unwrap();
+    let target = RepositoryTarget::new(&repository).unwrap().times(tomorrow, tomorrow);
+    let first = target.id().clone();
+    Backup::new(source(&cluster), target).run().unwrap();
+    let second = back_up(&repository, &cluster, Some(&first)).unwrap().id;
+    let third = back_up(&repository, &cluster, None).unwrap().id;
+    let merged = RepositoryMerge::new(&repository).backup(second.clone()).run().unwrap().record.id;
+    let catalog = repository.catalog(&never()).unwrap();
+    let listed: Vec<_> = catalog.backups().iter().map(|record| &record.id).collect();
+    assert_eq!(listed, [&first, &second, &merged, &third]);
+    assert!(catalog.get(&third).unwrap().end_time < tomorrow);
 }

@@ -1,6 +1,6 @@
 //! Verify finds damage to each kind of object, and says which backups survive it.
 
-use pgbase_core::{Archive, Backup, BlackholeTarget, Context, ErrorKind};
+use pgbase_core::{Archive, Backup, BlackholeTarget, Context, ErrorKind, Event};
 use pgbase_repo::{
     DamagedRepository, Repository, RepositoryMerge, RepositoryReport, RepositoryVerify,
 };
@@ -95,6 +95,7 @@ fn damage_is_named_with_the_backups_that_it_costs() {
             (1, "base", Harm::Remove, "gxx"),
             (0, "tablespace", Harm::Flip(500), "xxg"),
             (1, "pg_wal", Harm::Cut, "gxg"),
+            (1, "pg_wal", Harm::Remove, "gxg"),
             (2, "backup_manifest", Harm::Flip(500), "ggx"),
             (1, "backup.json", Harm::Flip(500), "gxx"),
             (1, "backup.json", Harm::Remove, "g-x"),
@@ -167,4 +168,18 @@ fn a_merge_gives_a_backup_its_index_back() {
     let copy = merge().record;
     assert_eq!((copy.end_time, copy.end_lsn), (full.end_time, full.end_lsn));
     RepositoryVerify::new(&repository).backup(copy.id).run().unwrap();
+}
+
+#[test]
+fn a_storage_that_turns_empty_is_not_verified() {
+    let Some(shelf) = Shelf::shared() else { return };
+    let storage = shelf.copy();
+    let verify = RepositoryVerify::new(&shelf.keys.open(storage.clone()));
+    // So a mount point looks once its file system is gone.
+    let verify = verify.observer(move |event| {
+        if let Event::Phase(_) = event {
+            names(&*storage, "").iter().for_each(|it| storage.delete(it, &never()).unwrap());
+        }
+    });
+    assert_eq!(verify.run().unwrap_err().kind(), ErrorKind::NotFound);
 }

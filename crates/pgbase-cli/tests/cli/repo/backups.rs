@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use pgbase_testkit::{Cluster, Postgres, RunCommand};
+use pgbase_testkit::{Cluster, Postgres, RunCommand, give_to_server};
 use serde_json::Value;
 
 use super::place::{Place, id, report};
@@ -123,17 +123,58 @@ fn nothing_builds_on_a_chain_that_has_lost_a_part() {
     let [first, second, third] = [(); 3].map(|()| place.back_up(&server, ""));
     let objects = |report: &Value| place.path("repo/backups").join(id(report));
 
-    let mut volumes = fs::read_dir(objects(&second)).unwrap().map(|entry| entry.unwrap().path());
-    fs::remove_file(volumes.find(|path| path.extension() == Some("zst".as_ref())).unwrap())
-        .unwrap();
+    fs::remove_file(objects(&second).join("backup_manifest")).unwrap();
     assert_names(&place.command("list").succeeds(), &[id(&third), "is missing"]);
     place.command("restore -D out").fails_naming(&[id(&second), "is missing"]);
+    let fourth = place.back_up(&server, "");
+    assert_builds_on(&fourth, &first);
+
+    fs::write(objects(&fourth).join("0001.tar.zst"), "cut").unwrap();
+    assert_names(&place.command("list").succeeds(), &[id(&fourth), "is cut short"]);
     assert_builds_on(&place.back_up(&server, ""), &first);
 
     fs::remove_dir_all(objects(&first)).unwrap();
     place.command("restore -D out").fails_naming(&[id(&first), "cannot be restored"]);
     assert!(!place.path("out").exists());
     assert_full_because(&place.back_up(&server, ""), "is whole");
+}
+
+#[test]
+fn an_idle_standby_builds_on_a_backup_from_before_its_restartpoint() {
+    let Some(postgres) = Postgres::at_least(17) else { return };
+    let (server, place) = (start(&postgres), Place::new(""));
+    let standby = server.standby();
+    let [first, ..] = [1, 2].map(|round| {
+        server.sql("CHECKPOINT");
+        change(&server, round);
+        standby.catch_up_with(&server);
+        place.back_up(&standby, "")
+    });
+    for flags in ["", "-j2", ""] {
+        assert_eq!(place.back_up(&standby, flags)["backup"]["kind"], "incremental");
+    }
+    assert_eq!(place.list().last().unwrap()["parent"], id(&first));
+    let copy = place.restore(&server, "copy", "");
+    assert_eq!(copy.table_digest("noise"), server.table_digest("noise"));
+}
+
+#[test]
+fn a_repository_inside_the_cluster_is_refused_and_one_without_its_settings_is_mended() {
+    let Some(postgres) = Postgres::at_least(17) else { return };
+    let (server, place) = (start(&postgres), Place::new(""));
+    let inside = server.data_dir().join("backups");
+    place.command("init --repo").arg(&inside).succeeds();
+    give_to_server(&inside);
+    for flags in ["", "-j2", "--local"] {
+        place.backup(&server, flags).arg("--repo").arg(&inside).fails_naming(&["is inside"]);
+    }
+    fs::remove_dir_all(inside).unwrap();
+
+    place.back_up(&server, "");
+    fs::remove_file(place.path("repo/repository.json")).unwrap();
+    place.command("init -Z lz4").fails_naming(&[".tar.zst", "another codec"]);
+    place.command("init").succeeds();
+    place.command("verify").run();
 }
 
 #[test]

@@ -1,18 +1,13 @@
 //! The backups of a repository, as one listing found them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::num::NonZeroUsize;
-use std::sync::Mutex;
+mod listing;
+
+use std::collections::HashMap;
 use std::time::SystemTime;
 
-use pgbase_core::{CancelToken, Error, ErrorKind, Result, names, workers};
+use pgbase_core::{Error, Result};
 
-use crate::id::BACKUPS;
-use crate::record::RECORD;
-use crate::{BackupId, BackupRecord, Repository, RepositoryError};
-
-/// Records are small, so the time to fetch many from a bucket is all round trips.
-const FETCHES: NonZeroUsize = NonZeroUsize::new(48).unwrap();
+use crate::{BackupId, BackupRecord, RepositoryError};
 
 /// The backups of a repository, from [`Repository::catalog`].
 #[derive(Debug, Clone, Default)]
@@ -21,8 +16,18 @@ pub struct Catalog {
     positions: HashMap<BackupId, usize>,
     unreadable: Vec<UnreadableBackup>,
     unfinished: Vec<UnfinishedBackup>,
-    /// For each backup that lacks volumes, one of them.
-    missing: HashMap<BackupId, String>,
+    /// For each backup whose objects are not all there, the gravest loss and that object's name.
+    losses: HashMap<BackupId, (Loss, String)>,
+}
+
+/// What a listing shows to be wrong with an object, the least first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Loss {
+    /// Only a restore can tell whether it needs the end.
+    CutShort,
+    /// The backups that build on this one bring their own.
+    MissingWal,
+    Missing,
 }
 
 /// A backup whose record is damaged, or from a later release.
@@ -48,7 +53,7 @@ pub struct UnfinishedBackup {
 impl Catalog {
     pub(crate) fn new(mut backups: Vec<BackupRecord>) -> Self {
         // A merged backup ends when its chain does, and is the newer of the two.
-        backups.sort_by_cached_key(|it| (it.end_time, it.parent.is_none(), it.id.clone()));
+        backups.sort_by_cached_key(|it| (it.order_time(), it.parent.is_none(), it.id.clone()));
         let positions = backups.iter().map(|record| record.id.clone()).zip(0..).collect();
         Self { backups, positions, ..Self::default() }
     }
@@ -87,7 +92,11 @@ impl Catalog {
             return self.get(id);
         }
         let newest = self.backups.last();
-        let may_be_newer = |it: &&UnreadableBackup| newest.is_none_or(|newest| it.id > newest.id);
+        // The id of a merged backup tells when it was merged, and not how old its data is.
+        let begun = newest.map(|it| BackupId::before(it.start_time));
+        let may_be_newer = |it: &&UnreadableBackup| {
+            newest.is_none_or(|newest| it.id > newest.id || Some(&it.id) > begun.as_ref())
+        };
         if let Some(backup) = self.unreadable.iter().rfind(may_be_newer) {
             let message = format!("{}; name an older backup to use that one", backup.cause);
             return Err(Error::new(Error::from(backup.cause.clone()).kind(), message));
@@ -97,7 +106,7 @@ impl Catalog {
 
     /// The backups that restore `id`: a full one first, and `id` last.
     ///
-    /// Fails if one of them is gone or unreadable, or lacks a volume.
+    /// Fails if one of them is gone or unreadable, or lacks an object that the restore needs.
     pub fn chain(&self, id: &BackupId) -> Result<Vec<&BackupRecord>> {
         let broken =
             |reason| Err(RepositoryError::BrokenChain { backup: id.clone(), reason }.into());
@@ -114,128 +123,38 @@ impl Catalog {
             chain.push(link);
         }
         for record in &chain {
-            if let Some(name) = self.missing.get(&record.id) {
+            let fatal = if record.id == *id { Loss::MissingWal } else { Loss::Missing };
+            if let Some((_, name)) = self.losses.get(&record.id).filter(|it| it.0 >= fatal) {
                 return broken(format!("{:?} is missing", record.id.object(name)));
             }
         }
         chain.reverse();
         Ok(chain)
     }
-}
 
-/// The objects that a listing found under one backup's prefix.
-struct Listed {
-    /// Without `.age`.
-    names: HashSet<String>,
-    newest: SystemTime,
-}
-
-impl Listed {
-    fn new() -> Self {
-        Self { names: HashSet::new(), newest: SystemTime::UNIX_EPOCH }
+    /// Whether the listing shows nothing wrong with the chain of `id`, so that it is safe to build on.
+    pub(crate) fn is_whole(&self, id: &BackupId) -> bool {
+        self.chain(id).is_ok_and(|chain| chain.iter().all(|it| !self.losses.contains_key(&it.id)))
     }
 
-    fn add(&mut self, name: &str, modified: SystemTime) {
-        self.names.insert(name.strip_suffix(names::ENCRYPTED_SUFFIX).unwrap_or(name).into());
-        self.newest = self.newest.max(modified);
-    }
-
-    /// A volume of `record` that is not here. Its other objects can be done without.
-    fn missing_volume<'a>(&self, record: &'a BackupRecord) -> Option<&'a str> {
-        let mut names = record.objects.iter().map(|object| object.name.as_str());
-        names.find(|name| name.contains(".tar") && !self.names.contains(*name))
-    }
-}
-
-type Found = std::result::Result<BackupRecord, UnreadableBackup>;
-
-impl Repository {
-    /// Lists the backups and reads their records. It needs no key, and fails if it cannot see them all.
-    pub fn catalog(&self, cancel: &CancelToken) -> Result<Catalog> {
-        let mut listed = BTreeMap::new();
-        let (mut backups, mut unreadable, mut missing) = (Vec::new(), Vec::new(), HashMap::new());
-        for found in self.find_records(&mut listed, cancel)? {
-            let id = found.as_ref().map_or_else(|backup| &backup.id, |record| &record.id);
-            let objects = listed.remove(id).unwrap_or_else(Listed::new);
-            let record = match found {
-                Ok(record) => record,
-                Err(backup) => {
-                    unreadable.push(backup);
-                    continue;
-                }
-            };
-            if objects.missing_volume(&record).is_some() {
-                // A listing is no snapshot, and the backup may have been committed or removed meanwhile.
-                let objects = self.list_backup(&record.id, cancel)?;
-                if !objects.names.contains(RECORD) {
-                    continue;
-                }
-                if let Some(name) = objects.missing_volume(&record) {
-                    missing.insert(record.id.clone(), name.into());
-                }
+    /// What the records and the listing alone show to be wrong, for people.
+    pub fn problems(&self) -> Vec<String> {
+        let problem = |record: &BackupRecord| match self.chain(&record.id) {
+            Ok(_) => {
+                let (_, name) = self.losses.get(&record.id)?;
+                Some(format!("{:?} is cut short", record.id.object(name)))
             }
-            backups.push(record);
-        }
-        unreadable.sort_by(|a, b| a.id.cmp(&b.id));
-        let unfinished =
-            listed.into_iter().map(|(id, it)| UnfinishedBackup { id, modified: it.newest });
-        Ok(Catalog {
-            unreadable,
-            unfinished: unfinished.collect(),
-            missing,
-            ..Catalog::new(backups)
-        })
-    }
-
-    /// Fetches the records while the listing goes on, and notes all objects in `listed`.
-    fn find_records(
-        &self,
-        listed: &mut BTreeMap<BackupId, Listed>,
-        cancel: &CancelToken,
-    ) -> Result<Vec<Found>> {
-        let cancel = cancel.child();
-        let recorded = self.storage().list(BACKUPS, &cancel)?.filter_map(|entry| {
-            let entry = match entry {
-                Ok(entry) => entry,
-                Err(error) => return Some(Err(error)),
-            };
-            let (id, name) = BackupId::of_object(&entry.name)?;
-            listed.entry(id.clone()).or_insert_with(Listed::new).add(name, entry.modified);
-            (name == RECORD).then_some(Ok(id))
-        });
-        let found = Mutex::new(Vec::new());
-        let fetch = |(): &mut (), id: Result<BackupId>| {
-            let id = id?;
-            let record = match self.record(&id, &cancel) {
-                Ok(record) => Ok(record),
-                // It has expired since the listing.
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-                Err(error) => match error.downcast_ref::<RepositoryError>() {
-                    Some(cause) => Err(UnreadableBackup { id, cause: cause.clone() }),
-                    None => return Err(error),
-                },
-            };
-            crate::lock(&found).push(record);
-            Ok(())
+            Err(error) => Some(error.to_string()),
         };
-        workers::for_each(FETCHES, &cancel, recorded, || (), fetch)?;
-        Ok(std::mem::take(&mut crate::lock(&found)))
-    }
-
-    fn list_backup(&self, id: &BackupId, cancel: &CancelToken) -> Result<Listed> {
-        let mut listed = Listed::new();
-        for entry in self.storage().list(&id.object(""), cancel)? {
-            let entry = entry?;
-            if let Some((_, name)) = BackupId::of_object(&entry.name) {
-                listed.add(name, entry.modified);
-            }
-        }
-        Ok(listed)
+        let unreadable = self.unreadable.iter().map(|backup| backup.cause.to_string());
+        unreadable.chain(self.backups.iter().filter_map(problem)).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use pgbase_core::ErrorKind;
+
     use super::*;
 
     fn backup(id: &str, parent: Option<&str>) -> BackupRecord {
@@ -256,7 +175,9 @@ mod tests {
         assert_eq!(chain(&catalog, "c").unwrap(), "abc");
         assert!(chain(&catalog, "d").unwrap_err().contains("no backup gone"));
         assert!(chain(&catalog, "x").unwrap_err().contains("loop"));
-        catalog.missing.insert("b".parse().unwrap(), "0001.tar".into());
+        catalog.losses.insert("b".parse().unwrap(), (Loss::MissingWal, "0002.tar".into()));
+        assert!(chain(&catalog, "b").is_err() && chain(&catalog, "c").is_ok());
+        catalog.losses.insert("b".parse().unwrap(), (Loss::Missing, "0001.tar".into()));
         assert!(chain(&catalog, "c").unwrap_err().contains("backups/b/0001.tar"));
         assert_eq!(chain(&catalog, "a").unwrap(), "a");
     }
@@ -272,5 +193,12 @@ mod tests {
         catalog.unreadable.push(UnreadableBackup { id: "3".parse().unwrap(), cause });
         assert_eq!(catalog.choose(None).unwrap_err().kind(), ErrorKind::Corrupt);
         assert!(catalog.choose(Some(&"2".parse().unwrap())).is_ok());
+
+        // Monday's chain was merged on Wednesday, and Tuesday's record is damaged.
+        let mut merged = backup("20260107T000000Z-0", None);
+        merged.start_time = "2026-01-05T00:00:00Z".parse().unwrap();
+        catalog = Catalog { unreadable: catalog.unreadable, ..Catalog::new(vec![merged]) };
+        catalog.unreadable[1].id = "20260106T000000Z-0".parse().unwrap();
+        assert!(catalog.choose(None).is_err());
     }
 }
