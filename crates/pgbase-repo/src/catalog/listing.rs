@@ -11,7 +11,7 @@ use pgbase_storage::Entry;
 use super::{Catalog, Loss, UnfinishedBackup, UnreadableBackup};
 use crate::id::BACKUPS;
 use crate::record::RECORD;
-use crate::{BackupId, BackupRecord, Repository, RepositoryError, StoredObject};
+use crate::{BackupId, BackupRecord, Repository, RepositoryError, StoredObject, volume};
 
 /// Records are small, so the time to fetch many from a bucket is all round trips.
 const FETCHES: NonZeroUsize = NonZeroUsize::new(48).unwrap();
@@ -32,6 +32,12 @@ impl Listed {
         let name = name.strip_suffix(names::ENCRYPTED_SUFFIX).unwrap_or(name);
         self.sizes.insert(name.into(), entry.stored_size);
         self.newest = self.newest.max(entry.modified);
+    }
+
+    /// Whether a backup could have written them all. Anything else is someone's own, and no leftover.
+    fn is_ours(&self) -> bool {
+        let others = [RECORD, volume::INDEX, names::MANIFEST, names::MANIFEST_OUTLINE];
+        self.sizes.keys().all(|name| volume::number_of(name).is_some() || others.contains(&&**name))
     }
 
     /// The gravest loss among the volumes and the manifest. The other objects can be done without.
@@ -78,6 +84,7 @@ impl Repository {
             backups.push(record);
         }
         unreadable.sort_by(|a, b| a.id.cmp(&b.id));
+        listed.retain(|_, objects| objects.is_ours());
         let unfinished =
             listed.into_iter().map(|(id, it)| UnfinishedBackup { id, modified: it.newest });
         Ok(Catalog {

@@ -159,6 +159,17 @@ fn a_dead_run_lapses_and_a_stalled_one_cannot_commit() {
 }
 
 #[test]
+fn files_that_no_backup_wrote_are_no_leftovers() {
+    let (stage, repository) = scene();
+    let kept = ["backups/keep/16384.tar", "backups/keep/base.tar"];
+    for name in kept {
+        crate::object::write(repository.storage(), name, b"mine", &never()).unwrap();
+    }
+    assert_eq!(expire(&repository).unwrap().leftovers(), []);
+    assert_eq!(stage.names("backups/keep/"), kept);
+}
+
+#[test]
 fn a_run_that_stalls_as_it_commits_takes_its_record_back() {
     let (stage, repository) = scene();
     let (lease, record) = begin(&repository, "d", None);
