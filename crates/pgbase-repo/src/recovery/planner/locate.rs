@@ -37,7 +37,12 @@ impl<'a> Planner<'a> {
             return Ok(true);
         }
         let route = inventory.route(backup, timeline);
-        let first = self.marks(&route).find(fork..Lsn(u64::MAX), time_of)?;
+        // A checkpoint's time is cut to whole seconds, so one in the target's second may come after it.
+        let is_vague =
+            |at: &Timestamp| at.subsec_nanosecond() == 0 && at.as_second() == time.as_second();
+        let first = self
+            .marks(&route)
+            .find(fork..Lsn(u64::MAX), |mark| time_of(mark).filter(|at| !is_vague(at)))?;
         Ok(first.or(inventory.history_times.get(&timeline).copied()).is_some_and(|it| it <= time))
     }
 
