@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -23,7 +24,7 @@ enum Action {
 #[must_use]
 pub struct Fault {
     action: Action,
-    connection: Option<usize>,
+    connections: RangeInclusive<usize>,
     marker: Vec<u8>,
     offset: u64,
 }
@@ -50,13 +51,17 @@ impl Fault {
     }
 
     fn new(action: Action) -> Self {
-        Self { action, connection: None, marker: Vec::new(), offset: 0 }
+        Self { action, connections: 0..=usize::MAX, marker: Vec::new(), offset: 0 }
     }
 
     /// Strikes only the connection of this number, counted from 0.
-    pub fn on_connection(mut self, number: usize) -> Self {
-        self.connection = Some(number);
-        self
+    pub fn on_connection(self, number: usize) -> Self {
+        self.on_connections(number..=number)
+    }
+
+    /// Strikes only the connections of these numbers.
+    pub fn on_connections(self, connections: RangeInclusive<usize>) -> Self {
+        Self { connections, ..self }
     }
 
     /// Chooses the byte at this offset.
@@ -121,7 +126,7 @@ impl Proxy {
         let listener = Listener::start(move |number, client| {
             let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, server_port)) else { return };
             let _ = server.set_nodelay(true);
-            let fault = fault.connection.is_none_or(|chosen| chosen == number).then_some(&fault);
+            let fault = fault.connections.contains(&number).then_some(&fault);
             let close = || [client, &server].map(|stream| stream.shutdown(Shutdown::Both).is_ok());
             std::thread::scope(|scope| {
                 scope.spawn(|| {

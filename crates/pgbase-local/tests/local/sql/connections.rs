@@ -79,21 +79,18 @@ fn what_is_cut_off_or_damaged_is_fetched_again(major: u32) {
     let server = small(&postgres).start();
     let contents = [&noise(1, 3 << 20)[..], b"a marker", &noise(2, 3 << 20)].concat();
     server.write_file("no_page_checksums", &contents);
-    // Reopened connections have higher numbers, and are spared.
-    let on_jobs = |fault: Fault| {
-        let first = Proxy::start(server.port(), fault.clone().on_connection(1));
-        [Proxy::start(first.port(), fault.on_connection(2)), first]
-    };
     for fault in [
         Fault::cut().at(1_000_000),
         Fault::flip_bit().after("a marker"),
         Fault::flip_bit().after("no_page_"),
     ] {
-        let (proxies, copy) = (on_jobs(fault), Scratch::new());
-        let backup = Backup::new(through(&server, proxies[0].port()), directory(copy.path(), &[]));
+        // Reopened connections have higher numbers, and are spared.
+        let (proxy, copy) =
+            (Proxy::start(server.port(), fault.on_connections(1..=2)), Scratch::new());
+        let backup = Backup::new(through(&server, proxy.port()), directory(copy.path(), &[]));
         let (outcome, warnings) = watch(backup, || {});
         outcome.unwrap();
-        assert!(proxies.iter().any(|proxy| proxy.strikes() > 0));
+        assert!(proxy.strikes() > 0);
         assert!(warnings[0].starts_with("reading some files again"), "{warnings:?}");
         assert!(fs::read(copy.join("no_page_checksums")).unwrap() == contents);
         postgres.verify_backup(copy.path()).unwrap();
