@@ -27,6 +27,13 @@ pub(super) fn default_jobs() -> NonZeroUsize {
     workers::default_jobs().max(LEAST_DEFAULT_JOBS)
 }
 
+/// As many of `jobs` as can each have `descriptors` open. Half of the limit is left for the ring.
+pub(super) fn within_descriptor_limit(jobs: NonZeroUsize, descriptors: usize) -> NonZeroUsize {
+    let room = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2 / descriptors as u64;
+    let room = NonZeroUsize::new(room.try_into().unwrap_or(usize::MAX));
+    jobs.min(room.unwrap_or(NonZeroUsize::MIN))
+}
+
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
     let backups =
@@ -158,12 +165,9 @@ impl<'a> PlainCombine<'a> {
         })
     }
 
-    /// Each job may have a visibility map and its table open in every backup, and the ring needs
-    /// descriptors too.
+    /// Each job may have a visibility map and its table open in every backup.
     fn threads(&self) -> NonZeroUsize {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
-        let room = descriptors / (2 * self.chain.backups.len() as u64);
-        let room = NonZeroUsize::new(room.try_into().unwrap_or(usize::MAX));
-        self.combine.jobs.unwrap_or_else(default_jobs).min(room.unwrap_or(NonZeroUsize::MIN))
+        let jobs = self.combine.jobs.unwrap_or_else(default_jobs);
+        within_descriptor_limit(jobs, 2 * self.chain.backups.len())
     }
 }

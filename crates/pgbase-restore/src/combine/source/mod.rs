@@ -26,11 +26,14 @@ use self::running::Running;
 use self::send::Sender;
 use super::archive::Wanted;
 use super::layout::{input_directories, warn_of_unused};
-use super::plain::default_jobs;
+use super::plain::{default_jobs, within_descriptor_limit};
 use super::tree::{link_of, output_name};
 use super::{CombineError, visibility};
 use crate::StoredBackup;
 use crate::reader::path_in_backup;
+
+/// For the directories and the file of its sink, and the frames that are fetched for it.
+const DESCRIPTORS_PER_JOB: usize = 12;
 
 /// A full backup and the incrementals on top of it, read as the one full backup that they stand for.
 ///
@@ -168,7 +171,10 @@ impl ChainSource {
         let spaces =
             self.mapped(info.tablespaces(), is_plain && self.requires_mappings, context)?;
         let info = info.with_tablespaces(spaces).with_links_for_map(!is_plain);
-        Ok(Running { open, tree, info, jobs: self.jobs })
+        // A job may have a visibility map and its table open in every plain backup.
+        let plain = open.backups.iter().filter(|it| it.reader.root().is_some()).count();
+        let jobs = within_descriptor_limit(self.jobs, DESCRIPTORS_PER_JOB + 2 * plain);
+        Ok(Running { open, tree, info, jobs })
     }
 
     fn open_for(&self, request: &SourceRequest, context: &Context) -> Result<Running> {
