@@ -9,7 +9,7 @@ use pgbase_core::{Error, Result};
 
 use crate::{BackupId, BackupRecord, RepositoryError};
 
-/// The backups of a repository, from [`Repository::catalog`].
+/// The backups of a repository, from [`Repository::catalog`](crate::Repository::catalog).
 #[derive(Debug, Clone, Default)]
 pub struct Catalog {
     backups: Vec<BackupRecord>,
