@@ -54,6 +54,8 @@ fn multiply(backups: &std::path::Path, count: usize) -> Result<()> {
     let id = original.file_name().into_string().map_err(|_| "the id is not text")?;
     let record = fs::read_to_string(original.path().join("backup.json"))?;
     let (body, _) = record.rsplit_once("  \"blake3\"").ok_or("the record has no checksum")?;
+    // An object that is shorter than its record says would count as damage, and be looked at again.
+    let body = without_sizes(body);
     for number in 0..count {
         let new_id = format!("{id}{number:05}");
         let (directory, body) = (backups.join(&new_id), body.replace(&id, &new_id));
@@ -68,4 +70,14 @@ fn multiply(backups: &std::path::Path, count: usize) -> Result<()> {
         )?;
     }
     Ok(fs::remove_dir_all(original.path())?)
+}
+
+fn without_sizes(record: &str) -> String {
+    let zeroed = |line: &str| match line.split_once("\"size\": ") {
+        Some((indent, rest)) => {
+            format!("{indent}\"size\": 0{}", rest.trim_start_matches(char::is_numeric))
+        }
+        None => line.into(),
+    };
+    record.split_inclusive('\n').map(zeroed).collect()
 }
