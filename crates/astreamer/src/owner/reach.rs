@@ -14,6 +14,9 @@ use crate::{Error, ErrorKind, Result};
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
 
+/// These end a path. After any other error, a directory further up would pass for the last one.
+const OBSTACLES: [Errno; 4] = [Errno::NOENT, Errno::NOTDIR, Errno::ACCESS, Errno::NAMETOOLONG];
+
 /// Over NFS, root may be allowed to pass through a directory and not to read it.
 #[cfg(all(target_os = "linux", not(pgbase_portable)))]
 const PASS_THROUGH: OFlags = OFlags::PATH;
@@ -60,10 +63,12 @@ pub(super) fn reach(path: &Path) -> Result<Reached> {
             }
             Err(errno) => errno,
         };
-        let entry = fs::statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        let entry = match fs::statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(errno) if !OBSTACLES.contains(&errno) => return Err(failed(errno)),
+            entry => entry.ok(),
+        };
         let Some(link) = entry.filter(|it| FileType::from_raw_mode(it.st_mode).is_symlink()) else {
-            // After a fault, a directory further up would pass for the last one.
-            if ![Errno::NOENT, Errno::NOTDIR, Errno::ACCESS, Errno::NAMETOOLONG].contains(&errno) {
+            if !OBSTACLES.contains(&errno) {
                 return Err(failed(errno));
             }
             obstacle = Some(errno);
