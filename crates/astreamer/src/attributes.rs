@@ -106,11 +106,7 @@ pub fn set_owner(file: impl AsFd, uid: u32, gid: u32) -> io::Result<()> {
     judge_owner(fs::fchown(&file, Some(user), Some(group)), uid, || fs::fstat(&file))
 }
 
-/// Does as [`set_owner`] for a path. A symbolic link is not followed.
-pub fn set_owner_of_path(path: &Path, uid: u32, gid: u32) -> io::Result<()> {
-    set_owner_at(fs::CWD, path, uid, gid)
-}
-
+/// Does as [`set_owner`] for a name in a directory. A symbolic link is not followed.
 pub(crate) fn set_owner_at(
     parent: BorrowedFd<'_>,
     name: &Path,

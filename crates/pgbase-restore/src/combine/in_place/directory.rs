@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, FileType};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use astreamer::{OpenWriter, Owner, StdWriter, SyncMethod, attributes};
+use astreamer::{OpenWriter, Owner, StdWriter, SyncMethod};
 use pgbase_core::{CancelToken, DirectoryLock, Error, Result, names};
 
 use super::tablespaces::naming;
@@ -20,16 +20,17 @@ pub(super) struct BackupDirectory {
     pub root: PathBuf,
     /// What is created gets the modes of what is there, and the owner if we may give it.
     modes: Modes,
-    owner: Option<(u32, u32)>,
+    /// It is not in `modes`, which would then refuse to create anything in a directory of another
+    /// user. A backup that root wrote into a user's directory can have those.
+    owner: Owner,
     sync: Option<SyncMethod>,
     locks: Vec<DirectoryLock>,
 }
 
 impl BackupDirectory {
     pub fn lock(root: &Path, sync: Option<SyncMethod>) -> Result<Self> {
-        let metadata = fs::metadata(root).map_err(|cause| Error::file("inspect", root, cause))?;
         let modes = Modes { group_access: directory_has_group_access(root)?, ..Modes::default() };
-        let owner = rustix::process::geteuid().is_root().then(|| (metadata.uid(), metadata.gid()));
+        let owner = Owner::of(root)?;
         let mut target = Self { root: root.into(), modes, owner, sync, locks: Vec::new() };
         target.lock_another(root)?;
         Ok(target)
@@ -146,6 +147,7 @@ impl BackupDirectory {
 
     /// Makes sure that a new tablespace's directory exists and can be written.
     pub fn create_location(&self, location: &Path) -> Result<()> {
+        Owner::check_links(location)?;
         let mut missing = Vec::new();
         for directory in location.ancestors() {
             if exists(directory)? {
@@ -159,7 +161,7 @@ impl BackupDirectory {
             .create(location)
             .and_then(|()| Ok(rustix::fs::access(location, rustix::fs::Access::WRITE_OK)?))
             .map_err(|cause| Error::file("create", location, cause))?;
-        missing.into_iter().try_for_each(|directory| self.adopt(directory))
+        missing.into_iter().rev().try_for_each(|directory| self.owner.give_new_directory(directory))
     }
 
     /// Creates and locks a tablespace's directory, which `check` must find free.
@@ -168,12 +170,11 @@ impl BackupDirectory {
         location: &Path,
         check: fn(&Path) -> Result<()>,
     ) -> Result<()> {
-        Owner::check_links(location)?;
         self.create_location(location)?;
         self.lock_another(location)?;
         // Whatever is behind the link will be taken for the backup's.
         check(location)?;
-        self.adopt(location)?;
+        self.owner.give_directory(location)?;
         // Those above a directory that we may not read are not of our making.
         let mut ancestors = location.ancestors().take_while(|it| File::open(it).is_ok());
         ancestors.try_for_each(|path| self.sync_path(path))
@@ -184,30 +185,27 @@ impl BackupDirectory {
             self.claim_location(location, check_empty)?;
             symlink(location, link).map_err(|cause| Error::file("create", link, cause))?;
         }
-        self.adopt(link)?;
+        self.give_link(link)?;
         // No file may outlast the link, or the next attempt would find the location taken.
         link.ancestors().skip(1).take(2).try_for_each(|path| self.sync_path(path))
     }
 
-    pub fn adopt(&self, path: &Path) -> Result<()> {
-        let Some((user, group)) = self.owner else { return Ok(()) };
-        attributes::set_owner_of_path(path, user, group)
-            .map_err(|cause| Error::file("set the owner of", path, cause))
+    /// Gives the owner a link in `pg_tblspc`, for which that directory must be theirs too.
+    pub fn give_link(&self, link: &Path) -> Result<()> {
+        self.owner.give_new_directory(&self.root.join(names::TABLESPACE_DIRECTORY))?;
+        self.owner.give_symlink(link)
     }
 
     /// Creates a directory that is no more readable than `mode` allows.
     pub fn create_directory(&self, path: &Path, mode: u32) -> Result<()> {
         self.modes.within(mode).create_directory(path)?;
-        self.adopt(path)
+        self.owner.give_new_directory(path)
     }
 
     /// Creates a file that is no more readable than `mode` allows.
     pub fn create_file(&self, path: &Path, mode: u32) -> Result<File> {
         let file = self.modes.within(mode).create_file(path)?;
-        if let Some((user, group)) = self.owner {
-            attributes::set_owner(&file, user, group)
-                .map_err(|cause| Error::file("set the owner of", path, cause))?;
-        }
+        self.owner.give(&file, path)?;
         Ok(file)
     }
 

@@ -121,7 +121,7 @@ pub(super) fn copy(
     // If an earlier attempt's cannot be removed, creating ours fails.
     let _ = fs::remove_file(&next);
     symlink(location, &next).map_err(|cause| Error::file("create", &next, cause))?;
-    target.adopt(&next)?;
+    target.give_link(&next)?;
     fs::rename(&next, &link).map_err(|cause| Error::file("rename", &next, cause))?;
     link.parent().map_or(Ok(()), |directory| target.sync_path(directory))?;
     remove_file(&marker)?;
