@@ -1,11 +1,12 @@
 //! What must hold before a full backup is changed, since there is no way back.
 
 use std::fs;
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use pgbase_core::check::is_exempt;
-use pgbase_core::{Result, names, resolve_path};
+use pgbase_core::{Error, Result, names, resolve_path};
 
 use super::directory::BackupDirectory;
 use crate::combine::chain::{ChainBackup, newest};
@@ -70,10 +71,7 @@ pub(super) fn check_wal_survives(
     let (root, own) =
         (resolve_path(&target.root)?, newest(backups).root.join(names::WAL_DIRECTORY));
     for directory in combine.wal_directory.iter().chain([&own]) {
-        // The WAL check reports a directory that cannot be read.
-        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
-        for path in links.map(|link| link.path()).chain([directory.clone()]) {
+        for path in links_in(directory)?.into_iter().chain([directory.clone()]) {
             if resolve_path(&path)?.starts_with(&root) {
                 let problem = "it lies in the backup that is to be changed, where it would be lost";
                 return Err(CombineError::invalid(path, problem));
@@ -81,4 +79,21 @@ pub(super) fn check_wal_survives(
         }
     }
     Ok(())
+}
+
+fn links_in(directory: &Path) -> Result<Vec<PathBuf>> {
+    let unreadable = |cause| Error::file("read directory", directory, cause);
+    let entries = match fs::read_dir(directory) {
+        // The WAL check says what is missing.
+        Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
+        entries => entries.map_err(unreadable)?,
+    };
+    let mut links = Vec::new();
+    for entry in entries {
+        let entry = entry.map_err(unreadable)?;
+        if entry.file_type().map_err(unreadable)?.is_symlink() {
+            links.push(entry.path());
+        }
+    }
+    Ok(links)
 }

@@ -9,7 +9,7 @@ use astreamer::{OpenWriter, StdWriter};
 use fileclone::Copier;
 use pgbase_core::{CancelToken, Error, Result, TablespaceMapping, resolve_path};
 
-use super::directory::BackupDirectory;
+use super::directory::{BackupDirectory, kind_of};
 use super::preflight;
 use crate::combine::CombineError;
 use crate::combine::assemble::transfer_failed;
@@ -66,7 +66,7 @@ pub(super) fn place(target: &BackupDirectory, run: &PlainCombine<'_>) -> Result<
         }
     }
     for space in &run.tree.tablespaces {
-        if target.root.join(&space.link).symlink_metadata().is_err() {
+        if kind_of(&target.root.join(&space.link))?.is_none() {
             placements.new.push((space.link.clone(), new_location(space, mappings, backups)?));
             used.extend(mappings.iter().find(|mapping| mapping.matches(&space.location)));
         }
@@ -131,7 +131,7 @@ pub(super) fn copy(
 /// Removes all from `location` but its marker.
 fn clear(location: &Path) -> Result<()> {
     for path in entries(location)? {
-        if super::directory::kind_of(&path)?.is_some_and(|kind| kind.is_dir()) {
+        if kind_of(&path)?.is_some_and(|kind| kind.is_dir()) {
             fs::remove_dir_all(&path).map_err(|cause| Error::file("remove", &path, cause))?;
         } else {
             remove_file(&path)?;
