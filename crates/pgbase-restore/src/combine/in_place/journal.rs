@@ -8,6 +8,8 @@ use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use crc_fast::Digest;
 use pgbase_core::checksum::Checksummer;
 use pgbase_core::names::as_path;
 use pgbase_core::{CancelToken, Error, ManifestSpool, ManifestSpoolWriter, Result, names};
@@ -87,10 +89,10 @@ impl Journal {
             );
             return Err(CombineError::invalid(path, problem));
         }
-        let mut crc = Checksummer::new(ChecksumAlgorithm::Crc32c);
+        let mut crc = Digest::new(Crc32Iscsi);
         input.scan(0..body, &mut vec![0; 128 << 10], |_, bytes| crc.update(bytes))?;
         input.peek(body, &mut stored_crc)?;
-        if crc.finish().crc32c() != Some(u32::from_le_bytes(stored_crc)) {
+        if crc.finalize() as u32 != u32::from_le_bytes(stored_crc) {
             return Err(damaged());
         }
         Self::decode(BufReader::new(input.local()?.take(body))).map_err(|cause| {
@@ -146,7 +148,7 @@ impl Journal {
             let problem = format!("its journal would be over the limit of {MAX_SIZE} bytes");
             return Err(CombineError::invalid(root, problem));
         }
-        let mut crc = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+        let mut crc = Digest::new(Crc32Iscsi);
         io::copy(&mut bytes.as_slice().chain(self.manifest.reader()), &mut crc)
             .map_err(|cause| Error::io("hold the manifest", cause))?;
         let crc = (crc.finalize() as u32).to_le_bytes();
