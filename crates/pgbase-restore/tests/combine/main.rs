@@ -11,6 +11,7 @@ mod in_place;
 mod interruptions;
 mod methods;
 mod model;
+mod owners;
 mod packing;
 mod source;
 mod support;

@@ -35,7 +35,7 @@ use super::plain::{PlainCombine, default_jobs};
 use super::report::{CombineReport, CombinedBytes};
 use super::tree::Tree;
 use super::wal::NeededWal;
-use super::{Combine, CombineError, CopyMethod, pages};
+use super::{Combine, CombineError, CopyMethod, links, pages};
 use crate::seekable::Fetcher;
 use crate::table::TableSpool;
 use crate::{BackupFormat, BackupReader};
@@ -122,6 +122,7 @@ fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
     let tables = TableSpool::new(&std::env::temp_dir(), whole.len());
     let mut backups = ChainBackup::open_all(whole, &fetcher, &tables, cancel)?;
     for stored in touched {
+        links::check(stored.name(), cancel)?;
         let reader = BackupReader::new(stored, BackupFormat::Plain, None, &fetcher, cancel)?;
         backups.insert(0, ChainBackup::new(reader));
     }
