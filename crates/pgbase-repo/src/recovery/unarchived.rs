@@ -1,6 +1,7 @@
 //! Keeps a restore in place from removing the only copy of the last commits.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::Path;
 
 use pgbase_core::check::SegmentCheck;
@@ -30,7 +31,7 @@ impl Repository {
         let directory = root.join(names::WAL_DIRECTORY);
         while !is_lost {
             let path = directory.join(segment.to_string());
-            if !fs::metadata(&path).is_ok_and(|it| it.is_file() && it.len() == size.bytes()) {
+            if !is_segment(&path, size.bytes())? {
                 return Ok(());
             }
             let file = File::open(&path).map_err(|cause| Error::file("open", &path, cause))?;
@@ -66,5 +67,25 @@ impl Repository {
             }
         };
         Ok(plan.fork.map_or(end, |fork| end.min(fork)).max(plan.backup().end_lsn))
+    }
+}
+
+/// Whether a file of a segment's `length` is at `path`.
+fn is_segment(path: &Path, length: u64) -> Result<bool> {
+    match fs::metadata(path) {
+        Ok(status) => Ok(status.is_file() && status.len() == length),
+        Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => Ok(false),
+        Err(cause) => Err(Error::file("inspect", path, cause)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_segment_that_cannot_be_inspected_is_not_taken_for_absent() {
+        assert!(!is_segment(Path::new("/dev/null/segment"), 1).unwrap());
+        assert!(is_segment(&Path::new("/").join("x".repeat(5000)), 1).is_err());
     }
 }
