@@ -166,8 +166,10 @@ impl Repository {
         let look =
             || beside(|| self.stored_wal_origin(cancel), || self.is_indexed(directory, cancel));
         let history = local.path.with_file_name(WalFile::History(segment.timeline()).to_string());
+        let has_history =
+            history.try_exists().map_err(|cause| Error::file("inspect", &history, cause))?;
         let look = || {
-            if !history.exists() {
+            if !has_history {
                 return Ok((false, look()?));
             }
             beside(|| self.lacks_history(&history, cancel), look)
