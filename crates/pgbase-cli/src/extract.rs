@@ -90,5 +90,7 @@ fn part_of_backup(archive: &Path) -> Option<Archive> {
 fn manifest_beside(archive: &Path) -> Option<PathBuf> {
     let is_encrypted = archive.to_string_lossy().ends_with(names::ENCRYPTED_SUFFIX);
     let suffix = if is_encrypted { names::ENCRYPTED_SUFFIX } else { "" };
-    Some(archive.with_file_name(format!("{}{suffix}", names::MANIFEST))).filter(|it| it.exists())
+    let manifest = archive.with_file_name(format!("{}{suffix}", names::MANIFEST));
+    // After an error it may well be there, and opening it names the cause.
+    manifest.try_exists().unwrap_or(true).then_some(manifest)
 }

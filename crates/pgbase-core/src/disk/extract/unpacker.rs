@@ -171,10 +171,13 @@ impl Unpacker {
 /// Gives the name under which to write `name` until commit, which must not replace a file.
 fn withhold(staged: &StagedDirectory, name: &str) -> Result<String> {
     let path = staged.root().join(name);
-    if path.symlink_metadata().is_ok() {
-        return Err(Error::file("create", path, ErrorKind::AlreadyExists));
+    match path.symlink_metadata() {
+        Ok(_) => Err(Error::file("create", path, ErrorKind::AlreadyExists)),
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(staged.withhold(name))
+        }
+        Err(cause) => Err(Error::file("inspect", path, cause)),
     }
-    Ok(staged.withhold(name))
 }
 
 fn send_spool(sink: &mut dyn MemberSink, member: Member, spool: &Spool) -> Result<()> {
