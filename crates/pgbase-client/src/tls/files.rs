@@ -25,6 +25,17 @@ pub(super) fn locate(settings: &Settings, keyword: &str, default: &str) -> Optio
     settings.values.path(keyword).or_else(usual)
 }
 
+pub(super) fn is_absent(file: &Path) -> bool {
+    use std::io::ErrorKind::{NotADirectory, NotFound};
+    file.metadata().is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory))
+}
+
+/// A file that was named is left out only if it is surely absent, since a check goes with it. A
+/// default may lie in a home that is closed to this user.
+fn is_to_be_read(file: &Path, is_named: bool) -> bool {
+    if is_named { !is_absent(file) } else { file.exists() }
+}
+
 pub(super) fn read(what: &str, path: &Path) -> Outcome<Vec<u8>> {
     let contents =
         read_file(path).map_err(|why| format!("could not read {what} {path:?}: {why}"))?;
@@ -52,8 +63,9 @@ pub(super) fn trust(settings: &Settings, context: &Context) -> Outcome<Option<Tr
         let (certificates, origin) = (system_roots(settings)?, "the system's store".into());
         return Ok(Some(Trust { certificates, origin, revocation_lists: None }));
     }
+    let is_named = settings.values.path("sslrootcert").is_some();
     match locate(settings, "sslrootcert", "root.crt") {
-        Some(file) if file.exists() => Ok(Some(Trust {
+        Some(file) if is_to_be_read(&file, is_named) => Ok(Some(Trust {
             certificates: read_pem("root certificate file", &file)?,
             origin: format!("{file:?}"),
             revocation_lists: revocation_lists(settings, context)?,
@@ -94,11 +106,12 @@ fn revocation_lists(
     context: &Context,
 ) -> Outcome<Option<Vec<CertificateRevocationListDer<'static>>>> {
     let (named, directory) = (settings.values.path("sslcrl"), settings.values.path("sslcrldir"));
-    if let Some(file) = named.as_ref().filter(|file| !file.exists()) {
+    if let Some(file) = named.as_ref().filter(|file| is_absent(file)) {
         context.warn(format_args!("ignoring sslcrl: {file:?} does not exist"));
     }
+    let is_named = named.is_some();
     let file = if directory.is_some() { named } else { locate(settings, "sslcrl", "root.crl") };
-    let mut files = Vec::from_iter(file.filter(|file| file.exists()));
+    let mut files = Vec::from_iter(file.filter(|file| is_to_be_read(file, is_named)));
     match directory {
         None if files.is_empty() => return Ok(None),
         None => {}
@@ -124,4 +137,17 @@ fn revocation_lists(
 fn is_rehashed(file: &Path) -> bool {
     let number = file.extension().and_then(|extension| extension.to_str()?.strip_prefix('r'));
     number.is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_named_file_that_cannot_be_inspected_is_not_taken_for_absent() {
+        let too_long = Path::new("/").join("x".repeat(5000));
+        assert!(is_to_be_read(&too_long, true));
+        assert!(!is_to_be_read(&too_long, false));
+        assert!(!is_to_be_read(Path::new("/dev/null/root.crt"), true));
+    }
 }

@@ -33,7 +33,7 @@ impl Identity {
     ) -> Outcome<Self> {
         let file = files::locate(settings, "sslcert", "postgresql.crt");
         let file = file.filter(|_| settings.cert_mode != CertMode::Disable);
-        let Some(file) = file.filter(|file| !is_absent(file)) else {
+        let Some(file) = file.filter(|file| !files::is_absent(file)) else {
             return Ok(Self::default());
         };
         let mut chain = files::read_pem::<CertificateDer<'_>>("certificate file", &file)?;
@@ -70,11 +70,6 @@ impl ResolvesClientCert for Identity {
     fn has_certs(&self) -> bool {
         self.key.is_some()
     }
-}
-
-fn is_absent(file: &Path) -> bool {
-    use std::io::ErrorKind::{NotADirectory, NotFound};
-    file.metadata().is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory))
 }
 
 /// libpq completes a lone certificate's chain from the root file.
