@@ -50,3 +50,19 @@ fn roots_backup_in_a_users_directory_is_rolled_forward() {
         assert_eq!((status.uid(), status.gid()), (1234, 5678), "{path:?}");
     }
 }
+
+#[test]
+fn a_directory_that_a_stopped_run_left_roots_goes_to_the_owner() {
+    if !is_root() {
+        return skip("only root can give files away");
+    }
+    let scratch = Scratch::new();
+    let full = Draft::full();
+    let next = full.next().file("base/2/10", "new");
+    let backups = write_chain(&[full, next], scratch.path());
+    lchown(&backups[0], Some(1234), Some(5678)).unwrap();
+    let left = backups[0].join("base/2");
+    fs::create_dir_all(&left).unwrap();
+    in_place(&backups).run().unwrap();
+    assert_eq!(left.metadata().unwrap().uid(), 1234);
+}

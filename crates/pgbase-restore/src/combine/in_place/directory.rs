@@ -138,11 +138,26 @@ impl BackupDirectory {
             match spaces.iter().find(|(link, _)| link == directory) {
                 // An earlier attempt may have been stopped before it synced.
                 Some((_, location)) => self.link(&path, location)?,
-                None if kind_of(&path)?.is_some() => {}
-                None => self.create_directory(&path, tree.mode_of(directory))?,
+                None => match kind_of(&path)? {
+                    None => self.create_directory(&path, tree.mode_of(directory))?,
+                    Some(kind) if kind.is_dir() => self.give_if_empty(&path)?,
+                    Some(_) => {}
+                },
             }
         }
         Ok(())
+    }
+
+    /// An earlier attempt may have been stopped between making a directory and giving it away.
+    fn give_if_empty(&self, directory: &Path) -> Result<()> {
+        if !self.owner.differs_from(0) {
+            return Ok(());
+        }
+        let first = fs::read_dir(directory).and_then(|mut entries| entries.next().transpose());
+        match first.map_err(|cause| Error::file("read directory", directory, cause))? {
+            Some(_) => Ok(()),
+            None => self.owner.give_new_directory(directory),
+        }
     }
 
     /// Makes sure that a new tablespace's directory exists and can be written.
