@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use pgbase_core::{Error, ErrorKind, ParentBackup, Result};
@@ -9,7 +10,7 @@ use pgbase_format::{
     ChangedBlocks, Fork, Lsn, Relation, TimelineHistory, WalRange, summaries_covering,
 };
 
-use crate::{ClientError, Connection};
+use crate::{ClientError, Connection, Row};
 
 /// A summarizer that is idle wakes at least every 30 seconds.
 const SUMMARIZER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -173,7 +174,7 @@ impl Connection {
              FROM pg_catalog.pg_wal_summary_contents({timeline}, '{start}', '{end}')"
         );
         let mut changes = ChangedBlocks::new();
-        self.query_each(query, |row| {
+        self.query_each_checked(&query, |row| {
             let relation =
                 Relation { tablespace: row.get(0)?, database: row.get(1)?, number: row.get(2)? };
             let fork = Fork::from_number(row.get(3)?)
@@ -185,6 +186,33 @@ impl Connection {
             .map_err(ClientError::needs_full_backup)
         })?;
         Ok(changes)
+    }
+
+    /// Does as [`query_each`](Self::query_each), for a query that always gives the same rows in the
+    /// same order. Where only TCP's checksum protects them, it asks twice and compares: a changed
+    /// block that is lost on its way would be missing from the backup, and no later check shows that.
+    fn query_each_checked(
+        &mut self,
+        query: &str,
+        mut consume: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_encrypted() || self.is_unix_socket() {
+            return self.query_each(query, consume);
+        }
+        let (mut first, mut second) = (DefaultHasher::new(), DefaultHasher::new());
+        self.query_each(query, |row| {
+            row.hash(&mut first);
+            consume(row)
+        })?;
+        self.query_each(query, |row| {
+            row.hash(&mut second);
+            Ok(())
+        })?;
+        if first.finish() != second.finish() {
+            let problem = "a WAL summary was damaged on its way: two readings of it differ";
+            return Err(Error::new(ErrorKind::Transient, problem));
+        }
+        Ok(())
     }
 }
 

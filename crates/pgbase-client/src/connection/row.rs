@@ -7,7 +7,7 @@ use pgbase_core::Result;
 use crate::ClientError;
 
 /// One row of a result, with its values in text form.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Row(Vec<Option<Vec<u8>>>);
 
 impl Row {
