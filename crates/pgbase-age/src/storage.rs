@@ -154,6 +154,10 @@ impl Storage for AgeStorage {
     fn directories(&self, prefix: &str) -> Vec<PathBuf> {
         self.inner.directories(prefix)
     }
+
+    fn check_write_once(&self, cancel: &CancelToken) -> Result<()> {
+        self.inner.check_write_once(cancel)
+    }
 }
 
 impl fmt::Debug for AgeStorage {

@@ -64,6 +64,27 @@ impl Destination {
         Self { client, name: name.into(), parts_name, writer }
     }
 
+    /// A name that no other run uses and no listing shows.
+    pub fn for_trial(storage: &BucketStorage) -> Self {
+        let name = format!("{STAGING}{:016x}{:016x}", random(), random());
+        Self { client: storage.client.clone(), parts_name: name.clone(), name, writer: None }
+    }
+
+    /// Writes `body` twice on the condition that the name is free, and fails if both are stored.
+    pub async fn require_condition(&self, body: Arc<Body>) -> Result<()> {
+        let (client, name) = (&self.client, &self.name);
+        client.put(name, Arc::clone(&body), self.attributes(), true).await?;
+        let second = client.put(name, body, self.attributes(), true).await;
+        self.remove_leftover(client.delete(name)).await;
+        if second? != Answer::Stored {
+            return Ok(());
+        }
+        let reason = "the service ignores conditional writes (If-None-Match), so one writer could \
+                      replace the objects of another";
+        let (url, kind) = (client.url(), ErrorKind::Unsupported);
+        Err(BucketError::Request { action: "use", url, reason: reason.into(), kind }.into())
+    }
+
     pub fn attributes(&self) -> Attributes {
         self.writer.iter().map(|writer| (WRITER, writer.clone())).collect()
     }

@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pgbase_core::{CancelToken, Context, Result};
 use pgbase_storage::{Listing, RangeReader, Storage, Upload, check_name, check_prefix};
 
-use crate::body::Spool;
+use crate::body::{BodyWriter, Spool};
 use crate::client::Client;
 use crate::download::Download;
 use crate::listing::Pages;
 use crate::parts::{Limits, Parts};
+use crate::publish::Destination;
 use crate::upload::{BucketUpload, Slots};
 use crate::{MIB, service};
 
@@ -132,6 +134,13 @@ impl Storage for BucketStorage {
         check_name(name)?;
         let name = name.to_owned();
         self.client.spawn(|client| async move { client.delete(&name).await }).settle(cancel)
+    }
+
+    fn check_write_once(&self, cancel: &CancelToken) -> Result<()> {
+        let mut body = BodyWriter::new(&self.client.runtime.pool, None);
+        body.push(b"trial")?;
+        let (to, body) = (Destination::for_trial(self), Arc::new(body.take()));
+        self.client.runtime.spawn(async move { to.require_condition(body).await }).settle(cancel)
     }
 }
 

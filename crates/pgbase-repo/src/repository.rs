@@ -47,6 +47,7 @@ impl Repository {
         };
         let first_object = storage.list("", cancel).map(|mut listing| listing.next());
         if matches!(first_object, Ok(None)) || repository.has_lost_settings(cancel)? {
+            storage.check_write_once(cancel)?;
             match document::write(storage, SETTINGS, repository.settings(), cancel) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 outcome => return outcome.map(|()| repository),

@@ -58,6 +58,12 @@ pub trait Storage: Send + Sync {
     fn directories(&self, _prefix: &str) -> Vec<PathBuf> {
         Vec::new()
     }
+
+    /// Fails if publishing could replace an object after all, for a storage that leaves this promise
+    /// to a service. It is called before a repository is made. A wrapper must forward the call.
+    fn check_write_once(&self, _cancel: &CancelToken) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// For a storage that is shared, or chosen at run time.
@@ -93,6 +99,10 @@ impl<S: Storage + ?Sized> Storage for Arc<S> {
 
     fn directories(&self, prefix: &str) -> Vec<PathBuf> {
         (**self).directories(prefix)
+    }
+
+    fn check_write_once(&self, cancel: &CancelToken) -> Result<()> {
+        (**self).check_write_once(cancel)
     }
 }
 

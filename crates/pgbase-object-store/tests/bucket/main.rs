@@ -5,6 +5,7 @@
 mod azure;
 mod checksums;
 mod claims;
+mod conditions;
 mod downloads;
 mod leftovers;
 mod services;
