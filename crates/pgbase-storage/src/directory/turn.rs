@@ -33,10 +33,14 @@ pub(super) fn rename_if_free(
         Err(cause) if cause.kind() == ErrorKind::NotFound => fs::rename(from, to),
         Err(cause) => Err(cause),
     };
+    end(&turn, held);
+    renamed
+}
+
+fn end(turn: &Path, held: File) {
     // Some shares cannot remove an open file. If it stays, a later run or listing removes it.
     drop(held);
-    let _ = fs::remove_file(&turn);
-    renamed
+    let _ = fs::remove_file(turn);
 }
 
 fn path_of_turn(to: &Path) -> PathBuf {
@@ -56,20 +60,40 @@ fn take(turn: &Path, patience: Duration, cancel: &CancelToken) -> io::Result<Fil
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
             Err(cause) => return Err(cause),
         }
-        let created = turn.symlink_metadata().and_then(|metadata| metadata.modified()).ok();
+        let created = creation_time(turn);
         if created != holder.0 {
             holder = (created, Instant::now());
         } else if holder.1.elapsed() > patience && !is_locked(turn) {
-            match fs::remove_file(turn) {
-                Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
-                _ => holder.1 = Instant::now(),
-            }
+            remove_stale(turn, created, patience, cancel)?;
+            holder.1 = Instant::now();
         }
         if cancel.is_cancelled() {
             return Err(ErrorKind::Interrupted.into());
         }
         std::thread::sleep(POLL);
     }
+}
+
+/// Removes the turn that began at `created`. Those who found it stale take turns at this too, since
+/// a slow one would otherwise remove the turn that a quicker one has begun since.
+fn remove_stale(
+    turn: &Path,
+    created: Option<SystemTime>,
+    patience: Duration,
+    cancel: &CancelToken,
+) -> io::Result<()> {
+    let removal = turn.with_added_extension("end");
+    let held = take(&removal, patience, cancel)?;
+    let removed = if creation_time(turn) == created { fs::remove_file(turn) } else { Ok(()) };
+    end(&removal, held);
+    match removed {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn creation_time(turn: &Path) -> Option<SystemTime> {
+    turn.symlink_metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
 fn is_locked(turn: &Path) -> bool {
@@ -107,6 +131,23 @@ mod tests {
             assert_eq!(winners, [fs::read_to_string(&to).unwrap()]);
             assert!(!path_of_turn(&to).exists());
         }
+    }
+
+    #[test]
+    fn one_who_is_late_to_remove_a_stale_turn_spares_the_next() {
+        let (directory, cancel) = (tempfile::tempdir().unwrap(), CancelToken::new());
+        let turn = path_of_turn(&directory.path().join("to"));
+        let killed = take(&turn, PATIENCE, &cancel).unwrap();
+        killed.set_modified(SystemTime::now() - PATIENCE).unwrap();
+        drop(killed);
+        let stale = creation_time(&turn);
+        remove_stale(&turn, stale, PATIENCE, &cancel).unwrap();
+        assert!(!turn.exists());
+
+        let _next = take(&turn, PATIENCE, &cancel).unwrap();
+        remove_stale(&turn, stale, PATIENCE, &cancel).unwrap();
+        assert!(turn.exists());
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
     }
 
     #[test]
