@@ -1,7 +1,7 @@
 //! Holds streamed WAL back until its record has passed its CRC.
 
 use pgbase_core::{Error, ErrorKind, Result};
-use pgbase_format::{Lsn, WalCheck, WalSegmentSize};
+use pgbase_format::{Lsn, WalCheck, WalFault, WalSegmentSize};
 
 use super::{Item, Position};
 
@@ -44,13 +44,9 @@ impl RecordValidator {
             }
             self.check.feed(part);
         }
-        let unfinished = self.check.unfinished_record().map_err(|fault| {
-            let problem = format!(
-                "damaged WAL arrived: {fault}; a new run asks for it again, and if that fails too, \
-                 the server's own copy is damaged"
-            );
-            Error::new(ErrorKind::Corrupt, problem)
-        })?;
+        let stored_to = self.held_from().unwrap_or(start).lsn;
+        let unfinished =
+            self.check.unfinished_record().map_err(|fault| damaged(fault, stored_to))?;
         let sound =
             unfinished.map_or(bytes.len(), |record| record.0.saturating_sub(start.lsn.0) as usize);
         let is_all_one_record = unfinished.is_some_and(|record| record < start.lsn);
@@ -63,5 +59,39 @@ impl RecordValidator {
         let rest_start = Position { lsn: Lsn(start.lsn.0 + sound as u64), ..start };
         self.held = (!rest.is_empty()).then_some((rest_start, rest));
         Ok([earlier, (!bytes.is_empty()).then_some(Item::Wal { start, bytes })])
+    }
+}
+
+/// A new run mends the open segment, but cannot check a record that runs on past a finished one.
+fn damaged(fault: WalFault, stored_to: Lsn) -> Error {
+    let (mut problem, segment) = (format!("damaged WAL arrived: {fault}; "), fault.segment());
+    if segment.end() <= stored_to {
+        problem += &format!(
+            "part of that record is stored already, so first move the files from {segment} on out \
+             of the archive; "
+        );
+    }
+    problem +=
+        "a new run asks for it again, and if that fails too, the server's own copy is damaged";
+    Error::new(ErrorKind::Corrupt, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use pgbase_format::WalSegment;
+
+    use super::*;
+
+    #[test]
+    fn the_error_names_a_finished_segment_that_holds_the_damage() {
+        let size = WalSegmentSize::new(1 << 20).unwrap();
+        let segment = WalSegment::containing(1, Lsn(1 << 20), size);
+        let mut check = WalCheck::new(size, Some(42));
+        check.begin_segment(segment);
+        check.feed(&[0xFF; 8192]);
+        let fault = check.unfinished_record().unwrap_err();
+        let advice = format!("move the files from {segment} on");
+        assert!(damaged(fault, segment.end()).to_string().contains(&advice));
+        assert!(!damaged(fault, Lsn(segment.end().0 - 1)).to_string().contains(&advice));
     }
 }
