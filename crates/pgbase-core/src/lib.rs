@@ -17,6 +17,7 @@ pub mod needed;
 mod progress;
 mod report;
 mod source;
+pub mod spool;
 mod stage;
 mod store;
 mod target;

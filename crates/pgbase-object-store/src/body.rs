@@ -37,12 +37,6 @@ impl Spool {
         Self { memory: Arc::new(Semaphore::new(blocks as usize)), directory, checksum }
     }
 
-    /// `/tmp` is memory on many systems.
-    pub fn default_directory() -> PathBuf {
-        let chosen = std::env::var_os("TMPDIR").filter(|path| !path.is_empty());
-        chosen.map_or_else(|| "/var/tmp".into(), PathBuf::from)
-    }
-
     fn failed(&self, cause: io::Error) -> Error {
         BucketError::Spool { directory: self.directory.clone(), cause }.into()
     }
@@ -88,9 +82,8 @@ impl BodyWriter {
                 return Ok(());
             }
             vacant => {
-                // A file that never has a name would get its mode from the umask.
-                let file = tempfile::NamedTempFile::new_in(&spool.directory);
-                let file = file.map_err(|it| spool.failed(it))?.into_file();
+                let file = pgbase_core::spool::create_in(&spool.directory);
+                let file = file.map_err(|it| spool.failed(it))?;
                 let (head, mut hasher) = (self.buffer.take_payload(), spool.checksum.start());
                 head.iter().for_each(|block| hasher.update(block));
                 vacant.insert(Overflow { head, file, length, hasher })

@@ -74,7 +74,7 @@ impl BucketStore {
             concurrency: None,
             wal_estimate: None,
             memory_limit: MEMORY_LIMIT,
-            spool_directory: Spool::default_directory(),
+            spool_directory: pgbase_core::spool::default_directory(),
         }
     }
 

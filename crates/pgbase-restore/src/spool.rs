@@ -95,8 +95,7 @@ impl Overflow {
 impl Spool {
     pub fn create(directory: &Path) -> Result<Arc<Self>> {
         let failed = |cause| Error::file("create a temporary file in", directory, cause);
-        // It has a name for a moment, since a file that never has one gets its mode from the umask.
-        let file = tempfile::NamedTempFile::new_in(directory).map_err(failed)?.into_file();
+        let file = pgbase_core::spool::create_in(directory).map_err(failed)?;
         let mut key = [0; 32];
         getrandom::fill(&mut key)
             .map_err(|cause| Error::io("make a key", io::Error::other(cause)))?;

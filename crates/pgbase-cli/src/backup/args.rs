@@ -87,8 +87,8 @@ pub struct Args {
     #[arg(long, value_name = "WALDIR", value_hint = ValueHint::DirPath)]
     pub waldir: Option<PathBuf>,
 
-    /// Where streamed WAL waits with -D -, and a bucket's parts beyond 448 MiB [default: $TMPDIR,
-    /// or /tmp and /var/tmp]
+    /// Where streamed WAL waits with -D -, and a bucket's parts beyond 448 MiB [default: $TMPDIR
+    /// or /var/tmp]
     #[arg(long, value_name = "DIRECTORY", value_hint = ValueHint::DirPath)]
     pub spool_dir: Option<PathBuf>,
 

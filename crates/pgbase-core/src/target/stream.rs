@@ -56,7 +56,7 @@ impl StreamTarget {
             compression: None,
             cipher: None,
             spool_cipher: None,
-            spool_directory: std::env::temp_dir(),
+            spool_directory: crate::spool::default_directory(),
             spool_was_chosen: false,
             context: Context::new(),
             stream: None,
@@ -85,7 +85,7 @@ impl StreamTarget {
         Self { cipher: Some(Box::new(cipher)), ..self }
     }
 
-    /// Sets where streamed WAL waits. The default is the system's temporary directory.
+    /// Sets where streamed WAL waits. The default is `$TMPDIR`, or `/var/tmp`.
     pub fn spool_directory(self, path: impl Into<PathBuf>) -> Self {
         Self { spool_directory: path.into(), spool_was_chosen: true, ..self }
     }
@@ -96,9 +96,7 @@ impl StreamTarget {
     }
 
     fn new_spool(&self) -> Result<File> {
-        // Named for a moment, since one that never has a name gets its mode from the umask.
-        let file = tempfile::NamedTempFile::new_in(&self.spool_directory);
-        file.map(|file| file.into_file()).map_err(|cause| self.spool_failed(cause))
+        crate::spool::create_in(&self.spool_directory).map_err(|cause| self.spool_failed(cause))
     }
 
     fn spool_failed(&self, cause: std::io::Error) -> Error {

@@ -51,7 +51,8 @@ fn spooling(cause: std::io::Error) -> Error {
 
 impl Index {
     pub fn new() -> Self {
-        Self { bytes: Mutex::new(SpooledTempFile::new(MEMORY)), size: 0, volumes: Vec::new() }
+        let bytes = SpooledTempFile::new_in(MEMORY, pgbase_core::spool::default_directory());
+        Self { bytes: Mutex::new(bytes), size: 0, volumes: Vec::new() }
     }
 
     /// Reads the index of the backup that has these `objects`. Fails with the kind `Corrupt` unless it

@@ -93,7 +93,7 @@ pub(super) fn check_out_of_order(
     mut report: impl FnMut(Problem) -> Result<()>,
     cancel: &CancelToken,
 ) -> Result<()> {
-    let spool = Spool::create(&std::env::temp_dir()).map_err(spool_failed)?;
+    let spool = Spool::create(&pgbase_core::spool::default_directory()).map_err(spool_failed)?;
     let mut places = BTreeMap::new();
     while let Some(member) = tar.next_member()? {
         let name = segment_name(member.path()).filter(|_| member.kind() == MemberKind::File);

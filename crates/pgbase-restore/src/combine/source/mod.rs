@@ -76,7 +76,7 @@ impl ChainSource {
             backups: backups.into_iter().map(Into::into).collect(),
             mappings: Vec::new(),
             requires_mappings: false,
-            spool_directory: std::env::temp_dir(),
+            spool_directory: pgbase_core::spool::default_directory(),
             wal_directory: None,
             jobs: default_jobs(),
             running: None,
@@ -97,7 +97,7 @@ impl ChainSource {
     }
 
     /// Sets where incremental tar backups wait, and the frames and lists of files of a long chain that
-    /// memory has no room for. The default is the system's temporary directory.
+    /// memory has no room for. The default is `$TMPDIR`, or `/var/tmp`.
     pub fn spool_directory(self, path: impl Into<PathBuf>) -> Self {
         Self { spool_directory: path.into(), ..self }
     }
