@@ -2,6 +2,7 @@
 
 mod backup;
 mod combine;
+mod configuration;
 mod connection;
 mod console;
 mod disk;

@@ -12,7 +12,9 @@ use serde_json::json;
 
 pub use args::Args;
 
+use crate::configuration;
 use crate::console::{Console, json, say, warn};
+use crate::values::Format;
 
 pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     if args.json {
@@ -53,6 +55,7 @@ fn into_directory(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken)
         combine = combine.on_file(show_file);
     }
     let report = combine.run()?;
+    check_configuration(args);
     let bytes = report.bytes();
     let methods = [bytes.cloned(), bytes.copied(), bytes.linked(), bytes.kept()];
     print_report(args, report.files(), methods, report.is_durable());
@@ -77,6 +80,16 @@ fn into_directory(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken)
         ));
     }
     Ok(())
+}
+
+/// Only a new plain directory is a restore; the other outputs stay backups.
+fn check_configuration(args: &Args) {
+    if let Some(output) = &args.output
+        && args.format() == Format::Plain
+        && !args.dry_run
+    {
+        configuration::warn_if_absent(output);
+    }
 }
 
 fn print_report(args: &Args, files: u64, [cloned, copied, linked, kept]: [u64; 4], durable: bool) {

@@ -39,6 +39,7 @@ pub fn run(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken) -> Res
         backup = backup.standby(StandbyConfig::new().upstream(Upstream::new(conninfo.as_bytes())));
     }
     let report = backup.run()?;
+    super::check_configuration(args);
 
     let (files, bytes) = (report.files().unwrap_or(0), report.bytes() + report.wal_bytes());
     super::print_report(args, files, [0, bytes, 0, 0], report.is_durable());

@@ -74,7 +74,9 @@ pub fn run(args: Args, cancel: &CancelToken) -> Result<()> {
     if args.dry_run {
         return show_preview(&restore.dry_run()?, is_json);
     }
-    show_result(&args, &restore.run()?, is_json);
+    let restored = restore.run()?;
+    crate::configuration::warn_if_absent(&args.pgdata);
+    show_result(&args, &restored, is_json);
     Ok(())
 }
 
