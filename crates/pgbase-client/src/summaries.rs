@@ -272,7 +272,27 @@ fn path_from(
 
 #[cfg(test)]
 mod tests {
+    use pgbase_core::Context;
+    use pgbase_testkit::Postgres;
+
     use super::*;
+    use crate::{Config, Mode};
+
+    #[test]
+    fn rows_that_differ_between_two_readings_are_refused() {
+        let Some(postgres) = Postgres::newest() else { return };
+        let server = postgres.cluster().start();
+        let conninfo =
+            format!("host=127.0.0.1 port={} user=postgres sslmode=disable", server.port());
+        let config = conninfo.parse::<Config>().unwrap().without_environment();
+        let mut sql = Connection::open(&config, Mode::Sql, &Context::new()).unwrap();
+        let mut values = Vec::new();
+        let keep = |row: Row| row.get::<u32>(0).map(|value| values.push(value));
+        sql.query_each_checked("SELECT generate_series(1, 3)", keep).unwrap();
+        assert_eq!(values, [1, 2, 3]);
+        let error = sql.query_each_checked("SELECT random()", |_| Ok(())).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Transient, "{error}");
+    }
 
     #[test]
     fn a_prior_backup_must_lie_along_the_history() {
