@@ -1,6 +1,6 @@
 //! From an object back to its file's bytes, which are checked on the way.
 
-use std::io::{Cursor, Read};
+use std::io::Read;
 
 use astreamer::{ByteSink, Codec, Collect, Compression, FileWriter, Flush};
 use pgbase_core::check::SegmentCheck;
@@ -11,9 +11,6 @@ use super::history::MAX_SMALL_FILE;
 use super::origin::Origin;
 use super::{WalFile, file};
 use crate::{Repository, RepositoryError};
-
-/// An object up to this size is read into memory, so that several cores can decompress it.
-const MAX_SPREAD: u64 = 64 << 20;
 
 impl Repository {
     /// The bytes of `file`, or `None` if it is surely absent. Damage fails with the kind `Corrupt`.
@@ -63,19 +60,18 @@ impl Repository {
             }
         }
         let file = WalFile::Segment(segment);
-        self.decode(file, cancel, |mut input| {
-            let codec = self.settings().compression().map(Compression::codec);
-            if let Some(codec @ Codec::Zstd) = codec {
-                let mut start = Vec::new();
-                let read = input.by_ref().take(MAX_SPREAD).read_to_end(&mut start);
-                let is_all =
-                    read.map_err(|cause| Error::io("read WAL", cause))? < MAX_SPREAD as usize;
-                let cluster = origin.system_identifier;
-                if is_all && frames::spread(codec, &start, segment, cluster, output, cancel)? {
-                    return Ok(());
-                }
-                input = Box::new(Cursor::new(start).chain(input));
+        let codec = self.settings().compression().map(Compression::codec);
+        if let Some(codec @ Codec::Zstd) = codec {
+            let outcome = self.decode(file, cancel, |input| {
+                frames::spread(codec, input, segment, origin.system_identifier, output, cancel)
+            });
+            match outcome {
+                // It may be sound, and only have other frames than ours.
+                Err(error) if error.kind() == ErrorKind::Corrupt => {}
+                outcome => return outcome,
             }
+        }
+        self.decode(file, cancel, |input| {
             let copy = output.file.try_clone();
             let copy = copy.map_err(|cause| Error::file("write", output.path, cause))?;
             let writer = Box::new(FileWriter::new(copy, output.path));
