@@ -10,6 +10,7 @@ mod builder;
 mod engine;
 mod error;
 mod file;
+pub mod hint;
 mod job;
 mod pool;
 mod positional;

@@ -30,6 +30,7 @@ use astreamer::lock;
 pub use astreamer::{CancelToken, Error, ErrorKind, Result};
 pub use cipher::Cipher;
 pub use context::Context;
+pub use dio_writer::hint;
 pub use direct_reader::DirectReader;
 pub use disk::{DirectoryLock, DiskOptions, Extract, StagedDirectory, resolve_path};
 pub use driver::spool::{Spool as ManifestSpool, SpoolWriter as ManifestSpoolWriter};
