@@ -4,7 +4,7 @@ use std::io::Read;
 
 use astreamer::{ByteSink, Codec, Collect, Compression, FileWriter, Flush};
 use pgbase_core::check::SegmentCheck;
-use pgbase_core::{CancelToken, Error, ErrorKind, Result};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result, hint};
 
 use super::frames::{self, Output};
 use super::history::MAX_SMALL_FILE;
@@ -63,6 +63,7 @@ impl Repository {
         let codec = self.settings().compression().map(Compression::codec);
         if let Some(codec @ Codec::Zstd) = codec {
             let outcome = self.decode(file, cancel, |input| {
+                hint::preallocate(output.file, segment.size().bytes());
                 frames::spread(codec, input, segment, origin.system_identifier, output, cancel)
             });
             match outcome {
