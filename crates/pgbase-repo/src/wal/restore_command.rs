@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use astreamer::Owner;
 use pgbase_core::{CancelToken, Error, Result, workers};
-use pgbase_format::WalSegment;
+use pgbase_format::{WalSegment, WalSegmentSize};
 
 use super::get::recovering_wal_directory;
 use super::origin::Origin;
-use super::{Fetched, LazyRepository, WalFile, file};
+use super::{Fetched, LazyRepository, WalFile, beside, file};
 use crate::Repository;
 
 const DEFAULT_AHEAD_BYTES: u64 = 256 << 20;
@@ -63,22 +63,28 @@ impl<'a> RestoreCommand<'a> {
         if cache.path(name).exists() && is_still_archived() && cache.take(name, destination) {
             return Ok(Fetched::Whole);
         }
-        let window = cache.window_for(name).unwrap_or(1);
+        let round = cache.expected_from(name).and_then(|it| it.within(self.ahead_bytes));
         cache.clear();
         let WalFile::Segment(_) = unsized_file else {
             return repository.get_wal(name, destination, cancel);
         };
-        let Some(origin) = repository.wal_origin(cancel)? else { return Ok(Fetched::Absent) };
+        // The round does not wait for the origin, and is of no use if that has changed.
+        let fill = || {
+            if let Some(round) = round {
+                cache.fill(&repository, round, cancel);
+            }
+            Ok(())
+        };
+        let found = beside(|| repository.wal_origin(cancel), fill);
+        let (origin, ()) = found.inspect_err(|_| cache.clear())?;
+        if origin != round.map(|it| it.origin) {
+            cache.clear();
+        }
+        let Some(origin) = origin else { return Ok(Fetched::Absent) };
         let Some(segment) = WalSegment::parse(name.as_bytes(), origin.segment_size) else {
             return repository.get_wal(name, destination, cancel);
         };
 
-        let max_window = (self.ahead_bytes / segment.size().bytes()).clamp(1, MAX_WINDOW);
-        let mut following = std::iter::successors(Some(segment), |it| Some(file::next(*it)));
-        let round: Vec<_> = following.by_ref().take(window.min(max_window) as usize).collect();
-        if round.len() > 1 {
-            cache.fill(&repository, origin, &round, cancel);
-        }
         let fetched = if cache.take(name, destination) {
             Fetched::Whole
         } else {
@@ -86,11 +92,39 @@ impl<'a> RestoreCommand<'a> {
             cache.clear();
             repository.get_segment(origin, segment, destination, cancel)?
         };
-        if let Some(next) = following.next().filter(|_| fetched == Fetched::Whole && max_window > 1)
+        let done = Round { origin, first: segment, count: round.map_or(1, |it| it.count) };
+        if fetched == Fetched::Whole
+            && let Some(next) = done.following().within(self.ahead_bytes)
         {
-            cache.expect(next, round.len() as u64 * GROWTH);
+            cache.expect(next);
         }
         Ok(fetched)
+    }
+}
+
+/// Consecutive segments that one call fetches side by side.
+#[derive(Clone, Copy)]
+struct Round {
+    origin: Origin,
+    first: WalSegment,
+    count: u64,
+}
+
+impl Round {
+    /// As much of it as fits in `bytes`, if that is more than one segment.
+    fn within(self, bytes: u64) -> Option<Self> {
+        let count = self.count.min(bytes / self.first.size().bytes()).min(MAX_WINDOW);
+        (count > 1).then_some(Self { count, ..self })
+    }
+
+    fn segments(self) -> impl Iterator<Item = WalSegment> {
+        std::iter::successors(Some(self.first), |it| Some(file::next(*it)))
+            .take(self.count as usize)
+    }
+
+    fn following(self) -> Self {
+        let last = self.segments().last().unwrap_or(self.first);
+        Self { first: file::next(last), count: self.count * GROWTH, ..self }
     }
 }
 
@@ -139,36 +173,38 @@ impl Cache {
         fs::rename(self.path(name), destination).is_ok()
     }
 
-    /// Notes how many segments to fetch if `segment` is the next that is not here.
-    fn expect(&self, segment: WalSegment, window: u64) {
+    /// Notes what to fetch if the first of `round` is the next segment that is not here.
+    fn expect(&self, round: Round) {
         self.create();
-        let _ = fs::write(self.path("next"), format!("{segment} {window}"));
+        let Round { origin, first, count } = round;
+        let (cluster, size) = (origin.system_identifier, origin.segment_size.bytes());
+        let _ = fs::write(self.path("next"), format!("{first} {count} {cluster} {size}"));
     }
 
-    fn window_for(&self, name: &str) -> Option<u64> {
+    /// The round that was noted, if it begins with the segment called `name`.
+    fn expected_from(&self, name: &str) -> Option<Round> {
         let note = fs::read_to_string(self.path("next")).ok()?;
-        note.strip_prefix(name)?.trim().parse().ok().filter(|window| *window > 0)
+        let mut words = note.strip_prefix(name)?.split_whitespace();
+        let mut number = || words.next()?.parse::<u64>().ok();
+        let (count, system_identifier) = (number()?, number()?);
+        let segment_size = WalSegmentSize::new(number()?).ok()?;
+        let first = WalSegment::parse(name.as_bytes(), segment_size)?;
+        Some(Round { origin: Origin { system_identifier, segment_size }, first, count })
     }
 
     /// Fetches what it can of `round`, and gives up if the first segment cannot be had.
-    fn fill(
-        &self,
-        repository: &Repository,
-        origin: Origin,
-        round: &[WalSegment],
-        cancel: &CancelToken,
-    ) {
+    fn fill(&self, repository: &Repository, round: Round, cancel: &CancelToken) {
         self.create();
-        let cancel = cancel.child();
-        let fetch = |(): &mut (), &segment: &WalSegment| {
+        let (origin, cancel) = (round.origin, cancel.child());
+        let fetch = |(): &mut (), segment: WalSegment| {
             let path = self.path(&segment.to_string());
             let outcome =
                 repository.get_whole_segment(origin, segment, &path, NonZeroUsize::MIN, &cancel);
-            if segment == round[0] && !matches!(outcome, Ok(true)) {
+            if segment == round.first && !matches!(outcome, Ok(true)) {
                 return Err(Error::Cancelled);
             }
             Ok(())
         };
-        let _ = workers::for_each(FETCHES, &cancel, round.iter(), || (), fetch);
+        let _ = workers::for_each(FETCHES, &cancel, round.segments(), || (), fetch);
     }
 }
