@@ -2,9 +2,9 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 
+use astreamer::lock;
 use pgbase_core::{CancelToken, Error, Result, workers};
 use pgbase_format::WalSegment;
 use pgbase_storage::{LEFTOVER_LIMIT, clean_up};
@@ -102,9 +102,11 @@ impl Backlog<'_> {
         jobs: NonZeroUsize,
         cancel: &CancelToken,
     ) -> Result<Pushed> {
-        let stored = AtomicUsize::new(0);
+        let stored = Mutex::new(Vec::<LocalFile>::new());
         let push_other = |(): &mut (), segment: &WalSegment| {
-            stored.fetch_add(self.push_other(*segment).is_ok().into(), Ordering::Relaxed);
+            if let Ok(local) = self.push_other(*segment) {
+                lock(&stored).push(local);
+            }
             Ok(())
         };
         let threads = NonZeroUsize::new(jobs.get() - 1).unwrap_or(jobs);
@@ -118,7 +120,12 @@ impl Backlog<'_> {
             let _release_the_others = Verdict(self);
             self.push_first(local, core, cancel)
         })?;
-        if stored.into_inner() == others.len() && !markers.is_empty() {
+        // The server asks for none before this call ends, so on a slow link earlier ones would expire.
+        let stored = std::mem::take(&mut *lock(&stored));
+        for local in &stored {
+            self.receipts.give(local);
+        }
+        if stored.len() == others.len() && !markers.is_empty() {
             let storage = self.repository.storage();
             // One that stays does no harm once the archive has grown beyond it.
             let _ = clean_up(LEFTOVER_LIMIT, cancel, |deadline| {
@@ -158,15 +165,14 @@ impl Backlog<'_> {
         super::mark(self.repository.storage(), &self.batch.marker(), &self.cancel)
     }
 
-    fn push_other(&self, segment: WalSegment) -> Result<()> {
+    fn push_other(&self, segment: WalSegment) -> Result<LocalFile> {
         let local = LocalFile::open(&self.wal_directory.join(segment.to_string()))?;
         let (actual, encoded) = self.encode(&local, segment, self.cores.take(), &self.cancel)?;
         if local.file != WalFile::Segment(segment) || *self.origin.wait() != Some(actual) {
             return Err(Error::Cancelled);
         }
         self.repository.store_wal(local.file, &encoded, &self.cancel)?;
-        self.receipts.give(&local);
-        Ok(())
+        Ok(local)
     }
 
     fn encode(
