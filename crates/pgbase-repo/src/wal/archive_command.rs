@@ -20,11 +20,11 @@ use crate::Repository;
 
 const DEFAULT_JOBS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 /// The server waits for the whole batch, also when it is shutting down.
-const BATCH_BYTES: u64 = 512 << 20;
+const BATCH_BYTES: u64 = 1 << 30;
 
 /// Does as [`Repository::push_wal`] for a server's archiver, which asks for one file at a time.
 ///
-/// When the segments after this one are ready too, it pushes up to 512 MiB of them side by side, and
+/// When the segments after this one are ready too, it pushes up to 1 GiB of them side by side, and
 /// the calls for those then return at once. No thread outlives a call.
 #[derive(Debug)]
 #[must_use = "nothing is archived until this is run"]
