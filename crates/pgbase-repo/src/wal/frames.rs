@@ -11,7 +11,7 @@ use std::sync::Mutex;
 
 use astreamer::{Codec, FrameCompressor, decompress_frame, frame_length, lock};
 use pgbase_core::check::SegmentCheck;
-use pgbase_core::{CancelToken, Error, ErrorKind, Result, workers};
+use pgbase_core::{CancelToken, Error, ErrorKind, Result, hint, workers};
 use pgbase_format::WalSegment;
 
 use super::encode::Encoded;
@@ -77,6 +77,8 @@ pub(super) struct Output<'a> {
     pub file: &'a File,
     pub path: &'a Path,
     pub threads: NonZeroUsize,
+    /// Whether a server will sync the file, and can replay nothing until that is done.
+    pub is_for_server: bool,
 }
 
 /// Decompresses a segment's frames side by side, as they are read.
@@ -111,6 +113,9 @@ pub(super) fn spread(
             }
             let written = output.file.write_all_at(&plain, offset);
             written.map_err(|cause| Error::file("write", output.path, cause))?;
+            if output.is_for_server {
+                hint::start_write_back(output.file, offset..offset + FRAME_SIZE);
+            }
         }
     })
 }

@@ -82,10 +82,11 @@ impl Repository {
         segment: WalSegment,
         destination: &Path,
         threads: NonZeroUsize,
+        is_for_server: bool,
         cancel: &CancelToken,
     ) -> Result<bool> {
         let (draft, file) = Draft::create(destination)?;
-        let output = Output { file: &file, path: destination, threads };
+        let output = Output { file: &file, path: destination, threads, is_for_server };
         if !self.copy_segment(origin, segment, &output, cancel)? {
             return Ok(false);
         }
@@ -99,12 +100,14 @@ impl Repository {
         destination: &Path,
         cancel: &CancelToken,
     ) -> Result<Fetched> {
+        let is_for_server = recovering_wal_directory(destination).is_some();
         for _ in 0..ATTEMPTS {
             if self.get_whole_segment(
                 origin,
                 segment,
                 destination,
                 threads_for_one_file(),
+                is_for_server,
                 cancel,
             )? {
                 return Ok(Fetched::Whole);

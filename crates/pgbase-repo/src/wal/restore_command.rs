@@ -198,8 +198,14 @@ impl Cache {
         let (origin, cancel) = (round.origin, cancel.child());
         let fetch = |(): &mut (), segment: WalSegment| {
             let path = self.path(&segment.to_string());
-            let outcome =
-                repository.get_whole_segment(origin, segment, &path, NonZeroUsize::MIN, &cancel);
+            let outcome = repository.get_whole_segment(
+                origin,
+                segment,
+                &path,
+                NonZeroUsize::MIN,
+                true,
+                &cancel,
+            );
             if segment == round.first && !matches!(outcome, Ok(true)) {
                 return Err(Error::Cancelled);
             }
