@@ -41,6 +41,10 @@ impl Cache {
         path.canonicalize().map(Self)
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
     /// The entry of this name, if it was finished.
     pub(crate) fn get(&self, name: &str) -> Option<PathBuf> {
         let entry = self.0.join(name);

@@ -18,6 +18,7 @@
 //! server version, the right to mount) comes as an `Option`: `None` means that [`skip`] has given
 //! the reason, and the test should return. Servers, mounts and directories go away on drop, and
 //! also when the process exits or is killed, so they can be shared through a `static`.
+//! Only [`S3Server::shared`] lasts until `cargo test` ends.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -55,6 +56,7 @@ mod proxy;
 mod s3;
 mod scratch;
 mod scripted;
+mod seaweedfs;
 mod server;
 mod skip;
 mod tls;
@@ -77,8 +79,9 @@ pub use pgbench::Load;
 pub use postgres::{MAJORS, Missing, NEWEST, Postgres};
 pub use process::{RunCommand, clean_command, find_program, wait_until};
 pub use proxy::{Fault, Proxy};
-pub use s3::{S3Prefix, S3Server, find_seaweedfs};
+pub use s3::{S3Prefix, S3Server};
 pub use scratch::{Scratch, noise};
 pub use scripted::{ScriptedServer, Session};
+pub use seaweedfs::find_seaweedfs;
 pub use skip::{require_program, skip, skip_unsupported};
 pub use tls::Certificate;

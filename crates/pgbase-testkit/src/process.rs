@@ -1,6 +1,7 @@
 //! Running programs, waiting for them, and cleaning up after this process dies.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -105,11 +106,27 @@ pub(crate) struct ExitHook(Child);
 impl ExitHook {
     /// The script sees `argument` as `$1`.
     pub(crate) fn new(script: &str, argument: impl AsRef<OsStr>) -> Self {
+        Self::spawn(&format!("read -r _\n{script}"), &[argument.as_ref()], Stdio::piped())
+    }
+
+    /// A script that outlasts this process, and runs when either of two others has ended. `held`
+    /// stays open, and so keeps its lock, until the script is done.
+    pub(crate) fn after_either(
+        [first, second]: [u32; 2],
+        script: &str,
+        arguments: &[&OsStr],
+        held: File,
+    ) -> Self {
+        let wait = format!("while kill -0 {first} && kill -0 {second}; do sleep 0.2; done");
+        Self::spawn(&format!("{wait}\n{script}"), arguments, held.into())
+    }
+
+    fn spawn(script: &str, arguments: &[&OsStr], input: Stdio) -> Self {
         let shell = Command::new("/bin/sh")
-            .args(["-c", &format!("read -r _\n{script}"), "pgbase-testkit-cleanup"])
-            .arg(argument)
+            .args(["-c", script, "pgbase-testkit-cleanup"])
+            .args(arguments)
             .current_dir("/")
-            .stdin(Stdio::piped())
+            .stdin(input)
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             // Out of reach of Ctrl-C and of a runner that kills the test's process group.
@@ -123,5 +140,29 @@ impl Drop for ExitHook {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Scratch;
+
+    #[test]
+    fn a_lock_is_kept_until_a_watched_process_ends_and_the_script_has_run() {
+        let scratch = Scratch::new();
+        let (path, trace) = (scratch.join("lock"), scratch.join("trace"));
+        let held = File::create(&path).unwrap();
+        held.lock().unwrap();
+        let mut watched = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let processes = [watched.id(), std::process::id()];
+        let _hook = ExitHook::after_either(processes, r#": >"$1""#, &[trace.as_os_str()], held);
+
+        let is_free = || File::open(&path).unwrap().try_lock().is_ok();
+        assert!(!is_free() && !trace.exists());
+        // This closes its input first.
+        watched.wait().unwrap();
+        wait_until("the lock is free", is_free);
+        assert!(trace.exists());
     }
 }

@@ -1,52 +1,30 @@
 //! A real S3 server on loopback: SeaweedFS.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::UNIX_EPOCH;
 
-use crate::cache::Cache;
-use crate::process::ExitHook;
+use crate::seaweedfs::{Shared, Weed, find_seaweedfs};
 use crate::server::Port;
 use crate::{Certificate, RunCommand, Scratch, clean_command, require_program, skip, wait_until};
 
 const KEY_ID: &str = "pgbase-test";
-const SECRET: &str = "pgbase-test-secret";
+pub(crate) const SECRET: &str = "pgbase-test-secret";
 const REGION: &str = "us-east-1";
-
-/// Each is given a port of our own, as the defaults would collide between test processes.
-const PORT_FLAGS: [&str; 8] = [
-    "s3.port",
-    "s3.port.grpc",
-    "master.port",
-    "master.port.grpc",
-    "volume.port",
-    "volume.port.grpc",
-    "filer.port",
-    "filer.port.grpc",
-];
-
-/// Finds SeaweedFS's program in `PGBASE_WEED` or in the cache, or installs it from conda-forge.
-pub fn find_seaweedfs() -> Result<PathBuf, String> {
-    if let Some(program) = std::env::var_os("PGBASE_WEED").filter(|path| !path.is_empty()) {
-        return Ok(program.into());
-    }
-    let bin = Cache::open().and_then(|cache| cache.install_package("seaweedfs", 4));
-    bin.map(|bin| bin.join("weed")).map_err(|why| {
-        format!("SeaweedFS could not be installed ({why}); name its weed program in PGBASE_WEED")
-    })
-}
 
 /// An S3 server with one bucket, which listens only on loopback and sends no telemetry.
 ///
 /// Its methods look at the bucket through `curl`, so they judge our client independently.
 #[derive(Debug)]
 pub struct S3Server {
-    child: Child,
-    _exit_hook: ExitHook,
-    ports: [Port; PORT_FLAGS.len()],
-    scratch: Scratch,
+    port: u16,
+    /// Absent if another test program started the server.
+    weed: Option<Weed>,
+    /// Keeps this program's prefixes apart from earlier ones'. A process id could recur in a run.
+    joined_at_millis: u128,
 }
 
 impl S3Server {
@@ -56,11 +34,16 @@ impl S3Server {
     /// The key of [`variables`](Self::variables), and a second one with the same secret.
     pub const KEY_IDS: [&str; 2] = [KEY_ID, "pgbase-test-next"];
 
-    /// The server that all tests of this process share, or else [`skip`]s.
+    /// The server that all tests share, or else [`skip`]s. Under `cargo test` on Linux it serves
+    /// the later test programs too and ends with cargo; otherwise it ends with this process.
     #[track_caller]
     pub fn shared() -> Option<&'static Self> {
-        static SHARED: LazyLock<Result<S3Server, String>> =
-            LazyLock::new(|| find_seaweedfs().map(|program| S3Server::start(&program, None)));
+        static SHARED: LazyLock<Result<S3Server, String>> = LazyLock::new(|| {
+            find_seaweedfs().map(|program| match Weed::shared(&program) {
+                Shared::Started(weed) => S3Server::once_ready(weed.port(), Some(weed)),
+                Shared::Found(port) => S3Server::once_ready(port, None),
+            })
+        });
         require_program("curl", "curl")?;
         SHARED.as_ref().inspect_err(|why| skip(why)).ok()
     }
@@ -68,57 +51,16 @@ impl S3Server {
     /// A server of its own that also speaks TLS with `certificate`, and the port on which it does.
     pub fn with_tls(certificate: &Certificate) -> Result<(Self, u16), String> {
         let port = Port::claim();
-        let server = Self::start(&find_seaweedfs()?, Some((certificate, port.number)));
-        Ok((server, port.number))
+        let weed = Weed::start(&find_seaweedfs()?, Some((certificate, port.number)));
+        Ok((Self::once_ready(weed.port(), Some(weed)), port.number))
     }
 
-    fn start(program: &Path, tls: Option<(&Certificate, u16)>) -> Self {
-        let tls_flags = tls.map(|(certificate, port)| {
-            [
-                format!("-s3.port.https={port}"),
-                format!("-s3.cert.file={}", certificate.path().display()),
-                format!("-s3.key.file={}", certificate.key().display()),
-            ]
-        });
-        let scratch = Scratch::new();
-        let key = |id| format!(r#"{{"accessKey": "{id}", "secretKey": "{SECRET}"}}"#);
-        let credentials = Self::KEY_IDS.map(key).join(", ");
-        let identity = format!(
-            r#"{{"name": "test", "credentials": [{credentials}], "actions": ["Admin", "Read", "Write", "List"]}}"#
-        );
-        fs::write(scratch.join("s3.json"), format!(r#"{{"identities": [{identity}]}}"#)).unwrap();
-        let ports = PORT_FLAGS.map(|_| Port::claim());
-        let log = File::create(scratch.join("log")).unwrap();
-        let child = Command::new(program)
-            .env_clear()
-            .env("HOME", scratch.path())
-            .env("TMPDIR", scratch.path())
-            // A new master waits 15 s between its first volume and the next, and holds up writes.
-            .env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")
-            .current_dir(scratch.path())
-            .args(["server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"])
-            .args(["-dir=.", "-master.peers=none", "-master.volumeSizeLimitMB=1024"])
-            .args(["-volume.max=64", "-volume.minFreeSpace=0", "-filer.localSocket=filer.sock"])
-            .args(["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"])
-            .args(
-                PORT_FLAGS
-                    .iter()
-                    .zip(&ports)
-                    .map(|(flag, port)| format!("-{flag}={}", port.number)),
-            )
-            .args(tls_flags.into_iter().flatten())
-            .stdin(Stdio::null())
-            .stdout(log.try_clone().unwrap())
-            .stderr(log)
-            .spawn()
-            .unwrap_or_else(|error| panic!("could not run {}: {error}", program.display()));
-        let script = format!("kill -s KILL \"$1\"; {}", remove_sockets(&ports));
-        let exit_hook = ExitHook::new(&script, child.id().to_string());
-        let mut server = Self { child, _exit_hook: exit_hook, ports, scratch };
+    fn once_ready(port: u16, weed: Option<Weed>) -> Self {
+        let joined_at_millis = UNIX_EPOCH.elapsed().unwrap().as_millis();
+        let mut server = Self { port, weed, joined_at_millis };
         wait_until("the S3 server stores an object", || {
-            if let Ok(Some(status)) = server.child.try_wait() {
-                let log = fs::read_to_string(server.scratch.join("log")).unwrap_or_default();
-                panic!("SeaweedFS ended ({status}):\n{log}");
+            if let Some(weed) = &mut server.weed {
+                weed.assert_running();
             }
             let _it_may_exist = server.curl("").args(["-X", "PUT"]).try_run();
             server.curl("/ready").args(["-X", "PUT", "--data-binary", "yes"]).try_run().is_ok()
@@ -128,7 +70,7 @@ impl S3Server {
 
     /// Its loopback port.
     pub fn port(&self) -> u16 {
-        self.ports[0].number
+        self.port
     }
 
     /// Static credentials, and the endpoint on a loopback `port`: the server's, or a proxy's.
@@ -150,22 +92,23 @@ impl S3Server {
     /// A prefix that no other test has.
     pub fn prefix(&self) -> S3Prefix<'_> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        S3Prefix { server: self, prefix: format!("test/{}", COUNT.fetch_add(1, Relaxed)) }
+        let number = COUNT.fetch_add(1, Relaxed);
+        S3Prefix { server: self, prefix: format!("test/{}-{number}", self.joined_at_millis) }
     }
 
     /// The URL of a new prefix in a bucket whose Object Lock keeps every object for a day.
     pub fn locked_url(&self) -> String {
-        // This makes the bucket's name longer.
-        const SUFFIX: &str = "-locked";
         const RULE: &str = "<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled>\
             <Rule><DefaultRetention><Mode>COMPLIANCE</Mode><Days>1</Days></DefaultRetention></Rule>\
             </ObjectLockConfiguration>";
+        // This makes the bucket's name longer.
+        let suffix = format!("-locked-{}", self.joined_at_millis);
         let create = ["-X", "PUT", "-H", "x-amz-bucket-object-lock-enabled: true"];
-        let _it_may_exist = self.curl(SUFFIX).args(create).try_run();
-        self.curl(&format!("{SUFFIX}?object-lock="))
+        let _it_may_exist = self.curl(&suffix).args(create).try_run();
+        self.curl(&format!("{suffix}?object-lock="))
             .args(["-X", "PUT", "--data-binary", RULE])
             .run();
-        format!("s3://{}{SUFFIX}/{}", Self::BUCKET, self.prefix().prefix)
+        format!("s3://{}{suffix}/{}", Self::BUCKET, self.prefix().prefix)
     }
 
     /// A signed request for what follows the bucket's name. Older versions of `curl` sign a query
@@ -180,20 +123,6 @@ impl S3Server {
             .arg(format!("http://127.0.0.1:{}/{}{target}", self.port(), Self::BUCKET));
         curl
     }
-}
-
-impl Drop for S3Server {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        let _ = Command::new("/bin/sh").args(["-c", &remove_sockets(&self.ports)]).status();
-    }
-}
-
-/// The server puts a socket for each gRPC port into `/tmp`, whatever it is told.
-fn remove_sockets(ports: &[Port]) -> String {
-    let socket = |port: &Port| format!(" /tmp/seaweedfs-*-grpc-{}.sock", port.number);
-    format!("rm -f{}", ports.iter().map(socket).collect::<String>())
 }
 
 /// The place of one backup in an [`S3Server`].
