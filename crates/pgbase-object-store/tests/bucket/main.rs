@@ -2,6 +2,7 @@
 //!
 //! Every store here has static credentials and a loopback endpoint, and reads no environment.
 
+mod authority;
 mod azure;
 mod checksums;
 mod claims;

@@ -1,8 +1,8 @@
 //! Parts that do not fit in memory.
 
 use pgbase_core::{Context, NewObject, Store};
-use pgbase_object_store::{BucketError, BucketStore};
-use pgbase_testkit::{Certificate, HttpProxy, S3Server, Scratch, noise};
+use pgbase_object_store::BucketError;
+use pgbase_testkit::{HttpProxy, S3Server, Scratch, noise};
 
 use crate::support::*;
 
@@ -40,19 +40,4 @@ fn the_directory_is_needed_only_beyond_the_limit_and_then_is_named() {
     prefix.assert_empty();
     // The second needs the memory that the first gave back.
     back_up(store(), &Context::new(), &[("1.tar", &bytes[1..]), ("2.tar", &bytes[1..])]).unwrap();
-}
-
-#[test]
-fn a_spooled_part_trusts_the_users_authority() {
-    let Some(_) = S3Server::shared() else { return };
-    let Some(authority) = Certificate::authority("bucket") else { return };
-    let certificate = authority.issue("127.0.0.1", "subjectAltName=IP:127.0.0.1", "");
-    let (server, port) = S3Server::with_tls(&certificate).unwrap();
-    let (prefix, mut variables) = (server.prefix(), S3Server::variables(port));
-    variables.retain(|it| it.0 != "AWS_ENDPOINT_URL");
-    variables.push(("AWS_ENDPOINT_URL", format!("https://127.0.0.1:{port}")));
-    variables.push(("AWS_CA_BUNDLE", authority.path().display().to_string()));
-    let store = BucketStore::from_variables(&prefix.url(), variables).unwrap();
-    back_up(store.memory_limit(0), &Context::new(), &[(MANIFEST, b"{}")]).unwrap();
-    assert_eq!(prefix.get(MANIFEST), b"{}");
 }
