@@ -150,7 +150,16 @@ fn harmless(fixture: &Fixture) {
 
 #[test]
 fn a_backup_fails_for_each_harmful_command_and_restores_after_harmless_ones() {
-    for (round, major) in MAJORS.into_iter().enumerate() {
+    try_every_command(|major| major >= 16);
+}
+
+#[test]
+fn a_backup_does_so_before_16_too() {
+    try_every_command(|major| major < 16);
+}
+
+fn try_every_command(is_chosen: fn(u32) -> bool) {
+    for (round, major) in MAJORS.into_iter().enumerate().filter(|&(_, major)| is_chosen(major)) {
         let Some(postgres) = Postgres::version(major) else { continue };
         let fixture = Fixture::new(&postgres);
         for (index, (commands, words)) in HARMFUL.into_iter().enumerate() {
