@@ -77,7 +77,7 @@ pub use http_proxy::{HttpFault, HttpProxy};
 pub use mount::{FileSystem, Mount};
 pub use pgbench::Load;
 pub use postgres::{MAJORS, Missing, NEWEST, Postgres};
-pub use process::{RunCommand, clean_command, find_program, wait_until};
+pub use process::{RunCommand, clean_command, find_program, in_own_process, wait_until};
 pub use proxy::{Fault, Proxy};
 pub use s3::{S3Prefix, S3Server};
 pub use scratch::{Scratch, noise};

@@ -85,6 +85,29 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     })
 }
 
+/// Runs `test` in a child process that repeats only the calling test, so that it can count all the
+/// process's threads, descriptors or memory while other tests run.
+#[track_caller]
+pub fn in_own_process(test: impl FnOnce()) {
+    const IS_CHILD: &str = "PGBASE_TEST_IS_CHILD";
+    if std::env::var_os(IS_CHILD).is_some() {
+        return test();
+    }
+    let thread = std::thread::current();
+    let name = thread.name().expect("a test's thread is named after it");
+    let output = Command::new(std::env::current_exe().expect("the path of this program"))
+        .args(["--exact", name, "--show-output"])
+        .env(IS_CHILD, "1")
+        // A child that skips says so there.
+        .stderr(Stdio::inherit())
+        .output()
+        .expect("could not run this program again");
+    let report = String::from_utf8_lossy(&output.stdout);
+    println!("{report}");
+    let has_passed = output.status.success() && report.contains("ok. 1 passed");
+    assert!(has_passed, "{name} did not pass in its own process ({})", output.status);
+}
+
 /// Polls until `done`, and panics naming `what` if two minutes pass first.
 #[track_caller]
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {

@@ -106,6 +106,12 @@ fn a_skip_is_heard_and_fails_in_ci() {
 }
 
 #[test]
+#[should_panic(expected = "did not pass in its own process")]
+fn a_test_whose_own_process_ends_early_fails() {
+    in_own_process(|| std::process::exit(0));
+}
+
+#[test]
 fn psql_understands_the_scripted_server() {
     let Some(postgres) = Postgres::newest() else { return };
     let server = ScriptedServer::start(|session| {
