@@ -5,6 +5,8 @@ mod checks;
 mod extracting;
 mod faulty_stages;
 mod incremental;
+#[cfg(all(target_os = "linux", not(pgbase_portable)))]
+mod life_cycle;
 mod memory;
 mod own_parts;
 #[cfg(all(feature = "age", feature = "object-store"))]

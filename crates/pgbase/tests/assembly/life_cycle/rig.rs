@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pgbase::*;
 use pgbase_testkit::{Cluster, Postgres, Scratch, wait_until};
 
-use crate::fixtures::*;
+use super::fixtures::*;
 
 pub struct Rig {
     pub cluster: Cluster,

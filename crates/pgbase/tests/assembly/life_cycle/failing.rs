@@ -6,9 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use pgbase::*;
 use pgbase_testkit::effort;
 
-use crate::fixtures::*;
-use crate::rig::{Rig, compressed};
-use crate::tripwire::{Tripped, Tripwire};
+use super::fixtures::*;
+use super::rig::{Rig, compressed};
+use super::tripwire::{Tripped, Tripwire};
 
 /// `judge` looks at what each failed run left.
 fn fail_each_call<T: Send>(

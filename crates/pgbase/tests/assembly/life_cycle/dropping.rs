@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use pgbase::*;
 use pgbase_testkit::{RunCommand, effort};
 
-use crate::fixtures::*;
-use crate::rig::{Rig, compressed};
+use super::fixtures::*;
+use super::rig::{Rig, compressed};
 
 /// `judge` looks at what each dropped task left.
 fn drop_often<T: Send>(rig: &Rig, name: &str, spawn: impl Fn() -> Task<T>, judge: impl Fn()) {

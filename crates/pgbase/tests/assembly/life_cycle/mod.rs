@@ -1,28 +1,24 @@
 //! However an operation ends, it leaves no thread, descriptor, session, slot or unfinished output.
 
-#![cfg(target_os = "linux")]
-
 mod dropping;
 mod failing;
-#[path = "../network_faults/fixtures.rs"]
+#[path = "../../network_faults/fixtures.rs"]
 mod fixtures;
 mod rig;
 mod tripwire;
 
-use std::sync::Mutex;
-
-use pgbase_testkit::{NEWEST, Postgres};
+use pgbase_testkit::{NEWEST, Postgres, in_own_process};
 
 use rig::Rig;
 
-/// The whole process's threads and descriptors are counted, so sweeps take turns.
+/// The whole process's threads and descriptors are counted.
 fn alone(sweep: fn(&Rig)) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
-    let Some(postgres) = Postgres::version(NEWEST) else { return };
-    let rig = Rig::new(&postgres);
-    sweep(&rig);
-    rig.assert_inputs_unharmed();
+    in_own_process(|| {
+        let Some(postgres) = Postgres::version(NEWEST) else { return };
+        let rig = Rig::new(&postgres);
+        sweep(&rig);
+        rig.assert_inputs_unharmed();
+    });
 }
 
 #[test]
