@@ -1,6 +1,8 @@
 //! `Combine` on chains that are built by hand. Those of real servers are in the command's tests.
 
 mod archives;
+#[cfg(not(pgbase_portable))]
+mod chain_memory;
 mod chains;
 mod checksums;
 mod damage;

@@ -1,14 +1,4 @@
-//! The memory that a chain takes for each file. The whole process's is counted, so this test is alone
-//! in its program.
-
-#![allow(dead_code, reason = "the modules are those of another test program")]
-
-#[path = "combine/framing.rs"]
-mod framing;
-#[path = "combine/packing.rs"]
-mod packing;
-#[path = "combine/support.rs"]
-mod support;
+//! The memory that a chain takes for each file.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::num::NonZeroUsize;
@@ -19,8 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use pgbase_core::{Backup, DirectoryTarget, DiskOptions, Event, Phase};
 use pgbase_format::manifest::ChecksumAlgorithm::Crc32c;
 use pgbase_restore::{ChainSource, Combine, StoredBackup};
-use pgbase_testkit::{Scratch, noise};
-use support::{Draft, assert_output, expected, write_chain};
+use pgbase_testkit::{Scratch, in_own_process, noise};
+
+use crate::support::{self, Draft, assert_output, expected, write_chain};
+use crate::{framing, packing};
 
 /// Enough for a backup's lists to be worth a temporary file.
 const FILES: usize = 12_000;
@@ -100,6 +92,11 @@ fn measure(layout: &str, backups: &[PathBuf], output: &Path) -> (usize, usize) {
 
 #[test]
 fn a_file_takes_under_250_bytes_however_long_the_chain() {
+    // The whole process's memory is counted.
+    in_own_process(measure_every_layout);
+}
+
+fn measure_every_layout() {
     let (scratch, drafts) = (Scratch::new(), chain(FILES, 4));
     let few = write_chain(&chain(10, 3), &scratch.join("few"));
     let many = write_chain(&drafts, &scratch.join("many"));
