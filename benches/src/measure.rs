@@ -52,12 +52,16 @@ fn launch(filter: &OsStr, command: &mut Command) -> Result<()> {
     if let Some(filter) = serde_json::from_slice::<Option<Filter>>(filter.as_encoded_bytes())? {
         filter.install()?;
     }
+    // pgBackRest's asynchronous workers detach, and would be counted for nobody.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let start = Instant::now();
     let status = command.stdout(Stdio::null()).status()?;
     let wall_seconds = start.elapsed().as_secs_f64();
     if !status.success() {
         return Err(status.to_string().into());
     }
+    while rustix::process::wait(rustix::process::WaitOptions::empty()).is_ok() {}
     let (cpu_seconds, peak_bytes) = rusage::of_children()?;
     println!("{}", serde_json::to_string(&Usage { wall_seconds, cpu_seconds, peak_bytes })?);
     Ok(())

@@ -132,6 +132,7 @@ fn recovering(tool: Rc<Tool<'_>>) -> Result<Contender<'_>> {
     command.arg(recording.stage()).args(["-h", "", "-k"]).arg(recording.stage());
     command.arg(format!("--restore_command={} %f %p", quoted.join(" ")));
     command.arg(format!("--recovery_target_lsn={}", recording.end));
+    command.arg("--fsync=on");
     command.args(["--recovery_target_action=shutdown", "--wal_keep_size=0"]).current_dir("/");
     Ok(Contender::new(tool.label("get"), command).before(move || tool.recording.stage_backup()))
 }

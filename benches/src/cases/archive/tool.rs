@@ -22,8 +22,11 @@ const PUSH: &str = r#"
     done
 "#;
 /// Asks for each in turn, as recovery does. Only with its name for the file is WAL fetched ahead.
+/// A rename over the last one would make ext4 write the file out.
 const GET: &str = r#"
-    for name in $SEGMENTS; do "$@" $name pg_wal/$FILE && mv pg_wal/$FILE pg_wal/last || exit; done
+    for name in $SEGMENTS; do
+        "$@" $name pg_wal/$FILE && rm -f pg_wal/last && mv pg_wal/$FILE pg_wal/last || exit
+    done
 "#;
 
 #[derive(Clone, Copy)]
