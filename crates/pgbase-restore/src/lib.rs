@@ -23,7 +23,7 @@ pub use combine::{
 pub use index::{ManifestError, ManifestIndex};
 pub use pgbase_core::BackupFormat;
 pub use reader::BackupReader;
-pub use seekable::{Frame, Piece, SeekableBackup};
+pub use seekable::{Frame, FrameRun, Piece, SeekableBackup};
 pub use stored::StoredBackup;
 pub use verify::{Problem, Verify, VerifyError, VerifyReport};
 

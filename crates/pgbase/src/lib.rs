@@ -48,8 +48,8 @@ pub use pgbase_repo as repo;
 pub use pgbase_repo::Repository;
 pub use pgbase_restore::{
     BackupReader, ChainPlan, ChainSource, Combine, CombineError, CombineReport, CombinedBytes,
-    CombinedFile, CopyMethod, Frame, ManifestError, ManifestIndex, Piece, Problem, SeekableBackup,
-    StoredBackup, Verify, VerifyError, VerifyReport,
+    CombinedFile, CopyMethod, Frame, FrameRun, ManifestError, ManifestIndex, Piece, Problem,
+    SeekableBackup, StoredBackup, Verify, VerifyError, VerifyReport,
 };
 /// What a [`Storage`] of your own needs, and the suite that tests it.
 pub use pgbase_storage as storage;

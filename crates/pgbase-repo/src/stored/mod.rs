@@ -3,6 +3,7 @@
 pub(crate) mod index;
 mod objects;
 pub(crate) mod rebuild;
+mod run;
 pub(crate) mod volumes;
 
 use std::io::Write;

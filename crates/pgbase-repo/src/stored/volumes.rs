@@ -7,10 +7,11 @@ use std::time::SystemTime;
 
 use astreamer::{Member, decompress_frame, lock};
 use pgbase_core::{Archive, CancelToken, Context, Error, ErrorKind, Result, names};
-use pgbase_restore::{Frame, Piece, SeekableBackup};
+use pgbase_restore::{Frame, FrameRun, Piece, SeekableBackup};
 
 use super::index::{Index, IndexedPiece, Volume};
 use super::rebuild::rebuild;
+use super::run::{Fetched, VolumeRun};
 use crate::volume::{self, FrameEntry, INDEX};
 use crate::{BackupRecord, Repository, RepositoryError};
 
@@ -81,45 +82,95 @@ impl StoredVolumes {
         named.unwrap_or_else(|| RepositoryError::Damaged { object, reason: error.to_string() })
     }
 
-    fn loaded_index(&self) -> Result<&Index> {
+    pub(super) fn loaded_index(&self) -> Result<&Index> {
         self.shared.index.get().ok_or_else(|| Error::other("the backup's members were not listed"))
     }
 
-    /// Fills `plain` with a frame's bytes, and returns the length of its volume.
-    fn fetch(
+    /// Fills `stored` from `offset` in the volume `name`, and returns the volume's length.
+    pub(super) fn read_stored(
         &self,
-        volume: &Volume,
-        frame: &FrameEntry,
-        plain: &mut [u8],
+        name: &str,
+        offset: u64,
+        stored: &mut [u8],
         cancel: &CancelToken,
     ) -> Result<u64> {
         let Shared { repository, record, .. } = &*self.shared;
-        let damaged = |problem| {
-            let reason = format!("its frame at byte {} {problem}", frame.offset);
-            Err(Error::new(ErrorKind::Corrupt, reason))
-        };
-        let range = frame.offset..frame.offset + u64::from(frame.stored_size);
-        let mut input = repository.open_object(&record.id, &volume.name, range.clone(), cancel)?;
+        let range = offset..offset + stored.len() as u64;
+        let mut input = repository.open_object(&record.id, name, range.clone(), cancel)?;
         if input.object_size() < range.end {
-            return damaged("is cut short");
+            return Err(damaged(offset, "is cut short"));
         }
-        let codec = repository.settings().compression().map(|it| it.codec());
-        let mut compressed = vec![0; codec.map_or(0, |_| frame.stored_size as usize)];
-        let stored = if codec.is_some() { &mut compressed[..] } else { &mut *plain };
         let failed = |cause| Error::io("read a volume", cause);
         input.read_exact(stored).map_err(failed)?;
         // Only a read past the end shows whether an encrypted volume ends as it should.
-        let is_longer = input.read(&mut [0]).map_err(failed)? > 0;
-        if is_longer || volume::digest(stored) != frame.digest {
-            return damaged("does not match its digest");
-        }
-        if let Some(codec) = codec
-            && decompress_frame(codec, &compressed, plain)? != (compressed.len(), plain.len())
-        {
-            return damaged("is not as long as the index says");
+        if input.read(&mut [0]).map_err(failed)? > 0 {
+            return Err(damaged(offset, MISMATCH));
         }
         Ok(input.object_size())
     }
+
+    /// Fills `plain` with a frame's bytes, from `fetched` if that has them, and tells the watcher.
+    pub(super) fn read_checked(
+        &self,
+        frame: Frame,
+        fetched: Option<&Fetched>,
+        plain: &mut [u8],
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        let (volume, entry) = self.loaded_index()?.frame(frame.number)?;
+        let outcome = self.decode(volume, &entry, fetched, plain, cancel);
+        let outcome = outcome.map_err(|error| match error.kind() {
+            ErrorKind::Corrupt => self.blame(&volume.name, &error).into(),
+            _ => error,
+        });
+        if let Some(watcher) = &self.watcher {
+            watcher.saw(frame.number, volume, &entry, &outcome);
+        }
+        outcome.map(drop)
+    }
+
+    /// Returns the length of the frame's volume.
+    fn decode(
+        &self,
+        volume: &Volume,
+        frame: &FrameEntry,
+        fetched: Option<&Fetched>,
+        plain: &mut [u8],
+        cancel: &CancelToken,
+    ) -> Result<u64> {
+        let check = |stored: &[u8]| {
+            if volume::digest(stored) != frame.digest {
+                return Err(damaged(frame.offset, MISMATCH));
+            }
+            Ok(())
+        };
+        let Some(compression) = self.shared.repository.settings().compression() else {
+            let volume_size = self.read_stored(&volume.name, frame.offset, plain, cancel)?;
+            return check(plain).map(|()| volume_size);
+        };
+        let range = frame.offset..frame.offset + u64::from(frame.stored_size);
+        let mut own;
+        let (stored, volume_size) =
+            match fetched.and_then(|it| Some((it.get(&range)?, it.volume_size))) {
+                Some(at_hand) => at_hand,
+                None => {
+                    own = vec![0; frame.stored_size as usize];
+                    let size = self.read_stored(&volume.name, frame.offset, &mut own, cancel)?;
+                    (&own[..], size)
+                }
+            };
+        check(stored)?;
+        if decompress_frame(compression.codec(), stored, plain)? != (stored.len(), plain.len()) {
+            return Err(damaged(frame.offset, "is not as long as the index says"));
+        }
+        Ok(volume_size)
+    }
+}
+
+const MISMATCH: &str = "does not match its digest";
+
+fn damaged(offset: u64, problem: &str) -> Error {
+    Error::new(ErrorKind::Corrupt, format!("its frame at byte {offset} {problem}"))
 }
 
 /// The frame whose entry is at `position` in the index.
@@ -163,16 +214,13 @@ impl SeekableBackup for StoredVolumes {
     }
 
     fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()> {
-        let (volume, entry) = self.loaded_index()?.frame(frame.number)?;
-        let outcome =
-            self.fetch(volume, &entry, buffer, cancel).map_err(|error| match error.kind() {
-                ErrorKind::Corrupt => self.blame(&volume.name, &error).into(),
-                _ => error,
-            });
-        if let Some(watcher) = &self.watcher {
-            watcher.saw(frame.number, volume, &entry, &outcome);
-        }
-        outcome.map(drop)
+        self.read_checked(frame, None, buffer, cancel)
+    }
+
+    fn run(&self, frames: &[Frame]) -> Option<Box<dyn FrameRun>> {
+        // Frames that are not compressed are large enough alone, and are read without a copy.
+        self.shared.repository.settings().compression()?;
+        Some(Box::new(VolumeRun::new(self, frames)?))
     }
 
     fn matches(&self, member: u64, index: usize, bytes: &[u8]) -> bool {

@@ -11,6 +11,7 @@ use crossbeam_channel::{Receiver, bounded, select_biased, unbounded};
 use pgbase_core::Result;
 
 use super::deferred::{Background, Deferred, Queue};
+use super::runs::Run;
 use super::{Frame, FramedBackup};
 use crate::failure::mark_damage;
 use crate::lock;
@@ -104,11 +105,11 @@ impl Fetcher {
     /// The fetch of `frame`, which has not been started unless it `is_shared` with another reader.
     pub(super) fn fetch(&self, backup: &FramedBackup, frame: Frame, is_shared: bool) -> Fetch {
         if !is_shared {
-            return self.new_fetch(backup, frame, Arc::default());
+            return self.new_fetch(backup, frame, None, Arc::default());
         }
         let SharedFrames { known, recent, recent_bytes, uses } = &mut *lock(&self.shared);
         let shared = known.entry((Arc::as_ptr(&backup.layout).addr(), frame)).or_default();
-        let new = || self.new_fetch(backup, frame, Arc::clone(&shared.history));
+        let new = || self.new_fetch(backup, frame, None, Arc::clone(&shared.history));
         let fetch = shared.fetch.upgrade().unwrap_or_else(new);
         if recent.remove(&shared.last_use).is_none() {
             *recent_bytes += fetch.size + FRAME_COST;
@@ -124,7 +125,18 @@ impl Fetcher {
         fetch
     }
 
-    fn new_fetch(&self, backup: &FramedBackup, frame: Frame, history: Arc<History>) -> Fetch {
+    /// The fetch of a frame that lies in `run`, and that no other reader shares.
+    pub(super) fn fetch_from(&self, backup: &FramedBackup, frame: Frame, run: Run) -> Fetch {
+        self.new_fetch(backup, frame, Some(run), Arc::default())
+    }
+
+    fn new_fetch(
+        &self,
+        backup: &FramedBackup,
+        frame: Frame,
+        run: Option<Run>,
+        history: Arc<History>,
+    ) -> Fetch {
         let (layout, cancel) = (Arc::clone(&backup.layout), backup.cancel.clone());
         let (buffers, overflow) = (Arc::clone(&self.buffers), Arc::clone(&self.overflow));
         let spills = backup.spills.load(Relaxed);
@@ -134,7 +146,11 @@ impl Fetcher {
                 return Ok(Decoded::Spooled(Arc::clone(slot)));
             }
             let mut buffer = buffers.take(frame.size as usize);
-            layout.read_frame(frame, buffer.bytes_mut(), &cancel).map_err(mark_damage)?;
+            let read = match &run {
+                Some(run) => run.read_frame(frame, buffer.bytes_mut(), &cancel),
+                None => layout.read_frame(frame, buffer.bytes_mut(), &cancel),
+            };
+            read.map_err(mark_damage)?;
             if history.fetches.fetch_add(1, Relaxed) + 1 >= SPOOL_AT_FETCH
                 && let Some(spooled) = overflow.keep(buffer.bytes())
             {

@@ -13,6 +13,7 @@ use pgbase_core::names::as_path;
 use super::deferred::Deferred;
 use super::fetcher::{Decoded, Fetch};
 use super::prefetch::LEAD_BYTES;
+use super::runs::Run;
 use super::{Frame, FramedBackup, Piece, Prefetch};
 use crate::failure::mark_damage;
 use crate::members::IndexedFile;
@@ -113,13 +114,18 @@ impl FramedFile {
         &self,
         index: usize,
         existing: Option<(Arc<File>, Vec<Range<u64>>)>,
+        run: Option<Run>,
         fetches: bool,
     ) -> Request {
         if let Some(request) = lock(&self.requests).get(&index) {
             // The end of a header lies in it.
             return request.clone();
         }
-        let (frame, queue) = (self.fetch(index), &self.backup.fetcher.queue);
+        let (fetcher, queue) = (&self.backup.fetcher, &self.backup.fetcher.queue);
+        let frame = match run {
+            Some(run) => fetcher.fetch_from(&self.backup, self.pieces[index].frame, run),
+            None => self.fetch(index),
+        };
         let needed = fetches.then(|| Arc::clone(&frame));
         let existing = existing.map(|(file, ranges)| self.compare(index, file, ranges, needed));
         match &existing {

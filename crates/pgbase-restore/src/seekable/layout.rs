@@ -51,6 +51,13 @@ pub trait SeekableBackup: Send + Sync {
     /// in part.
     fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()>;
 
+    /// Offers to get `frames`, which are consecutive pieces of one file and will all be read, with
+    /// one request. This fetches nothing. The default leaves each to [`read_frame`](Self::read_frame).
+    fn run(&self, frames: &[Frame]) -> Option<Box<dyn FrameRun>> {
+        let _ = frames;
+        None
+    }
+
     /// Whether `bytes` are the file's piece at `index`, going by a digest of at least 128 bits and
     /// fetching nothing. Without such a digest the answer is no, which is the default.
     fn matches(&self, member: u64, index: usize, bytes: &[u8]) -> bool {
@@ -59,7 +66,17 @@ pub trait SeekableBackup: Send + Sync {
     }
 }
 
-/// What one request fetches. It may hold a part of a large file, many small files, or both, and
+/// Frames that one request fetches, and that are then decoded one by one.
+pub trait FrameRun: Send + Sync {
+    /// Gets the stored bytes, and keeps them until the run is dropped. This succeeds before any frame
+    /// is read. Damage is best left for the frames that it hits to report.
+    fn fetch(&self, cancel: &CancelToken) -> Result<()>;
+
+    /// As [`SeekableBackup::read_frame`], for one of the run's frames.
+    fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()>;
+}
+
+/// What is decoded and checked as a whole. It may hold a part of a large file, many small files, or both, and
 /// bytes of no file, such as tar headers. A few MiB is a good size.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Frame {

@@ -8,6 +8,7 @@ mod fetcher;
 mod file;
 mod layout;
 mod prefetch;
+mod runs;
 mod window;
 
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use pgbase_format::manifest::PathList;
 
 pub(crate) use self::fetcher::{FETCH_THREADS, Fetcher};
 pub(crate) use self::file::FramedFile;
-pub use self::layout::{Frame, Piece, SeekableBackup};
+pub use self::layout::{Frame, FrameRun, Piece, SeekableBackup};
 pub(crate) use self::prefetch::{Prefetch, Version};
 pub(crate) use self::window::{Needs, Window};
 use crate::CombineError;

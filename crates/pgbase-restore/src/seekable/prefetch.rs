@@ -3,17 +3,23 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 
 use pgbase_core::Result;
 
 use super::file::Request;
+use super::runs::{Run, Runs};
 use super::{Fetcher, FramedFile};
 use crate::plan::BlockRun;
 
 /// What is asked for ahead in all the files that are being read.
 const AHEAD_BYTES: u64 = 48 << 20;
+/// The same for frames in runs, which only have to keep the cores busy with decoding.
+static DECODED_AHEAD_BYTES: LazyLock<u64> = LazyLock::new(|| {
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    AHEAD_BYTES.min(cores * (8 << 20))
+});
 /// The most that is asked for of a file before its turn, beside the first frame of each version.
 pub(super) const LEAD_BYTES: u64 = 16 << 20;
 
@@ -26,6 +32,7 @@ pub(crate) struct Prefetch {
     /// The pieces that the reader has not reached, of which the first `requested` are under way.
     wanted: VecDeque<Wanted>,
     requested: usize,
+    runs: Runs,
     existing: Option<Arc<File>>,
     fetches: bool,
     /// Set while this counts as one of the fetcher's readers, with its bytes that count there.
@@ -41,6 +48,7 @@ struct Wanted {
     len: u64,
     /// Where an existing file would have its bytes.
     in_existing: Vec<Range<u64>>,
+    run: Option<Run>,
     request: Option<Request>,
     counted: u64,
 }
@@ -69,10 +77,16 @@ impl Prefetch {
         let mut wanted: Vec<_> = base.into_iter().flat_map(wanted_of).collect();
         // An existing file may be as old as the base, and so have its blocks that are replaced too.
         wanted.iter_mut().for_each(|it| it.in_existing = vec![it.file.range_of(it.index)]);
+        let mut prefetch = Self::default();
+        // Only the base has runs, or a long chain would hold one for each of its backups.
+        if let Some((file, _)) = base.filter(|_| fetches && existing.is_none()) {
+            let pieces: Vec<_> = wanted.iter().map(|it| it.index).collect();
+            let runs = prefetch.runs.plan(file, &pieces);
+            wanted.iter_mut().zip(runs).for_each(|(wanted, run)| wanted.run = run);
+        }
         wanted.extend(changes.flat_map(wanted_of));
         wanted.sort_by_key(|it| it.to);
 
-        let mut prefetch = Self::default();
         (prefetch.wanted, prefetch.existing) = (wanted.into(), existing.map(Arc::new));
         prefetch.fetches = fetches;
         let mut lead = 0;
@@ -127,7 +141,13 @@ impl Prefetch {
                 (Arc::clone(&next.file.backup.fetcher), 0)
             });
             let add = |all| Some(all + size).filter(|&all| all <= AHEAD_BYTES);
-            if *counted >= AHEAD_BYTES / fetcher.readers.load(Relaxed)
+            let readers = fetcher.readers.load(Relaxed);
+            let mut limit = AHEAD_BYTES;
+            if let Some(run) = &next.run {
+                self.runs.fetch_beyond(run, readers, &fetcher.queue);
+                limit = *DECODED_AHEAD_BYTES;
+            }
+            if *counted >= limit / readers
                 || fetcher.ahead.fetch_update(Relaxed, Relaxed, add).is_err()
             {
                 return;
@@ -145,7 +165,7 @@ impl Prefetch {
         let existing =
             self.existing.clone().filter(|_| len == u64::from(next.file.pieces[next.index].len));
         let existing = existing.map(|file| (file, ranges));
-        next.request = Some(next.file.request(next.index, existing, self.fetches));
+        next.request = Some(next.file.request(next.index, existing, next.run.take(), self.fetches));
         next.counted = counted;
         self.requested += 1;
     }
@@ -167,8 +187,8 @@ fn wanted_of((file, runs): Version<'_>) -> Vec<Wanted> {
             let Some(part) = run.within(file.range_of(index)) else { break };
             if wanted.last().is_none_or(|last| last.index != index) {
                 let (file, in_existing) = (Arc::clone(file), Vec::new());
-                let (to, request) = (part.to, None);
-                wanted.push(Wanted { file, index, to, len: 0, in_existing, request, counted: 0 });
+                let (to, len, run, request) = (part.to, 0, None, None);
+                wanted.push(Wanted { file, index, to, len, in_existing, run, request, counted: 0 });
             }
             if let Some(last) = wanted.last_mut() {
                 last.len += part.len;
