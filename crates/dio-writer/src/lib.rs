@@ -7,6 +7,7 @@ compile_error!("dio-writer needs a Unix system");
 mod async_write;
 mod batch;
 mod builder;
+mod direct_buffer;
 mod engine;
 mod error;
 mod file;
@@ -24,6 +25,7 @@ mod wait;
 mod writer;
 
 pub use builder::Builder;
+pub use direct_buffer::DirectBuffer;
 pub use engine::{Engine, EngineChoice};
 pub use error::{Error, Result};
 pub use positional::PositionalWriter;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 
-use astreamer::ReadBuffer;
+use dio_writer::DirectBuffer;
 
 /// The kernel cuts one read of this size into requests that are all in flight at once.
 const WINDOW: u64 = 4 << 20;
@@ -17,7 +17,7 @@ const ALIGNMENT: u64 = 4096;
 /// system or file system without the means, is left to ordinary reads. It takes 4 MiB once it is used.
 #[derive(Debug, Default)]
 pub struct DirectReader {
-    buffer: Option<ReadBuffer>,
+    buffer: Option<DirectBuffer>,
     /// The part of the file that is in the buffer.
     held: Range<u64>,
     /// From the end of what is left to ordinary reads, to the end of the pass.
@@ -64,7 +64,10 @@ impl DirectReader {
         if !kernel::is_cold(file, start..end) {
             return None;
         }
-        let buffer = self.buffer.get_or_insert_with(|| ReadBuffer::new(WINDOW as usize));
+        if self.buffer.is_none() {
+            self.buffer = DirectBuffer::new(WINDOW as usize).ok();
+        }
+        let buffer = self.buffer.as_mut()?;
         let length = (end - start).next_multiple_of(ALIGNMENT) as usize;
         let read = kernel::read_directly(file, &mut buffer[..length], start).unwrap_or(0) as u64;
         if start + read <= offset {
