@@ -5,12 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use pgbase_core::{CancelToken, Error, ErrorKind, Result};
+use rustix::io::Errno;
 
 /// For root, fails if a backup in another user's directory holds a link to what is not that user's.
 /// The user would get a copy of it with the output.
 pub(super) fn check(backup: &Path, cancel: &CancelToken) -> Result<()> {
     let is_root = rustix::process::geteuid().is_root();
-    if !is_root || !fs::metadata(backup).is_ok_and(|it| it.is_dir() && it.uid() != 0) {
+    if !is_root || !follow(backup)?.is_some_and(|it| it.is_dir() && it.uid() != 0) {
         return Ok(());
     }
     // Each with whether a link has led to it. Only the WAL and the tablespaces are read through one.
@@ -27,7 +28,7 @@ pub(super) fn check(backup: &Path, cancel: &CancelToken) -> Result<()> {
             if !kind.is_symlink() {
                 continue;
             }
-            let Ok(target) = fs::metadata(entry.path()) else { continue };
+            let Some(target) = follow(&entry.path())? else { continue };
             let user = entry.metadata().map_err(unreadable)?.uid();
             if user != 0 && user != target.uid() {
                 let reason = format!(
@@ -43,4 +44,16 @@ pub(super) fn check(backup: &Path, cancel: &CancelToken) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// What `path` leads to, unless it leads nowhere.
+pub(super) fn follow(path: &Path) -> Result<Option<fs::Metadata>> {
+    let nowhere = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
+    match fs::metadata(path) {
+        Ok(status) => Ok(Some(status)),
+        Err(cause) if Errno::from_io_error(&cause).is_some_and(|it| nowhere.contains(&it)) => {
+            Ok(None)
+        }
+        Err(cause) => Err(Error::file("inspect", path, cause)),
+    }
 }

@@ -18,7 +18,7 @@ use super::input::Input;
 use super::layout::Modes;
 use super::metadata::Metadata;
 use super::wal::{OwnWal, is_segment};
-use super::{CombineError, skeleton};
+use super::{CombineError, links, skeleton};
 use crate::members::MemberIndex;
 use crate::reader::MAX_TABLESPACE_MAP;
 
@@ -119,8 +119,10 @@ impl Tree {
                 let kind = entry.file_type().map_err(unreadable)?;
                 let path = directory.join(entry.file_name());
                 // The WAL check follows a link to a segment, so the output must have that segment.
-                if kind.is_file() || (is_wal(path.as_os_str().as_bytes()) && entry.path().is_file())
-                {
+                let is_linked_wal = kind.is_symlink()
+                    && is_wal(path.as_os_str().as_bytes())
+                    && links::follow(&entry.path())?.is_some_and(|target| target.is_file());
+                if kind.is_file() || is_linked_wal {
                     let size = || fs::metadata(entry.path()).map_or(0, |file| file.len());
                     self.add_file(path.as_os_str().as_bytes(), size, backups, seen, context)?;
                 } else if kind.is_dir() || path.as_os_str() == names::WAL_DIRECTORY {
