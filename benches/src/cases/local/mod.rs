@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use pgbase_testkit::{Postgres, RunCommand};
 
+use super::limits::disk_reading;
 use crate::Result;
 use crate::bench::Bench;
 use crate::case::{Case, Contender, Plan, Role};
@@ -91,7 +92,7 @@ fn cloned<'a>(bench: &'a Bench, flags: &str) -> Result<Plan<'a>> {
         bytes: setup.bytes()?,
         ours: setup.verified(setup.ours(&format!("--clone -D OUT {flags}")), &[]),
         peer: setup.verified(setup.stock(&format!("-D OUT --sync-method=syncfs {flags}")), &[]),
-        others: Vec::new(),
+        others: vec![disk_reading(&setup.cluster().data_dir().join("base"))?],
     })
 }
 

@@ -3,6 +3,7 @@
 //! A frame that compresses well is far too small to be worth a round trip, and its stored bytes are
 //! the cheaper form in which to hold what is read ahead.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use pgbase_core::{CancelToken, Result};
@@ -12,16 +13,23 @@ use super::{Frame, FrameRun, FramedFile};
 
 /// The most stored bytes in a run of several frames.
 const RUN_BYTES: u64 = 4 << 20;
-/// How many runs are fetched before any of their frames is asked for, in all files together.
-const RUNS_AHEAD: u64 = 8;
+/// How far runs are fetched before their frames are asked for, in all files together.
+const AHEAD: Extent = Extent { stored: 32 << 20, decoded: 256 << 20 };
+
+/// An amount of frames, in bytes.
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    stored: u64,
+    decoded: u64,
+}
 
 /// Its bytes are freed with the last clone, of which each of its frames has one.
 #[derive(Clone)]
 pub(super) struct Run {
     frames: Arc<dyn FrameRun>,
     fetch: Arc<Deferred<()>>,
-    /// Its place among the file's runs.
-    number: usize,
+    /// The file's runs up to and with this one.
+    end: Extent,
 }
 
 impl Run {
@@ -34,8 +42,9 @@ impl Run {
 /// The runs of one file.
 #[derive(Default)]
 pub(super) struct Runs {
-    fetches: Vec<Weak<Deferred<()>>>,
-    submitted: usize,
+    /// Those that have not been started, each with the runs before it.
+    waiting: VecDeque<(Extent, Weak<Deferred<()>>)>,
+    planned: Extent,
 }
 
 impl Runs {
@@ -59,19 +68,25 @@ impl Runs {
     }
 
     fn add(&mut self, file: &FramedFile, frames: &[Frame]) -> Option<Run> {
-        let frames: Arc<dyn FrameRun> = file.backup.layout.run(frames)?.into();
-        let (fetched, cancel) = (Arc::clone(&frames), file.backup.cancel.clone());
+        let run: Arc<dyn FrameRun> = file.backup.layout.run(frames)?.into();
+        let (fetched, cancel) = (Arc::clone(&run), file.backup.cancel.clone());
         let fetch = Deferred::new(0, move || cancel.check().and_then(|()| fetched.fetch(&cancel)));
-        self.fetches.push(Arc::downgrade(&fetch));
-        Some(Run { frames, fetch, number: self.fetches.len() - 1 })
+        self.waiting.push_back((self.planned, Arc::downgrade(&fetch)));
+        for frame in frames {
+            self.planned.stored += u64::from(frame.stored_size);
+            self.planned.decoded += u64::from(frame.size);
+        }
+        Some(Run { frames: run, fetch, end: self.planned })
     }
 
-    /// Starts on what follows `run`, as far as one of this many `readers` may.
+    /// Starts on `run` and on what follows it, as far as one of this many `readers` may.
     pub fn fetch_beyond(&mut self, run: &Run, readers: u64, queue: &Queue) {
-        let end = self.fetches.len().min(run.number + 1 + (RUNS_AHEAD / readers) as usize);
-        while self.submitted < end {
-            self.fetches[self.submitted].upgrade().iter().for_each(|fetch| fetch.submit(queue));
-            self.submitted += 1;
+        let is_near = |start: &Extent| {
+            start.stored < run.end.stored + AHEAD.stored / readers
+                && start.decoded < run.end.decoded + AHEAD.decoded / readers
+        };
+        while let Some((_, fetch)) = self.waiting.pop_front_if(|(start, _)| is_near(start)) {
+            fetch.upgrade().iter().for_each(|fetch| fetch.submit(queue));
         }
     }
 }
