@@ -32,7 +32,7 @@ impl Pool {
     }
 
     pub fn put(&mut self, buffer: Buffer) {
-        if buffer.slot().is_some() {
+        if !buffer.is_spare() {
             self.free.push(buffer);
         }
     }
@@ -52,6 +52,6 @@ impl Pool {
     }
 
     fn count_for(&mut self, buffer: &Buffer) -> &mut usize {
-        if buffer.slot().is_some() { &mut self.queued } else { &mut self.queued_spares }
+        if buffer.is_spare() { &mut self.queued_spares } else { &mut self.queued }
     }
 }

@@ -88,8 +88,8 @@ impl Scheduler {
         let pool = Pool::new(buffers, size)
             .map_err(|cause| Error::setup("allocate the write buffers", cause))?;
         let uring = match settings.forced.map(|forced| forced.engine) {
-            None => Uring::start(buffers, size),
-            Some(Engine::Uring) => Ok(Uring::start(buffers, size)
+            None => Uring::start(buffers),
+            Some(Engine::Uring) => Ok(Uring::start(buffers)
                 .map_err(|cause| Error::setup("start io_uring, the forced engine", cause))?),
             Some(_) => Err(io::Error::other("another engine was forced")),
         };

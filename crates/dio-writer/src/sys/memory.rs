@@ -53,7 +53,7 @@ pub(crate) struct Buffer {
     mapping: Arc<Mapping>,
     offset: usize,
     len: usize,
-    slot: Option<u16>,
+    is_spare: bool,
 }
 
 impl Buffer {
@@ -69,19 +69,18 @@ impl Buffer {
             mapping: Arc::clone(&mapping),
             offset: first + usize::from(slot) * size,
             len: size,
-            slot: Some(slot),
+            is_spare: false,
         };
         Ok((0..count).map(buffer).collect())
     }
 
     /// A buffer outside the ring, freed when dropped.
     pub fn spare(len: usize) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::new(len)?, offset: 0, len, slot: None })
+        Ok(Self { mapping: Mapping::new(len)?, offset: 0, len, is_spare: true })
     }
 
-    /// Its place in the ring; `None` for a spare.
-    pub fn slot(&self) -> Option<u16> {
-        self.slot
+    pub fn is_spare(&self) -> bool {
+        self.is_spare
     }
 
     /// Keeps the memory mapped for good, for when the kernel may never let go of it.

@@ -51,7 +51,7 @@ pub(crate) fn sync_file_system(_: &File) -> io::Result<()> {
 pub(crate) enum Uring {}
 
 impl Uring {
-    pub fn start(_buffers: u16, _buffer_size: usize) -> io::Result<Self> {
+    pub fn start(_buffers: u16) -> io::Result<Self> {
         Err(linux_only())
     }
 

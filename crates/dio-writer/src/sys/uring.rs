@@ -10,10 +10,7 @@ use std::{io, mem};
 
 use io_uring::{IoUring, opcode, squeue, types::Fd};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::Resource;
-use rustix::thread::{CapabilitySet, capabilities};
 
-use super::Buffer;
 use crate::job::Job;
 use crate::lock;
 
@@ -43,16 +40,14 @@ struct Queue {
 
 impl Uring {
     /// Fails if the kernel lacks or refuses io_uring.
-    pub fn start(buffers: u16, buffer_size: usize) -> io::Result<Self> {
+    pub fn start(buffers: u16) -> io::Result<Self> {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let inbox = Arc::new(Inbox { queue: Mutex::default(), doorbell });
         let (report, started) = mpsc::channel();
         let theirs = Arc::clone(&inbox);
         let thread =
             thread::Builder::new().name("dio-uring".into()).spawn(move || match Submitter::new(
-                theirs,
-                buffers,
-                buffer_size,
+                theirs, buffers,
             ) {
                 Ok(submitter) => {
                     let _ = report.send(Ok(()));
@@ -96,13 +91,10 @@ struct Submitter {
     in_flight: Vec<Option<Job>>,
     vacant: Vec<usize>,
     doorbell_armed: bool,
-    /// By slot. Registering pins a buffer's memory, so each waits for its first use.
-    registered: Vec<bool>,
-    may_register: bool,
 }
 
 impl Submitter {
-    fn new(inbox: Arc<Inbox>, buffers: u16, buffer_size: usize) -> io::Result<Self> {
+    fn new(inbox: Arc<Inbox>, buffers: u16) -> io::Result<Self> {
         let depth = usize::from(buffers.min(MAX_DEPTH));
         // One more for the doorbell, so that the submission queue cannot be full.
         let entries = depth as u32 + 1;
@@ -121,16 +113,12 @@ impl Submitter {
         enter(&ring, 1)?;
         ring.completion().for_each(drop);
 
-        let may_register = may_pin(u64::from(buffers) * buffer_size as u64)
-            && ring.submitter().register_buffers_sparse(buffers.into()).is_ok();
         Ok(Self {
             ring,
             inbox,
             in_flight: (0..depth).map(|_| None).collect(),
             vacant: (0..depth).collect(),
             doorbell_armed: false,
-            registered: vec![false; buffers.into()],
-            may_register,
         })
     }
 
@@ -179,32 +167,12 @@ impl Submitter {
             }
         };
         let (start, len) = (job.bytes().as_ptr(), job.bytes().len() as u32);
-        let request = match self.register(&job.buffer) {
-            Some(slot) => opcode::WriteFixed::new(fd, start, len, slot).offset(job.offset).build(),
-            None => opcode::Write::new(fd, start, len).offset(job.offset).build(),
-        };
+        let request = opcode::Write::new(fd, start, len).offset(job.offset).build();
         self.vacant.pop();
         self.in_flight[index] = Some(job);
         // SAFETY: the job stays in `in_flight` until its completion is reaped. It owns the buffer,
         // and its file is not closed before it completes.
         unsafe { self.push(&request.user_data(index as u64)) }
-    }
-
-    /// The buffer's index among the registered ones, if it is or can now be one.
-    fn register(&mut self, buffer: &Buffer) -> Option<u16> {
-        let slot = buffer.slot()?;
-        let registered = &mut self.registered[usize::from(slot)];
-        if !*registered && self.may_register {
-            let iov_base = buffer.as_ptr().cast_mut().cast();
-            let area = [libc::iovec { iov_base, iov_len: buffer.len() }];
-            // SAFETY: a slot's memory stays mapped in place until this thread has been joined, and
-            // the kernel reads it only for requests whose job owns the buffer.
-            let result =
-                unsafe { self.ring.submitter().register_buffers_update(slot.into(), &area, None) };
-            *registered = result.is_ok();
-            self.may_register = result.is_ok();
-        }
-        registered.then_some(slot)
     }
 
     fn arm_doorbell(&mut self) -> io::Result<()> {
@@ -267,11 +235,4 @@ fn enter(ring: &IoUring, completions: usize) -> io::Result<()> {
             _ => return Err(error),
         }
     }
-}
-
-/// All of a user's processes share the allowance of locked memory, and cannot set up io_uring once
-/// it is spent, so a ring takes a modest share or none.
-fn may_pin(bytes: u64) -> bool {
-    bytes <= super::limit(Resource::Memlock) / 4
-        || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
 }

@@ -7,7 +7,6 @@ use std::{env, fs, thread};
 
 use dio_writer::{Engine, EngineChoice, Ring};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::common::*;
 use crate::seccomp::{ignore_size_signal, refuse, refuse_fcntl, refuse_statx_mask};
@@ -111,28 +110,6 @@ fn without_io_uring_threads_write_directly() {
             );
             let error = Ring::builder().engine(Engine::Uring).build().unwrap_err().to_string();
             assert!(error.contains("io_uring") && error.contains(&cause), "{error}");
-        },
-    );
-}
-
-#[test]
-fn buffers_that_cannot_be_locked_go_unregistered() {
-    in_children(
-        &[true, false],
-        |_| "auto",
-        |&by_limit| {
-            if !uring_is_chosen() {
-                return;
-            }
-            if by_limit {
-                let mut sets = capabilities(None).unwrap();
-                sets.effective.remove(CapabilitySet::IPC_LOCK);
-                set_capabilities(None, sets).unwrap();
-                limit(Resource::Memlock, 2 << 20);
-            } else {
-                refuse(libc::SYS_io_uring_register, libc::ENOMEM);
-            }
-            assert_eq!(choice().engine(), Engine::Uring);
         },
     );
 }

@@ -98,8 +98,8 @@ fn a_file_size_limit(operation: Operation) {
 fn no_locked_memory(operation: Operation) {
     let Some(mut sweep) = limited(operation) else { return };
     let unprivileged = if is_root() { "setpriv --bounding-set=-ipc_lock" } else { "" };
-    // Too little for io_uring's buffers, and then for its queues.
-    for limit in [64 << 10, 0].into_iter().take(effort()) {
+    // Too little for io_uring's queues, and then the least that systems allow by default.
+    for limit in [0, 64 << 10].into_iter().take(effort()) {
         let job = sweep.job(limit);
         let outcome = job.run(&format!("{unprivileged} prlimit --memlock={limit}"));
         assert!(outcome.0.success(), "{}", outcome.1);
