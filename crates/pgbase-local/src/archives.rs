@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use astreamer::{MemberSink, Offload, send_bytes};
+use astreamer::{MemberSink, send_bytes};
 use pgbase_core::{Archive, Intake, Result};
 
 use crate::listing::Listing;
@@ -18,16 +18,11 @@ pub(crate) struct OpenArchive<'a> {
 }
 
 impl<'a> OpenArchive<'a> {
-    /// Begins the archive with its directories. With `offload`, a sink that all jobs must share
-    /// gets a thread of its own.
-    pub fn open(intake: &'a Intake<'a>, listing: &Listing, offload: bool) -> Result<Self> {
+    /// Begins the archive with its directories.
+    pub fn open(intake: &'a Intake<'a>, listing: &Listing) -> Result<Self> {
         let archive = listing.archive;
         let mut first = intake.members(archive)?;
         let idle = intake.more_members(archive)?.map(|sink| Mutex::new(vec![sink]));
-        if idle.is_none() && offload {
-            // Reading and checking pages then run ahead of digests, compression and writing.
-            first = Box::new(Offload::members(intake.context().cancel_token(), first)?);
-        }
         listing.directories.iter().try_for_each(|member| send_bytes(&mut *first, member, &[]))?;
         Ok(Self { intake, archive, first: Mutex::new(Some(first)), idle })
     }

@@ -93,11 +93,10 @@ impl<'a> Transfer<'a> {
         let is_local = self.local.is_some();
         let together =
             if is_local && self.format == BackupFormat::Plain { listings.len() } else { 1 };
-        let offload = is_local && self.copier.options.jobs() > 1;
         let mut last = None;
         for batch in listings.chunks(together.max(1)) {
             last.take().map_or(Ok(()), OpenArchive::finish)?;
-            let open = |listing| OpenArchive::open(self.intake, listing, offload);
+            let open = |listing| OpenArchive::open(self.intake, listing);
             let mut archives = batch.iter().map(open).collect::<Result<Vec<_>>>()?;
             match &self.local {
                 Some(local) => local.send_all(self.intake, batch, &archives)?,

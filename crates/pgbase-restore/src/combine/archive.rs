@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use astreamer::{Member, MemberKind, MemberSink, Offload, read_range};
+use astreamer::{Codec, Member, MemberKind, MemberSink, Offload, read_range};
 use pgbase_core::check::{Checklist, FileCheck};
 use pgbase_core::{Archive, Context, Result, names};
 
@@ -50,8 +50,9 @@ impl ArchiveReader {
                 file: None,
                 next,
             });
-            if *name != archive.file_name(None) {
-                // Decoding then goes on beside the checking and the writing.
+            // Decoding then goes on beside the checking and the writing. For lz4, which is quick
+            // and has threads of its own, the copy would cost more than that saves.
+            if ![None, Some(Codec::Lz4)].iter().any(|codec| *name == archive.file_name(*codec)) {
                 let (count, size) = DECODED_BUFFERS;
                 let offload = Offload::members(self.context.cancel_token(), sink)?;
                 sink = Box::new(offload.buffers(count, size));
