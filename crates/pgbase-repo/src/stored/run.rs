@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use pgbase_core::{CancelToken, ErrorKind, Result};
+use pgbase_core::{CancelToken, Result};
 use pgbase_restore::{Frame, FrameRun};
 
 use super::volumes::StoredVolumes;
@@ -48,16 +48,13 @@ impl VolumeRun {
 }
 
 impl FrameRun for VolumeRun {
-    fn fetch(&self, cancel: &CancelToken) -> Result<()> {
+    fn fetch(&self, cancel: &CancelToken) {
         let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
         let offset = self.range.start;
-        match self.volumes.read_stored(&self.name, offset, &mut bytes, cancel) {
-            Ok(volume_size) => drop(self.fetched.set(Fetched { offset, bytes, volume_size })),
-            // Each frame is then fetched alone, which tells the damaged ones from the sound.
-            Err(error) if error.kind() == ErrorKind::Corrupt => {}
-            Err(error) => return Err(error),
+        // After a failure each frame is fetched alone, which tells the damaged ones from the sound.
+        if let Ok(volume_size) = self.volumes.read_stored(&self.name, offset, &mut bytes, cancel) {
+            self.fetched.get_or_init(|| Fetched { offset, bytes, volume_size });
         }
-        Ok(())
     }
 
     fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()> {

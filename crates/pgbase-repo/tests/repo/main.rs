@@ -4,6 +4,7 @@ mod faulty;
 mod made_up;
 mod outages;
 mod recipe;
+mod runs;
 mod shelf;
 mod support;
 mod target;

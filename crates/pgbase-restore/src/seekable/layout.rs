@@ -68,9 +68,9 @@ pub trait SeekableBackup: Send + Sync {
 
 /// Frames that one request fetches, and that are then decoded one by one.
 pub trait FrameRun: Send + Sync {
-    /// Gets the stored bytes, and keeps them until the run is dropped. This succeeds before any frame
-    /// is read. Damage is best left for the frames that it hits to report.
-    fn fetch(&self, cancel: &CancelToken) -> Result<()>;
+    /// Gets the stored bytes, and keeps them until the run is dropped. It is called once, before any
+    /// frame is read. A failure is left for the frames that it hits to report.
+    fn fetch(&self, cancel: &CancelToken);
 
     /// As [`SeekableBackup::read_frame`], for one of the run's frames.
     fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()>;

@@ -70,7 +70,7 @@ impl Runs {
     fn add(&mut self, file: &FramedFile, frames: &[Frame]) -> Option<Run> {
         let run: Arc<dyn FrameRun> = file.backup.layout.run(frames)?.into();
         let (fetched, cancel) = (Arc::clone(&run), file.backup.cancel.clone());
-        let fetch = Deferred::new(0, move || cancel.check().and_then(|()| fetched.fetch(&cancel)));
+        let fetch = Deferred::new(0, move || cancel.check().map(|()| fetched.fetch(&cancel)));
         self.waiting.push_back((self.planned, Arc::downgrade(&fetch)));
         for frame in frames {
             self.planned.stored += u64::from(frame.stored_size);
