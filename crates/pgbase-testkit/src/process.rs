@@ -182,9 +182,10 @@ mod tests {
         let _hook = ExitHook::after_either(processes, r#": >"$1""#, &[trace.as_os_str()], held);
 
         let is_free = || File::open(&path).unwrap().try_lock().is_ok();
-        assert!(!is_free() && !trace.exists());
+        let is_early = is_free() || trace.exists();
         // This closes its input first.
         watched.wait().unwrap();
+        assert!(!is_early);
         wait_until("the lock is free", is_free);
         assert!(trace.exists());
     }

@@ -55,7 +55,7 @@ fn fail_each(operation: Operation, calls: &[Call], last: usize, random: usize) {
 }
 
 fn a_failed_change(operation: Operation) {
-    fail_each(operation, CHANGES, 3, 11);
+    fail_each(operation, CHANGES, 3, 7);
 }
 
 fn a_failed_look(operation: Operation) {

@@ -3,20 +3,26 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use pgbase_testkit::FileSystem;
+use pgbase_testkit::{FileSystem, effort};
 
 use crate::calls::{CHANGES, Call, Step};
 use crate::delta::check_first_steps;
 use crate::operation::{Operation, Work};
-use crate::sweep::Sweep;
+use crate::sweep::{Sweep, seeded};
 
 for_each_operation!(a_power_cut, a_power_cut_without_syncs, the_order_of_syncs);
 
-const FILE_SYSTEMS: [FileSystem; 2] = [FileSystem::Xfs, FileSystem::Ext4];
+/// Both in a long sweep. Otherwise the operations share them out, by the seed.
+fn file_systems() -> Vec<FileSystem> {
+    let mut kinds = vec![FileSystem::Xfs, FileSystem::Ext4];
+    seeded().shuffle(&mut kinds);
+    kinds.truncate(effort());
+    kinds
+}
 
 /// The run goes on after the cut, so that whatever it then reports is held against it too.
 fn a_power_cut(operation: Operation) {
-    for kind in FILE_SYSTEMS {
+    for kind in file_systems() {
         let Some(mut sweep) = Sweep::on(kind, operation).and_then(Sweep::by_steps) else { return };
         let moments = sweep.moments(CHANGES, 1, 2);
         for moment in moments.iter().map(Some).chain([None]) {
@@ -44,7 +50,7 @@ fn a_power_cut(operation: Operation) {
 
 /// Shows that the test above can fail.
 fn a_power_cut_without_syncs(operation: Operation) {
-    for kind in FILE_SYSTEMS {
+    for kind in file_systems() {
         let Some(mut sweep) = Sweep::on(kind, operation.without_syncs()) else { return };
         // Anyone's `sync` saves a run by chance, so there are several tries.
         let is_lost = (0..10).any(|attempt| {

@@ -39,9 +39,7 @@ impl Sweep {
     }
 
     fn new(operation: Operation, mount: Option<Mount>) -> Option<Self> {
-        let mut seed = DefaultHasher::new();
-        (std::thread::current().name(), effort()).hash(&mut seed);
-        let (fixture, random) = (Fixture::get()?, Rng::with_seed(seed.finish()));
+        let (fixture, random) = (Fixture::get()?, seeded());
         Some(Self { operation, fixture, random, mount, scratch: Scratch::new(), counts: [0; 2] })
     }
 
@@ -84,4 +82,11 @@ impl Drop for Sweep {
 
 pub fn usage(mount: &Mount) -> StatVfs {
     rustix::fs::statvfs(mount.path()).unwrap()
+}
+
+/// Random numbers that follow from the test's name and the effort.
+pub fn seeded() -> Rng {
+    let mut seed = DefaultHasher::new();
+    (std::thread::current().name(), effort()).hash(&mut seed);
+    Rng::with_seed(seed.finish())
 }
