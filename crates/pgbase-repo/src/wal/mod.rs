@@ -34,8 +34,10 @@ pub use restore_command::RestoreCommand;
 pub use sink::RepositoryWalSink;
 pub use verify::{WalArchiveProblem, WalVerification};
 
+use std::sync::Mutex;
 use std::thread;
 
+use astreamer::lock;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_storage::{RangeReader, Storage};
 
@@ -68,12 +70,16 @@ fn beside<A: Send, B>(
     request: impl FnOnce() -> Result<A> + Send,
     work: impl FnOnce() -> Result<B>,
 ) -> Result<(A, B)> {
+    let request = Mutex::new(Some(request));
+    let ask = || lock(&request).take().map_or(Err(Error::AlreadyFailed), |request| request());
     thread::scope(|scope| {
-        let thread = thread::Builder::new().name("pgbase-request".into());
-        let thread = thread.spawn_scoped(scope, request);
-        let thread = thread.map_err(|cause| Error::io("start a thread", cause))?;
+        let thread = thread::Builder::new().name("pgbase-request".into()).spawn_scoped(scope, ask);
         let result = work();
-        let answer = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let answer = match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            // A recovery must not stop for want of a thread that only saves time.
+            Err(_) => ask(),
+        };
         result.and_then(|result| Ok((answer?, result)))
     })
 }
