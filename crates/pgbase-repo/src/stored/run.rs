@@ -1,9 +1,10 @@
 //! Neighbouring frames of a volume, fetched with one request.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
-use pgbase_core::{CancelToken, Result};
+use astreamer::lock;
+use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_restore::{Frame, FrameRun};
 
 use super::volumes::StoredVolumes;
@@ -27,6 +28,8 @@ pub(super) struct VolumeRun {
     name: String,
     range: Range<u64>,
     fetched: OnceLock<Fetched>,
+    /// The storage has used up its patience on this, so no frame tries again.
+    outage: Mutex<Option<Error>>,
 }
 
 impl VolumeRun {
@@ -43,7 +46,7 @@ impl VolumeRun {
             range.end = range.end.checked_add(entry.stored_size.into())?;
         }
         let (volumes, name) = (volumes.clone(), volume.name.clone());
-        Some(Self { volumes, name, range, fetched: OnceLock::new() })
+        Some(Self { volumes, name, range, fetched: OnceLock::new(), outage: Mutex::default() })
     }
 }
 
@@ -51,13 +54,19 @@ impl FrameRun for VolumeRun {
     fn fetch(&self, cancel: &CancelToken) {
         let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
         let offset = self.range.start;
-        // After a failure each frame is fetched alone, which tells the damaged ones from the sound.
-        if let Ok(volume_size) = self.volumes.read_stored(&self.name, offset, &mut bytes, cancel) {
-            self.fetched.get_or_init(|| Fetched { offset, bytes, volume_size });
+        match self.volumes.read_stored(&self.name, offset, &mut bytes, cancel) {
+            Ok(volume_size) => drop(self.fetched.set(Fetched { offset, bytes, volume_size })),
+            // Each frame is then fetched alone, which tells the damaged ones from the sound.
+            Err(error) if error.kind() == ErrorKind::Corrupt => {}
+            Err(error) => *lock(&self.outage) = Some(error),
         }
     }
 
     fn read_frame(&self, frame: Frame, buffer: &mut [u8], cancel: &CancelToken) -> Result<()> {
+        cancel.check()?;
+        if let Some(error) = &mut *lock(&self.outage) {
+            return Err(std::mem::replace(error, Error::new(error.kind(), error.to_string())));
+        }
         self.volumes.read_checked(frame, self.fetched.get(), buffer, cancel)
     }
 }

@@ -33,13 +33,12 @@ fn neighbours_share_a_request_and_a_fault_in_it_changes_no_byte() {
 
     let (length, calls) = read(0..0);
     assert_eq!(length.unwrap(), SIZE);
-    // The first frame, the last, and one run of all between them. A read counts twice.
-    assert_eq!(calls.len(), 2 * 3);
+    // The first frame, and one run. The last came with the label. A read counts twice.
+    assert_eq!(calls.len(), 2 * 2);
     for call in calls {
-        match read(call..call + 1).0 {
-            Ok(length) => assert_eq!(length, SIZE),
-            Err(error) => assert_ne!(error.kind(), ErrorKind::Corrupt, "{error}"),
-        }
+        let error = read(call..call + 1).0.unwrap_err();
+        assert!(error.to_string().contains("the storage is down"), "{error}");
+        assert_ne!(error.kind(), ErrorKind::Corrupt);
     }
 
     let volume = record.objects.iter().max_by_key(|object| object.size).unwrap();

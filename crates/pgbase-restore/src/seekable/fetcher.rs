@@ -139,14 +139,16 @@ impl Fetcher {
     ) -> Fetch {
         let (layout, cancel) = (Arc::clone(&backup.layout), backup.cancel.clone());
         let (buffers, overflow) = (Arc::clone(&self.buffers), Arc::clone(&self.overflow));
-        let spills = backup.spills.load(Relaxed);
+        let (spills, run) = (backup.spills.load(Relaxed), Mutex::new(run));
         Deferred::new(frame.size, move || {
             cancel.check()?;
             if let Some(slot) = history.spooled.get() {
                 return Ok(Decoded::Spooled(Arc::clone(slot)));
             }
             let mut buffer = buffers.take(frame.size as usize);
-            let read = match &run {
+            // The run's bytes are freed once all its frames are decoded, which is before they are read.
+            let run = lock(&run).take();
+            let read = match run {
                 Some(run) => run.read_frame(frame, buffer.bytes_mut(), &cancel),
                 None => layout.read_frame(frame, buffer.bytes_mut(), &cancel),
             };
