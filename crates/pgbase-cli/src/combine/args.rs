@@ -61,7 +61,7 @@ pub struct Args {
     #[arg(long, value_name = "GLOB", value_parser = Exclusion::new)]
     pub exclude: Vec<Exclusion>,
 
-    /// Where incremental tar backups wait, for any of the above [default: $TMPDIR or /var/tmp]
+    /// Where long lists of files wait, and for any of the above incremental tar backups [default: $TMPDIR or /var/tmp]
     #[arg(long, value_name = "DIRECTORY")]
     pub spool_dir: Option<PathBuf>,
 

@@ -48,6 +48,7 @@ fn into_directory(args: &Args, backups: Vec<StoredBackup>, cancel: &CancelToken)
     if let Some(path) = &args.wal_directory {
         combine = combine.wal_directory(path);
     }
+    combine = args.spool_dir.iter().fold(combine, Combine::spool_directory);
     if let Some(jobs) = args.jobs {
         combine = combine.jobs(jobs);
     }

@@ -84,7 +84,7 @@ type OnFile = dyn Fn(CombinedFile<'_>) + Send + Sync;
 ///
 /// It takes about 32 MiB of write buffers, 5 MiB for each job, and 150 bytes for each file. The
 /// lists of files of the backups between the first and the last wait in a nameless, encrypted file in
-/// the system's temporary directory if they are long, so a longer chain takes no more.
+/// the [spool directory](Self::spool_directory) if they are long, so a longer chain takes no more.
 #[must_use = "a combine does nothing until it is run or spawned"]
 pub struct Combine {
     backups: Vec<StoredBackup>,
@@ -96,6 +96,7 @@ pub struct Combine {
     jobs: Option<NonZeroUsize>,
     skip_checks: bool,
     wal_directory: Option<PathBuf>,
+    spool_directory: PathBuf,
     dry_run: bool,
     in_place: bool,
     context: Context,
@@ -119,6 +120,7 @@ impl Combine {
             jobs: None,
             skip_checks: false,
             wal_directory: None,
+            spool_directory: pgbase_core::spool::default_directory(),
             dry_run: false,
             in_place: false,
             context: Context::new(),
@@ -178,6 +180,12 @@ impl Combine {
     /// checked if the backup has none of its own. The segments are not copied.
     pub fn wal_directory(self, path: impl Into<PathBuf>) -> Self {
         Self { wal_directory: Some(path.into()), ..self }
+    }
+
+    /// Sets where long lists of files wait, in place of `$TMPDIR` or `/var/tmp`.
+    pub fn spool_directory(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.spool_directory = directory.into();
+        self
     }
 
     /// Sets how files are written and synced.

@@ -38,7 +38,7 @@ pub(super) fn within_descriptor_limit(jobs: NonZeroUsize, descriptors: usize) ->
 
 pub(super) fn run(combine: Combine) -> Result<CombineReport> {
     let context = &combine.context;
-    let tables = TableSpool::new(&pgbase_core::spool::default_directory(), combine.backups.len());
+    let tables = TableSpool::new(&combine.spool_directory, combine.backups.len());
     let (fetcher, cancel) = (Fetcher::new(None), context.cancel_token());
     let backups = ChainBackup::open_all(&combine.backups, &fetcher, &tables, cancel)?;
     pages::warn_of_missing_checksums(&backups, context);

@@ -119,7 +119,7 @@ fn check_request(combine: &Combine) -> Result<()> {
 fn load(combine: &Combine, is_touched: bool) -> Result<Vec<ChainBackup>> {
     let (touched, whole) = combine.backups.split_at(is_touched.into());
     let (fetcher, cancel) = (Fetcher::new(None), combine.context.cancel_token());
-    let tables = TableSpool::new(&pgbase_core::spool::default_directory(), whole.len());
+    let tables = TableSpool::new(&combine.spool_directory, whole.len());
     let mut backups = ChainBackup::open_all(whole, &fetcher, &tables, cancel)?;
     for stored in touched {
         links::check(stored.name(), cancel)?;
