@@ -79,7 +79,8 @@ fn main() -> ExitCode {
 }
 
 fn parse_and_run(failure: ExitCode) -> ExitCode {
-    let matches = identity::adapt(Cli::command()).try_get_matches_from(identity::arguments());
+    let mut grammar = identity::adapt(Cli::command());
+    let matches = grammar.try_get_matches_from_mut(identity::arguments());
     let (cli, matches) = match matches.and_then(|it| Ok((Cli::from_arg_matches(&it)?, it))) {
         Ok(parsed) => parsed,
         Err(help) if help.kind() == clap::error::ErrorKind::DisplayHelp => {
@@ -93,8 +94,7 @@ fn parse_and_run(failure: ExitCode) -> ExitCode {
             return if error.use_stderr() { failure } else { ExitCode::SUCCESS };
         }
     };
-    let outcome =
-        storage::refuse_stray_urls(&Cli::command(), &matches).and_then(|()| run(cli.command));
+    let outcome = storage::refuse_stray_urls(&grammar, &matches).and_then(|()| run(cli.command));
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if let Some(absent) = error.downcast_ref::<repo::wal_get::Absent>() {
         console::say(absent);
