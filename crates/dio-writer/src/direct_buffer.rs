@@ -8,10 +8,11 @@ use crate::sys;
 /// Zeros that are aligned for direct I/O, and that lie in huge pages where the system gives them.
 ///
 /// A disk takes only so many pieces of memory in one request, so small pages make its requests small.
+/// Unlike the heap's memory, this goes back to the system when it is dropped.
 pub struct DirectBuffer(sys::Buffer);
 
 impl DirectBuffer {
-    /// A buffer of `len` bytes, which are whole pages. It costs memory only once it is used.
+    /// A buffer of `len` bytes. It costs memory only once it is used.
     pub fn new(len: usize) -> io::Result<Self> {
         Ok(Self(sys::Buffer::ring(1, len)?.remove(0)))
     }

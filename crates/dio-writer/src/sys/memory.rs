@@ -34,10 +34,11 @@ impl Mapping {
     }
 
     /// Huge pages make a write one segment to pin and send instead of hundreds. Only a hint.
-    fn prefer_huge_pages(&self) {
+    fn prefer_huge_pages(&self, len: usize) {
+        debug_assert!(len <= self.len);
         #[cfg(all(target_os = "linux", not(pgbase_portable)))]
-        // SAFETY: the range is this mapping, and the advice does not change its contents.
-        let _ = unsafe { mm::madvise(self.start, self.len, mm::Advice::LinuxHugepage) };
+        // SAFETY: the range begins this mapping, and the advice does not change any contents.
+        let _ = unsafe { mm::madvise(self.start, len, mm::Advice::LinuxHugepage) };
     }
 }
 
@@ -57,14 +58,16 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// A ring's buffers, each of `size` bytes, which must be whole pages.
+    /// A ring's buffers, each of `size` bytes. Those after the first are aligned if that is whole pages.
     pub fn ring(count: u16, size: usize) -> io::Result<Vec<Self>> {
         let total = size.checked_mul(count.into()).and_then(|total| total.checked_add(HUGE_PAGE));
         let mapping = Mapping::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
-        if size * usize::from(count) >= HUGE_PAGE {
-            mapping.prefer_huge_pages();
-        }
         let first = mapping.start.addr().next_multiple_of(HUGE_PAGE) - mapping.start.addr();
+        let used = size * usize::from(count);
+        if used >= HUGE_PAGE {
+            // A huge page that reached past the last buffer would cost memory that nothing uses.
+            mapping.prefer_huge_pages(first + used);
+        }
         let buffer = |slot| Self {
             mapping: Arc::clone(&mapping),
             offset: first + usize::from(slot) * size,

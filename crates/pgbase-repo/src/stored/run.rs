@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 
 use astreamer::lock;
+use dio_writer::DirectBuffer;
 use pgbase_core::{CancelToken, Error, ErrorKind, Result};
 use pgbase_restore::{Frame, FrameRun};
 
@@ -12,7 +13,8 @@ use super::volumes::StoredVolumes;
 /// Stored bytes of a volume, which have not been checked.
 pub(super) struct Fetched {
     pub offset: u64,
-    pub bytes: Vec<u8>,
+    /// The heap would keep freed runs for each of the fetching threads.
+    pub bytes: DirectBuffer,
     pub volume_size: u64,
 }
 
@@ -52,7 +54,10 @@ impl VolumeRun {
 
 impl FrameRun for VolumeRun {
     fn fetch(&self, cancel: &CancelToken) {
-        let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
+        // Without room for them all, the frames are fetched one by one.
+        let Ok(mut bytes) = DirectBuffer::new((self.range.end - self.range.start) as usize) else {
+            return;
+        };
         let offset = self.range.start;
         match self.volumes.read_stored(&self.name, offset, &mut bytes, cancel) {
             Ok(volume_size) => drop(self.fetched.set(Fetched { offset, bytes, volume_size })),

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 
 use crossbeam_channel::{Receiver, bounded, select_biased, unbounded};
 use pgbase_core::Result;
 
+use super::buffers::{Buffer, Buffers};
 use super::deferred::{Background, Deferred, Queue};
 use super::runs::Run;
 use super::{Frame, FramedBackup};
@@ -28,9 +29,6 @@ const FRAME_COST: u64 = 512;
 const SPOOL_AT_FETCH: u32 = 3;
 /// With this much in buffers, the frames of a backup that [spills](FramedBackup::spill) go to the spool.
 const SPILL_BYTES: usize = 64 << 20;
-/// Buffers of this size and more are used again, since new ones cost a page fault for each page.
-const BUFFER_STEP: usize = 256 << 10;
-const SPARE_BYTES: usize = 24 << 20;
 
 pub(crate) type Fetch = Arc<Deferred<Decoded>>;
 
@@ -145,7 +143,7 @@ impl Fetcher {
             if let Some(slot) = history.spooled.get() {
                 return Ok(Decoded::Spooled(Arc::clone(slot)));
             }
-            let mut buffer = buffers.take(frame.size as usize);
+            let mut buffer = buffers.take(frame.size as usize)?;
             // The run's bytes are freed once all its frames are decoded, which is before they are read.
             let run = lock(&run).take();
             let read = match run {
@@ -159,7 +157,7 @@ impl Fetcher {
                 history.spooled.get_or_init(|| spooled);
             }
             if spills
-                && buffers.lent_bytes.load(Relaxed) > SPILL_BYTES
+                && buffers.lent_bytes() > SPILL_BYTES
                 && let Some(slot) =
                     history.spooled.get().cloned().or_else(|| overflow.keep(buffer.bytes()))
             {
@@ -183,54 +181,6 @@ impl Decoded {
                 let mut bytes = vec![0; len];
                 slot.read(offset as u64, &mut bytes)?;
                 show(&bytes)
-            }
-        }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Buffers {
-    /// Those that are not in use, the last one returned last.
-    spare: Mutex<Vec<Vec<u8>>>,
-    lent_bytes: AtomicUsize,
-}
-
-pub(crate) struct Buffer {
-    memory: Vec<u8>,
-    len: usize,
-    home: Arc<Buffers>,
-}
-
-impl Buffers {
-    /// A buffer of `len` bytes, which may hold anything.
-    pub fn take(self: &Arc<Self>, len: usize) -> Buffer {
-        let size = if len < BUFFER_STEP { len } else { len.next_multiple_of(BUFFER_STEP) };
-        self.lent_bytes.fetch_add(len, Relaxed);
-        let mut spare = lock(&self.spare);
-        let found = spare.iter().rposition(|it| it.len() == size).map(|at| spare.remove(at));
-        drop(spare);
-        Buffer { memory: found.unwrap_or_else(|| vec![0; size]), len, home: Arc::clone(self) }
-    }
-}
-
-impl Buffer {
-    pub fn bytes(&self) -> &[u8] {
-        &self.memory[..self.len]
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[..self.len]
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.home.lent_bytes.fetch_sub(self.len, Relaxed);
-        if self.len >= BUFFER_STEP {
-            let mut spare = lock(&self.home.spare);
-            spare.push(std::mem::take(&mut self.memory));
-            while spare.iter().map(Vec::len).sum::<usize>() > SPARE_BYTES {
-                spare.remove(0);
             }
         }
     }

@@ -153,7 +153,7 @@ impl FramedFile {
         let (member, len) = (self.entry.place, self.pieces[index].len);
         Deferred::new(len, move || {
             cancel.check()?;
-            let (mut buffer, mut filled) = (buffers.take(len as usize), 0);
+            let (mut buffer, mut filled) = (buffers.take(len as usize)?, 0);
             // A file that is short or unreadable just does not have the piece.
             let is_read = ranges.iter().all(|range| {
                 let part = &mut buffer.bytes_mut()[filled..][..(range.end - range.start) as usize];

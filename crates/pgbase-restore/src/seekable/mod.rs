@@ -3,6 +3,7 @@
 //! A [`Window`] runs ahead over the files to come, and a [`Prefetch`] over the pieces of one file.
 //! Both only ask the [`Fetcher`] for frames early. A read never depends on them.
 
+mod buffers;
 mod deferred;
 mod fetcher;
 mod file;
