@@ -92,10 +92,15 @@ impl MemberIndex {
         self.files.sort().map_err(twice)
     }
 
+    /// The bytes of memory that the files take.
+    pub fn memory(&self) -> usize {
+        self.files.memory()
+    }
+
     /// Moves the sealed files out of memory, if they are many.
     pub fn spill(&mut self, spool: &TableSpool) {
         if spool.wants(self.files.memory())
-            && let Some(spooled) = spool.keep(&self.files)
+            && let Some(spooled) = spool.keep([&self.files])
         {
             (self.files, self.spooled) = (PathList::new(), Some(spooled));
         }

@@ -24,6 +24,9 @@ use crate::{BackupReader, StoredBackup};
 
 /// How much the manifests of the backups that are being opened at once may take.
 const OPENING_MEMORY: usize = 8 << 20;
+/// The first backup and the newest are consulted most, so their members stay in memory up to this
+/// size, which is some 300,000 files.
+const END_INDEX_MEMORY: usize = 8 << 20;
 
 pub(super) fn is_wal(path: &[u8]) -> bool {
     names::below(names::WAL_DIRECTORY, path).is_some()
@@ -51,7 +54,8 @@ pub(super) struct ChainBackup {
 impl ChainBackup {
     /// Opens the backups, several at once since each takes some round trips. Fails if there is none.
     ///
-    /// The long lists of those between the first and the last go to `tables`.
+    /// The long lists of those between the first and the last go to `tables`, as do very long lists
+    /// of members of any.
     pub fn open_all(
         backups: &[StoredBackup],
         fetcher: &Arc<Fetcher>,
@@ -67,6 +71,8 @@ impl ChainBackup {
             }
             if (1..last).contains(&index) {
                 backup.spill(tables);
+            } else if backup.with_index(MemberIndex::memory) > Some(END_INDEX_MEMORY) {
+                backup.reader.spill_members(tables);
             }
             Ok(backup)
         };

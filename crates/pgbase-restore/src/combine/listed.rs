@@ -6,6 +6,9 @@ use pgbase_format::manifest::{Checksum, Facts, FileList, ListedFile, PathList};
 
 use crate::table::{SpooledTable, TableSpool};
 
+/// How many files are encoded for the spool at a time.
+const PART: usize = 4096;
+
 #[derive(Clone, Copy)]
 pub(super) struct Listed {
     pub size: u64,
@@ -35,14 +38,9 @@ impl SpooledManifest {
         if !spool.wants(files.memory()) {
             return None;
         }
-        let mut list = PathList::new();
-        for file in files.iter() {
-            let checksum = file.checksum();
-            let name = checksum.algorithm().name().as_bytes();
-            let numbers = [file.size(), file.mtime().cast_unsigned(), name.len() as u64];
-            list.push(&file.path(), &numbers, &[name, checksum.as_bytes()].concat());
-        }
-        spool.keep(&list).map(Self)
+        let mut rest = files.iter();
+        let next_part = || Some(encode(rest.by_ref().take(PART))).filter(|part| !part.is_empty());
+        spool.keep(std::iter::from_fn(next_part)).map(Self)
     }
 
     pub fn find(&self, path: &[u8]) -> Result<Option<Listed>> {
@@ -57,6 +55,17 @@ impl SpooledManifest {
         })?;
         outcome.map(|()| files)
     }
+}
+
+fn encode<'a>(files: impl Iterator<Item = ListedFile<'a>>) -> PathList {
+    let mut list = PathList::new();
+    for file in files {
+        let checksum = file.checksum();
+        let name = checksum.algorithm().name().as_bytes();
+        let numbers = [file.size(), file.mtime().cast_unsigned(), name.len() as u64];
+        list.push(&file.path(), &numbers, &[name, checksum.as_bytes()].concat());
+    }
+    list
 }
 
 fn decode(facts: Facts<'_>) -> Result<Listed> {
