@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use astreamer::{CancelToken, Error, Result, attributes, sync_file, sync_path};
-use dio_writer::{Ring, Writer};
+use dio_writer::{DirectBuffer, Ring, Writer};
 use rustix::fs::{Mode, OFlags};
 
 use super::DirectoryStorage;
@@ -30,7 +30,11 @@ pub(super) struct FileUpload {
 }
 
 enum Contents {
-    Held(Vec<u8>),
+    /// The first `len` bytes of `buffer`. On the heap, one for each volume would fragment it.
+    Held {
+        buffer: DirectBuffer,
+        len: usize,
+    },
     /// Each upload has a ring of its own, since one failure fails a ring for good.
     Streaming(Writer),
     Durable,
@@ -42,6 +46,8 @@ impl FileUpload {
     pub fn new(storage: &DirectoryStorage, name: &str, cancel: &CancelToken) -> Result<Self> {
         let path = storage.path_of(name)?;
         let mut attempts = storage.ancestors(name).map(|it| Unpublished::create_in(&it));
+        let buffer = DirectBuffer::new(SMALL_OBJECT)
+            .map_err(|cause| Error::io("allocate an object's buffer", cause))?;
         let created = attempts.find(|attempt| !is_not_found(attempt));
         let created = created.unwrap_or(Err(ErrorKind::NotFound.into()));
         Ok(Self {
@@ -50,7 +56,7 @@ impl FileUpload {
             name: name.into(),
             path,
             cancel: cancel.clone(),
-            contents: Contents::Held(Vec::new()),
+            contents: Contents::Held { buffer, len: 0 },
         })
     }
 
@@ -104,14 +110,16 @@ impl Upload for FileUpload {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         match &mut self.contents {
             Contents::Streaming(writer) => writer.append(bytes)?,
-            Contents::Held(held) if held.len() + bytes.len() <= SMALL_OBJECT => {
-                held.extend_from_slice(bytes);
+            Contents::Held { buffer, len } if *len + bytes.len() <= SMALL_OBJECT => {
+                buffer[*len..][..bytes.len()].copy_from_slice(bytes);
+                *len += bytes.len();
             }
-            Contents::Held(held) => {
-                let held = mem::take(held);
-                self.contents = Contents::Discarded;
+            Contents::Held { .. } => {
+                let held = mem::replace(&mut self.contents, Contents::Discarded);
                 self.contents = Contents::Streaming(self.start_writer()?);
-                self.write(&held)?;
+                if let Contents::Held { buffer, len } = held {
+                    self.write(&buffer[..len])?;
+                }
                 self.write(bytes)?;
             }
             Contents::Durable | Contents::Discarded => return Err(Error::AlreadyFailed),
@@ -122,8 +130,9 @@ impl Upload for FileUpload {
     fn finish(&mut self) -> Result<()> {
         let mut file = &self.unpublished.as_ref().ok_or(Error::AlreadyFailed)?.file;
         match mem::replace(&mut self.contents, Contents::Discarded) {
-            Contents::Held(held) => {
-                file.write_all(&held).map_err(|cause| Error::file("write", &self.path, cause))?;
+            Contents::Held { buffer, len } => {
+                file.write_all(&buffer[..len])
+                    .map_err(|cause| Error::file("write", &self.path, cause))?;
                 sync_file(file).map_err(|cause| Error::file("sync", &self.path, cause))?;
             }
             Contents::Streaming(writer) => writer.finish()?,
