@@ -15,8 +15,10 @@ use super::origin::Origin;
 use super::{WalFile, WalListing};
 use crate::Repository;
 
-/// A job reads this many segments in order, and the one before them again.
-const RUN: usize = 32;
+/// A job reads a run of segments in order, and the one before them again. A small archive has short
+/// runs, so that it too is shared among the threads.
+const SHORTEST_RUN: usize = 8;
+const LONGEST_RUN: usize = 32;
 /// Each job holds a segment in memory.
 const MEMORY: u64 = 256 << 20;
 
@@ -97,11 +99,12 @@ impl Repository {
         files.sort();
         let fitting = MEMORY / listing.segment_size().unwrap_or_default().bytes();
         let threads = NonZeroUsize::new(fitting.min(16) as usize).unwrap_or(NonZeroUsize::MIN);
+        let run = files.len().div_ceil(threads.get()).clamp(SHORTEST_RUN, LONGEST_RUN);
         let read_run = |(): &mut (), start: usize| {
             let before = start.checked_sub(1).map(|index| files[index]);
-            reader.read_run(before, &files[start..files.len().min(start + RUN)])
+            reader.read_run(before, &files[start..files.len().min(start + run)])
         };
-        workers::for_each(threads, &cancel, (0..files.len()).step_by(RUN), || (), read_run)?;
+        workers::for_each(threads, &cancel, (0..files.len()).step_by(run), || (), read_run)?;
 
         let mut problems = self.find_missing(&listing, &lock(&reader.histories), &cancel)?;
         let damage = std::mem::take(&mut *lock(&reader.damage)).into_iter();
