@@ -36,6 +36,8 @@ pub fn disk_reading<'a>(path: &Path) -> Result<Contender<'a>> {
 
 fn fio(direction: &str) -> Command {
     let mut fio = Command::new("fio");
+    // Buffers in huge pages, as ours are. With small ones the disk gets small requests, and is no limit.
+    fio.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     fio.args(["--bs=1M", "--direct=1", "--ioengine=io_uring", "--iodepth=32"]);
     fio.args(["--group_reporting", "--output-format=json", &format!("--rw={direction}")]);
     fio
