@@ -122,12 +122,6 @@ fn a_thousand_files() {
 }
 
 #[test]
-#[ignore = "a measurement"]
-fn a_hundred_thousand_files() {
-    many_files(100_000);
-}
-
-#[test]
 #[ignore = "takes minutes, and 9 GiB of memory for a file system"]
 fn a_million_files() {
     many_files(1_000_000);
